@@ -11,7 +11,7 @@ RUN pip install --no-cache-dir "torch==${TORCH_VERSION}" "torchvision==${TORCHVI
 COPY . /opt/pbprior
 RUN pip install --no-cache-dir /opt/pbprior \
     && useradd --uid 1000 --no-create-home pbprior \
-    && install -d -m 0777 /workspace/data /workspace/runs
+    && install -d -m 0777 /workspace /workspace/data /workspace/runs
 
 # With these, any `--user` works, also one that has no home or name in the image.
 ENV HOME=/tmp USER=pbprior PYTHONUNBUFFERED=1
