@@ -88,12 +88,14 @@ class Claim:
     truth: float
 
 
-def claims(problem: Problem, inequality: str, prior: str, seed: int, leak: bool) -> list[Claim]:
+def claims(
+    problem: Problem, inequality: str, prior: str, seed: int, leak: bool, delta: float
+) -> list[Claim]:
     """One k, one λ and one τ or β, so that no union bound leaves room for a fault to hide."""
     settings = settings_from(
         {
             "ks": [0.5],
-            "delta": DELTA,
+            "delta": delta,
             "seed_everything": seed,
             "sgd": {"target_error": None, "learning_rate": 0.1},
             "prior": {"kind": prior, "epochs": 10, "members": 2, "rank": 1}
@@ -155,13 +157,13 @@ class Tally:
         return [self.case, f"{self.delta:.3g}", *counts, f"{self.mean_gap:.3f}"]
 
 
-def experiment(runs: int, leak: bool = False) -> list[Tally]:
+def experiment(runs: int, leak: bool = False, delta: float = DELTA) -> list[Tally]:
     """`runs` for each inequality and prior, each on a new sample."""
     problem = Problem.made()
     cases: dict[str, list[Claim]] = {}
     setups = [("catoni", "continued")] if leak else list(product(INEQUALITIES, PRIORS))
     for seed, ((inequality, prior), _) in enumerate(product(setups, range(runs))):
-        for claim in claims(problem, inequality, prior, seed, leak):
+        for claim in claims(problem, inequality, prior, seed, leak, delta):
             name = f"Gibbs, {inequality}, {prior}" if claim.kind == "Gibbs" else claim.kind
             cases.setdefault(f"Planted leak: {name}" if leak else name, []).append(claim)
     return [

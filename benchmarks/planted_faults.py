@@ -23,6 +23,7 @@ class Fault:
 
 _LEAK = "training/test_priors.py::test_the_prior_ignores_the_bound_set"
 _EVIDENCE = "training/test_evidence.py"
+_SHARING = "api/test_sharing.py"
 _BUILD = "prior = priors.build(k, sgd.snapshots[k], data.prior_set(k))"
 _NEXT = "\n        "
 
@@ -51,7 +52,7 @@ FAULTS = (
     Fault(
         "The split is stratified by label",
         "pbprior/data/module.py",
-        "return Subset(self.loaded.train, self.reading.shuffle.order(len(self.loaded.train)))",
+        "return Subset(train, self.reading.shuffle.order(len(train)))",
         f"order = self.reading.shuffle.order(len(self.loaded.train)){_NEXT}"
         f"hot = torch.nn.functional.one_hot(self.loaded.train.labels[order]){_NEXT}"
         f"place = (hot.cumsum(0) * hot / hot.sum(0).clamp(min=1)).sum(1){_NEXT}"
@@ -96,7 +97,7 @@ FAULTS = (
     Fault(
         "A prediction may depend on the rest of its batch",
         "pbprior/checks/behaviour.py",
-        "if unsteady or not _close(together, alone, 1e-3):",
+        "if unsteady or not close(together, alone, 1e-3):",
         "if unsteady:",
         "api/test_checks.py",
     ),
@@ -118,8 +119,8 @@ FAULTS = (
     Fault(
         "Initial weights that were trained on S are accepted",
         "pbprior/workflow.py",
-        "if not (fresh or settings.pretrained):",
-        "if False:",
+        "elif not (build and builds_fresh(network, build)):",
+        "elif False:",
         "api/test_checks.py::test_a_trained_network_is_refused_unless_it_is_declared",
     ),
     Fault(
@@ -230,8 +231,85 @@ FAULTS = (
     Fault(
         "Tuning with data.limit sees the bound set",
         "pbprior/data/reading.py",
-        "permutation(size)[: self.limit]",
-        "permutation(size)[-(self.limit or 0) :]",
+        "order[: self.limit]",
+        "order[-(self.limit or 0) :]",
         "data/test_split.py",
+    ),
+    Fault(
+        "A copy of the network may reach the original",
+        "pbprior/checks/architecture.py",
+        "            require_no_faults(network, find(network, inputs))\n",
+        "",
+        f"{_SHARING}::test_the_attribute_is_named_before_any_training",
+    ),
+    Fault(
+        "An own loop's snapshots may follow its later training",
+        "pbprior/api.py",
+        "if callback.witness:",
+        "if False:",
+        f"{_SHARING}::test_snapshots_that_follow_the_state_of_an_own_loop_are_refused",
+    ),
+    Fault(
+        "functional_call may miss a weight",
+        "pbprior/checks/copies.py",
+        "if missed.found or not close(outputs(loaded, inputs), swapped):",
+        "if False:",
+        f"{_SHARING}::test_the_attribute_is_named_before_any_training",
+    ),
+    Fault(
+        "A new instance may differ from the certified one",
+        "pbprior/checks/instances.py",
+        "if not agree:",
+        "if False:",
+        f"{_SHARING}::test_any_mix_is_refused_or_exports_what_was_counted",
+    ),
+    Fault(
+        "A rare branch may use weights that are not stored",
+        "pbprior/gaussian/counting.py",
+        "int(foreign) == 0 and int(differing) <= near_ties(len(examples)),",
+        "True,",
+        f"{_SHARING}::test_a_branch_that_only_the_last_example_takes_is_found",
+    ),
+    Fault(
+        "The export is silent about the attention fast path",
+        "pbprior/checks/instances.py",
+        "if not same(fused=True, gradients=False):",
+        "if False:",
+        f"{_SHARING}::test_the_export_says_which_switch_its_class_needs",
+    ),
+    Fault(
+        "The dense path is trusted without real weights",
+        "pbprior/gaussian/gibbs.py",
+        "return bool((torch.cat(real) - sampled).abs().max() <= 1e-3 * sampled.abs().max())",
+        "return True",
+        "gaussian/test_gibbs.py::test_the_dense_path_is_not_trusted_until_real_weights_agree",
+    ),
+    Fault(
+        "The split shares NumPy's stream",
+        "pbprior/data/reading.py",
+        'if self.kind == "legacy":',
+        "if True:",
+        "data/test_split.py::test_rows_that_other_code_picks_with_the_same_seed_fall_on_both_sides",
+    ),
+    Fault(
+        "A Trainer loads a stray checkpoint under SLURM",
+        "pbprior/training/stages.py",
+        '{"default_root_dir": root}',
+        "{}",
+        "cli/test_resume.py::test_under_slurm_no_trainer_loads_a_stray_checkpoint",
+    ),
+    Fault(
+        "A stored number is repeated without being verified",
+        "pbprior/run_folder.py",
+        "verify(self.path, missing_ok=True)",
+        "pass",
+        "verification/test_formats.py::test_no_command_repeats_an_edited_number",
+    ),
+    Fault(
+        "A warning is left out of the certificate",
+        "pbprior/data/module.py",
+        "warnings=tuple(warnings)",
+        "warnings=()",
+        "cli/test_own_data.py::test_warnings_stay_with_the_certificate_wherever_it_is_shown",
     ),
 )

@@ -20,6 +20,8 @@ _DISTANCE = (
     "--bound.inequality catoni "
     "--prior.order mirrored --prior.epochs 100 --prior.target_error 0.02 --prior.members 2"
 )
+# These presets were tuned on the first examples of this order.
+_TUNED = "--data.split_order legacy"
 _SMALL_K = (
     f"--config paper {_MNIST} --ks [0.001,0.005,0.02,0.1] --prior.kind continued "
     "--prior.min_steps 300 --bound.inequality catoni --posterior.steps 600"
@@ -32,9 +34,9 @@ EXPERIMENTS = {
         for preset in ("paper", "mnist-mlp", "mnist-cnn", "sgd-centred", "sgd-plain")
     },
     "fashion-cnn": "--config fashion-cnn --data.root {data}/fashion-mnist",
-    "spambase": "--config table --data.source {data}/spambase.csv --data.label type",
-    "letter": "--config table --data.source {data}/letter.csv --data.label lettr",
-    "images": "--config images --data.source {data}/cifar10-sample",
+    "spambase": f"--config table --data.source {{data}}/spambase.csv --data.label type {_TUNED}",
+    "letter": f"--config table --data.source {{data}}/letter.csv --data.label lettr {_TUNED}",
+    "images": f"--config images --data.source {{data}}/cifar10-sample {_TUNED}",
     **{kind: f"{_DISTANCE} --prior.kind {kind}" for kind in ("snapshot", "continued", "ensemble")},
     "small-k": _SMALL_K,
     "small-k-head": f"{_SMALL_K} --posterior.parameters [head.*]",

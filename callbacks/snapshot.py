@@ -7,13 +7,15 @@ from typing import Any
 
 import torch
 from lightning import Callback, LightningModule, Trainer
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
+from pbprior.checks import copies
+from pbprior.checks.probing import probe, require_no_faults
 from pbprior.data.examples import Batch
 from pbprior.data.module import SplitDataModule
 from pbprior.errors import PBPriorError, require
-from pbprior.seeds import random_state
+from pbprior.seeds import random_state, seeded
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class SnapshotCallback(Callback):
         self.snapshots: dict[float, Snapshot] = {}
         self.data: SplitDataModule | None = None
         self.untrained: nn.Module | None = None
+        self.witness: copies.Witness | None = None
         self._waiting: dict[float, int] = {}
         self._seen = 0
 
@@ -58,13 +61,15 @@ class SnapshotCallback(Callback):
             "In your own Trainer, snapshots need one device. Set devices=1.",
         )
         require(
-            trainer.global_step == 0 and not self.snapshots,
-            "This run has already trained, so its weights may have seen the bound set. "
-            "Start from fresh weights, with a new Trainer and a new SnapshotCallback.",
+            trainer.global_step == 0 and trainer.ckpt_path is None and not self.snapshots,
+            "This run has already trained or loaded a checkpoint, so its weights may have seen the "
+            "bound set. Start from fresh weights, with a new Trainer and a new SnapshotCallback. "
+            "Under SLURM, give the Trainer an empty default_root_dir.",
         )
         self.network = pl_module if self.network is None else self.network
         # Priors are built on this copy, so state outside `state_dict` cannot carry the bound set.
         self.data, self.untrained = data, copy.deepcopy(self.network).cpu()
+        self._check(self.network, data)
         self._waiting = {k: data.prior_size(k) for k in self.ks}
         self._reach = data.batch_size + 1
         self._latest = self._take(trainer, pl_module)
@@ -104,6 +109,18 @@ class SnapshotCallback(Callback):
             f"k = {list(self._waiting)}. Let the first epoch finish.",
         )
 
+    def _check(self, network: nn.Module, data: SplitDataModule) -> None:
+        """Refuse now, and not after training, a network whose copies would follow it."""
+        inputs = probe(data.examples)
+        with seeded(0):
+            try:
+                self.witness = copies.Witness(network, inputs)
+            except Exception:  # It cannot be run, and `certify` will say why.
+                return
+            # An unsteady network fails every comparison. `certify` names that fault too.
+            if not any(self.witness.faults()):
+                require_no_faults(network, copies.faults(network, inputs))
+
     def _comes_next(self, positions: Tensor) -> bool:
         return torch.equal(positions, torch.arange(self._seen, self._seen + len(positions)))
 
@@ -111,7 +128,7 @@ class SnapshotCallback(Callback):
         state = copy.deepcopy(trainer.optimizers[0].state_dict()["state"])
         return Snapshot(
             weights=copy_weights(pl_module if self.network is None else self.network),
-            optimizer_state=apply_to_collection(state, Tensor, Tensor.cpu),
+            optimizer_state=tree_map_only(Tensor, Tensor.cpu, state),
             random_state=random_state(pl_module.device),
             seen=self._seen,
         )

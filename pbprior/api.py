@@ -2,7 +2,7 @@
 
 import copy
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from pbprior import pipeline, workflow
 from pbprior.bounds.certificate import Certificate
 from pbprior.callbacks import SnapshotCallback
 from pbprior.checks.architecture import require_certifiable
+from pbprior.checks.instances import Build
 from pbprior.checks.leaks import Loop, loop_priors, own_priors, require_no_leak
 from pbprior.claiming import claimed
 from pbprior.configuration import configured
@@ -21,14 +22,17 @@ from pbprior.data.module import SplitDataModule
 from pbprior.errors import PBPriorError, require
 from pbprior.networks.building import spec_for
 from pbprior.run_folder import RunFolder
+from pbprior.seeds import seeded
 from pbprior.settings import Settings, settings_from
+from pbprior.streams import derive
 from pbprior.training.stages import Stages
 
+_GIVE_MODEL = "Give an nn.Module, or a function that returns one."
 _OWN_LOOP = "in its first epoch, your training loop used no data but the batches that it was given."
 
 
 def certify(
-    model: nn.Module,
+    model: nn.Module | Callable[[], nn.Module],
     dataset: Any,
     ks: Sequence[float] | None = None,
     delta: float | None = None,
@@ -48,6 +52,7 @@ def certify(
 
     Args:
         model: An untrained classifier. It returns class scores, or one logit for two classes.
+            Or a function, or a class, that builds one. It is called several times, under seeds.
         dataset: A map-style Dataset, a pair (inputs, labels) of arrays, or a SplitDataModule.
         ks: The fractions of the data that the priors see. By default [0.5].
         delta: The probability that the guarantee fails. By default 0.05.
@@ -66,7 +71,6 @@ def certify(
     Raises:
         PBPriorError: A ValueError that names the cause and the remedy.
     """
-    require(isinstance(model, nn.Module), f"model is a {type(model).__name__}. Give an nn.Module.")
     given: dict[str, Any] = {
         "ks": ks,
         "delta": delta,
@@ -77,6 +81,7 @@ def certify(
     own_loop = {"ks": snapshots.ks, "prior": {"kind": "snapshot"}} if snapshots else {}
     values = configured("general", own_loop, config or {}, given)
     settings = settings_from(values)
+    model, build = _instance(model, settings.seed)
     data = _data_module(dataset, test, values["data"])
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -91,24 +96,25 @@ def certify(
         workflow.require_declared_backbone(data, settings)
         workflow.load(data, stages)
         untrained = _untrained(snapshots, model, data, settings) if snapshots else model
-        assumed = workflow.check(untrained, data, settings, fresh=False)
+        conditions = workflow.check(untrained, data, settings, build)
 
         described = _describe(untrained, data, settings, values["trainer"])
         with claimed(folder, described, inputs={}, resume=False):
             if snapshots:
-                assumed += (_OWN_LOOP,)
                 run = _own_run(snapshots, untrained, folder)
                 certificate = pipeline.certify_run(run, data, settings, stages, folder)
             else:
                 certificate = pipeline.fit(_shared(model, stages), data, settings, stages, folder)
-            certificate = workflow.assuming(certificate, assumed)
+            certificate = workflow.assuming(
+                certificate, conditions, *([_OWN_LOOP] if snapshots else [])
+            )
             if run_dir:
                 workflow.publish(certificate, folder)
     return certificate
 
 
 def audit(
-    model: nn.Module,
+    model: nn.Module | Callable[[], nn.Module],
     dataset: Any,
     ks: Sequence[float] | None = None,
     seed: int | None = None,
@@ -131,17 +137,31 @@ def audit(
     Raises:
         PBPriorError: If the bound set leaks into a prior, or training is not repeatable.
     """
-    require(isinstance(model, nn.Module), f"model is a {type(model).__name__}. Give an nn.Module.")
     values = configured("general", config or {}, {"ks": ks, "seed_everything": seed})
     settings, stages = settings_from(values), _stages(values["trainer"], progress)
     data = _data_module(dataset, None, values["data"])
     workflow.load(data, stages)
+    model, build = _instance(model, settings.seed)
     network = _shared(model, stages)
     if train is None:
-        require_certifiable(network, data)
+        require_certifiable(model, data, build)
         return require_no_leak(own_priors(network, settings, stages), data, settings.ks)
 
     return require_no_leak(loop_priors(network, settings, train), data, settings.ks)
+
+
+def _instance(model: Any, seed: int) -> tuple[nn.Module, Build | None]:
+    if isinstance(model, nn.Module):
+        return model, None
+    require(callable(model), f"model is a {type(model).__name__}. {_GIVE_MODEL}")
+
+    def build(seed: int) -> nn.Module:
+        with seeded(derive(seed, "initial weights")):
+            network = model()
+        require(isinstance(network, nn.Module), f"model() is no nn.Module. {_GIVE_MODEL}")
+        return network
+
+    return build(seed), lambda other: build(seed + other)
 
 
 def _shared(model: nn.Module, stages: Stages) -> nn.Module:
@@ -179,6 +199,8 @@ def _untrained(
         any(module is callback.network for module in model.modules()),
         "The snapshots are of another model. Pass the one that your Trainer fitted.",
     )
+    if callback.witness:
+        callback.witness.require_unchanged()
     return callback.untrained
 
 

@@ -14,7 +14,7 @@ from pbprior.data import orders
 from pbprior.data.examples import Examples
 from pbprior.data.module import SplitDataModule
 from pbprior.data.resident import resident
-from pbprior.errors import require
+from pbprior.errors import TUNING, require
 from pbprior.gaussian.counting import count_errors
 from pbprior.gaussian.estimation import MonteCarlo
 from pbprior.gaussian.gibbs import GibbsClassifier
@@ -97,7 +97,7 @@ class RowCertifier:
         if plan.slack > matters and self.stages.ranks.is_first:
             warnings.warn(
                 f"At {self.name}, monte_carlo.max_trials leaves a slack of about {plan.slack:.2g}. "
-                "Raise it for a tighter bound.",
+                f"A higher one gives a tighter bound. {TUNING}",
                 stacklevel=1,
             )
         return posterior, plan

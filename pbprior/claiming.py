@@ -1,8 +1,10 @@
 """Who may write to a run folder: one process, with the settings and data that it began with."""
 
 import copy
+import errno
 import hashlib
 import json
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
@@ -21,8 +23,9 @@ from pbprior.files import CONFIG, PARTIAL
 from pbprior.run_folder import RunFolder, serialise
 
 _CHECKPOINTS = "checkpoints"
-# These change no result. Data that has moved is known by its hash.
-_FREE_TO_CHANGE = ("data.root", "data.source", "trainer.enable_progress_bar")
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)
+# The data and its order are known by their hash, and the progress bar changes no result.
+_FREE_TO_CHANGE = ("data.root", "data.source", "data.split_order", "trainer.enable_progress_bar")
 
 
 @contextmanager
@@ -78,6 +81,11 @@ def _take(folder: RunFolder, config: str, resume: bool, held: ExitStack) -> None
         raise PBPriorError(
             f"Another process is running in {folder.path}. Wait for it, or stop it."
         ) from None
+    except (NotImplementedError, OSError) as error:
+        if isinstance(error, OSError) and error.errno not in _NO_LOCKS:
+            raise
+        message = f"{folder.path} is on a filesystem without locks. Start only one run in it."
+        warnings.warn(message, stacklevel=1)
     require(not folder.is_finished, f"The run in {folder.path} has just finished. Look there.")
     if (folder.path / CONFIG).exists():
         require(resume, f"Another run has just taken {folder.path}. Give a new --run_dir.")

@@ -13,11 +13,11 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from pbprior.errors import PBPriorError, require
-from pbprior.presets import config_path
+from pbprior.presets import config_path, upgraded
 from pbprior.settings import SECTIONS
 
 # A preset also names a data set and a network, and in Python the caller's own take their place.
-_DATA_OPTIONS = ("split_seed", "batch_size")
+_DATA_OPTIONS = ("split_seed", "split_order", "batch_size", "limit")
 
 
 def configured(*layers: str | Path | Mapping[str, Any]) -> dict[str, Any]:
@@ -40,10 +40,13 @@ def _layer(layer: str | Path | Mapping[str, Any]) -> Any:
         return {key: _plain(value) for key, value in layer.items() if value is not None}
     loaded: Any = OmegaConf.to_container(OmegaConf.load(config_path(str(layer))))
     require(isinstance(loaded, dict), f"{layer} must hold settings by name.")
+    loaded = upgraded(loaded)
     if loaded.get("data", {}).get("backbone"):
         loaded.pop("pretrained", None)  # That declaration was about the backbone.
     loaded["data"] = {n: v for n, v in loaded.get("data", {}).items() if n in _DATA_OPTIONS}
-    return {key: value for key, value in loaded.items() if key not in ("network", "run_dir")}
+    return {
+        key: value for key, value in loaded.items() if key not in ("network", "run_dir", "resume")
+    }
 
 
 def _plain(value: Any) -> Any:

@@ -8,3 +8,9 @@ class PBPriorError(ValueError):
 def require(condition: bool, message: str) -> None:
     if not condition:
         raise PBPriorError(message)
+
+
+TUNING = (
+    "Try settings with --data.limit (in Python, data.limit), on examples that the prior may see: "
+    "tuning on all the data makes the bound false."
+)

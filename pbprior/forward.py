@@ -11,25 +11,27 @@ from torch.func import functional_call
 from pbprior.errors import PBPriorError
 from pbprior.inputs import Inputs, count
 
+Weights = Mapping[str, Tensor] | None
+
 
 def logits(
-    network: nn.Module, inputs: Inputs, weights: Mapping[str, Tensor] | None = None
+    network: nn.Module, inputs: Inputs, weights: Weights = None, fused: bool = False
 ) -> Tensor:
     """One row of class scores for each example. `weights` stand in for parameters, by name."""
-    return as_logits(output(network, inputs, weights), count(inputs))
+    return as_logits(output(network, inputs, weights, fused), count(inputs))
 
 
-def output(network: nn.Module, inputs: Inputs, weights: Mapping[str, Tensor] | None = None) -> Any:
+def output(network: nn.Module, inputs: Inputs, weights: Weights = None, fused: bool = False) -> Any:
     args, kwargs = arguments(network, inputs)
     # The fused attention kernel of eval mode turns a float mask into NaN, and has no vmap rule.
-    fused = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
+    previous = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(fused)
     try:
         if weights is None:
             return network(*args, **kwargs)
         return functional_call(network, dict(weights), args, kwargs, tie_weights=False)
     finally:
-        torch.backends.mha.set_fastpath_enabled(fused)
+        torch.backends.mha.set_fastpath_enabled(previous)
 
 
 def arguments(network: nn.Module, inputs: Inputs) -> tuple[tuple, dict[str, Any]]:

@@ -13,7 +13,9 @@ from pbprior.bounds.certificate import Certificate
 from pbprior.bounds.deployable import Deployable, DeployableAccountant
 from pbprior.callbacks import Snapshot
 from pbprior.certifier import RowCertifier
-from pbprior.checks.architecture import require_certifiable
+from pbprior.checks.architecture import require_deterministic
+from pbprior.checks.copies import Witness
+from pbprior.checks.probing import probe
 from pbprior.checks.signature import signature
 from pbprior.data import orders
 from pbprior.data.module import SplitDataModule
@@ -48,7 +50,9 @@ def fit(
     network: nn.Module, data: SplitDataModule, settings: Settings, stages: Stages, run: RunFolder
 ) -> Certificate:
     """Train a copy of the untrained `network` on S, and certify a posterior at each k."""
+    witness = Witness(network, probe(data.examples))
     sgd = run_sgd(network, data, settings, stages)
+    witness.require_unchanged()
     snapshots = sgd.snapshot_callback.snapshots
     facts: dict[str, Any] = {"epochs": sgd.epochs, "training_error": sgd.training_error}
     facts["sha256"] = run.save_sgd(sgd.network, snapshots)
@@ -68,7 +72,8 @@ def certify_run(
     for k in settings.ks:
         prior = priors.build(k, sgd.snapshots[k], data.prior_set(k))
         prior_hash = run.save_prior(k, prior)
-        require_certifiable(prior.network, data)  # Training may have woken a fault.
+        # Trained weights can show a fault that the initial ones hid.
+        require_deterministic(prior.network, data.examples, len(data.loaded.classes))
         n = len(data.bound_set(k))
         inequality, trade_offs = settings.bound.inequality, settings.bound.trade_offs(n)
         budget = accountant.budget(n, inequality, prior.variances, trade_offs)
@@ -103,10 +108,12 @@ def certify_run(
         data=described,
         sgd=sgd.describe(data),
         seeds={"seed_everything": settings.seed, "split_seed": data.split_seed},
+        split_order=data.split_order,
         versions={name: version(name) for name in ("pbprior", "torch", "lightning")},
         deployable=Deployable(settings.delta, singles.ledger, tuple(networks)),
         pretrained=settings.pretrained,
-        assumptions=data.loaded.assumptions,
+        assumptions=data.assumptions,
+        warnings=data.loaded.warnings,
     )
 
 

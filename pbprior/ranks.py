@@ -49,19 +49,16 @@ class Ranks:
         return box[0]
 
     def on_first(self, work: Callable[[], T]) -> T:
-        """Only the first rank works. All get its result, or its complaint."""
+        """Only the first rank works. All get its result, or its error."""
         if self.size == 1:
             return work()
-        outcome: Any = None
-        if self.is_first:
-            try:
-                outcome = work()
-            except (PBPriorError, OSError) as error:
-                outcome = error
-        outcome = self.first(outcome)
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
+        return _result(self.first(_outcome(work) if self.is_first else None))
+
+    def on_each(self, work: Callable[[], T]) -> list[T]:
+        """All ranks work at once. Each gets all their results, or the first error."""
+        if self.size == 1:
+            return [work()]
+        return [_result(outcome) for outcome in self.gather(_outcome(work))]
 
     def copy_from_first(self, tensors: list[Tensor]) -> None:
         if self.size > 1:
@@ -69,6 +66,19 @@ class Ranks:
             with torch.no_grad():
                 for tensor, original in zip(tensors, originals, strict=True):
                     tensor.copy_(original)
+
+
+def _outcome(work: Callable[[], Any]) -> Any:
+    try:
+        return work()
+    except (PBPriorError, OSError) as error:
+        return error
+
+
+def _result(outcome: Any) -> Any:
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
 
 
 SOLO = Ranks()

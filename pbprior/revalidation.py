@@ -8,9 +8,11 @@ from torch import nn
 from pbprior.bounds.certificate import Certificate, Row
 from pbprior.bounds.monte_carlo import risk_upper_bound
 from pbprior.certifier import RowCertifier
+from pbprior.data.image_folder import require_same_backbone
 from pbprior.data.module import SplitDataModule
 from pbprior.deploy.answers import predict
 from pbprior.errors import require
+from pbprior.gaussian.counting import near_ties
 from pbprior.run_folder import RunFolder
 from pbprior.settings import MonteCarloSettings
 from pbprior.training.stages import Stages
@@ -30,6 +32,8 @@ def revalidate(
         f"The data differs from the {stored.data['name']} that this run certified. "
         "Point --data.root or --data.source at the same files.",
     )
+    if fitted := run.preprocessing().get("backbone"):
+        require_same_backbone(fitted, data.loaded.preprocessing["backbone"])
     rows = []
     for row in stored.rows:
         prior, posterior = run.load_distributions(row, copy.deepcopy(network))
@@ -56,7 +60,7 @@ def revalidate(
         answers = predict(run.load_candidate(candidate, network), examples, "", show_progress=False)
         errors = int((answers != examples.labels).sum())
         require(
-            abs(errors - candidate.errors) <= _near_ties(len(examples)),
+            abs(errors - candidate.errors) <= near_ties(len(examples)),
             f"At k = {candidate.k}, the {candidate.origin} network makes {errors} errors, and the "
             f"certificate says {candidate.errors}. Do not trust this certificate.",
         )
@@ -68,13 +72,8 @@ def _agree(stored: Row, fresh: Row) -> bool:
     slacks = (
         risk_upper_bound(r.counts, r.estimator, 1e-12) - r.counts.risk for r in (stored, fresh)
     )
-    ties = _near_ties(stored.n)
+    ties = near_ties(stored.n)
     return (
         abs(fresh.counts.mean_errors - stored.counts.mean_errors) <= ties
         and fresh.counts.risk - stored.counts.risk <= sum(slacks) + ties / stored.n
     )
-
-
-def _near_ties(n: int) -> int:
-    """Another device rounds differently, which can turn this many predictions."""
-    return n // 5000

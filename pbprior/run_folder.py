@@ -30,9 +30,11 @@ from pbprior.files import (
 from pbprior.gaussian.distributions import DiagonalGaussian, GaussianPrior
 from pbprior.gaussian.layout import Layout
 from pbprior.networks.building import with_weights
+from pbprior.presets import upgraded
 from pbprior.ranks import SOLO, Ranks
 from pbprior.training.posterior import Posterior
 from pbprior.training.priors import Prior
+from pbprior.verification import verify
 from pbprior.verification.reading import read_record
 
 _GIVE_FINISHED = "Give the folder of a finished run."
@@ -44,6 +46,7 @@ class RunFolder:
     def __init__(self, path: Path, ranks: Ranks = SOLO) -> None:
         self.path, self.ranks = path, ranks
         self.tensorboard = path / "tensorboard"
+        self._record: dict[str, Any] | None = None
 
     @property
     def is_finished(self) -> bool:
@@ -90,7 +93,10 @@ class RunFolder:
     def record(self) -> dict[str, Any]:
         """certificate.json, of a run or of an export."""
         require(self.is_finished, f"{self.path / CERTIFICATE} does not exist. {_GIVE_FINISHED}")
-        return read_record(self.path / CERTIFICATE)
+        if self._record is None:  # No number is repeated before it has been verified.
+            verify(self.path, missing_ok=True)
+            self._record = read_record(self.path / CERTIFICATE)
+        return self._record
 
     def certificate(self) -> Certificate:
         record = self.record()
@@ -107,7 +113,7 @@ class RunFolder:
             isinstance(config, dict) and all(isinstance(config.get(s), dict) for s in sections),
             f"{self.path / CONFIG} is not the configuration of a run. Restore it from a copy.",
         )
-        return config
+        return upgraded(config)
 
     def preprocessing(self) -> dict[str, Any]:
         record = self.record()

@@ -1,15 +1,18 @@
 """What the command line and `certify` both do before and after the pipeline."""
 
 import warnings
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from torch import nn
 
-from pbprior.bounds.certificate import Certificate
+from pbprior.bounds.certificate import Certificate, repeat_warnings
+from pbprior.caveats import caveat, collecting
 from pbprior.checks.architecture import require_certifiable
-from pbprior.checks.untrained import require_untrained
+from pbprior.checks.instances import Build
+from pbprior.checks.untrained import builds_fresh, require_untrained
 from pbprior.data.fingerprints import repeated_share
 from pbprior.data.module import SplitDataModule
+from pbprior.data.sources import download
 from pbprior.errors import require
 from pbprior.files import REPORT
 from pbprior.gaussian.layout import Layout
@@ -19,35 +22,38 @@ from pbprior.settings import Settings
 from pbprior.training.stages import Stages
 
 _MANY_RANDOM_WEIGHTS = 5_000_000
-_MANY_REPEATS = 0.25
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What the checks before training could not settle."""
+
+    assumptions: tuple[str, ...]
+    warnings: tuple[str, ...]
 
 
 def check(
-    network: nn.Module, data: SplitDataModule, settings: Settings, fresh: bool
-) -> tuple[str, ...]:
-    """Refuse what is plainly wrong, and return what has to be taken on trust.
-
-    `fresh` says that the network is known to have just been initialised.
-    """
-    require_certifiable(network, data)
+    network: nn.Module, data: SplitDataModule, settings: Settings, build: Build | None
+) -> Conditions:
+    """Refuse what is plainly wrong. `build` is the function that made the network, if any."""
+    with collecting() as found:
+        require_certifiable(network, data, build)
+        for warning in repeat_warnings(repeated_share(data.fingerprints["exact"])):
+            caveat(warning)
     size = Layout.of(network, settings.posterior.parameters).size
-    if not (fresh or settings.pretrained):
-        require_untrained(network, data.examples)
     if size > _MANY_RANDOM_WEIGHTS and settings.monte_carlo.block_size == 1:
         warnings.warn(
             f"Drawing {size:,} weights for each prediction may take hours. To make only the last "
             "layer random, name it in posterior.parameters.",
             stacklevel=1,
         )
-    if (repeated := repeated_share(data.fingerprints["exact"])) > _MANY_REPEATS:
-        warnings.warn(
-            f"{repeated:.0%} of the inputs occur more than once. If rows were copied or "
-            "oversampled, they are not independent and the bound is false: remove the copies.",
-            stacklevel=1,
-        )
+    assumed: tuple[str, ...] = ()
     if settings.pretrained:
-        return ("the pretrained weights were trained and chosen without any of these examples.",)
-    return () if fresh else ("no part of the initial weights was trained on these examples.",)
+        assumed = ("the pretrained weights were trained and chosen without any of these examples.",)
+    elif not (build and builds_fresh(network, build)):
+        require_untrained(network, data.examples)
+        assumed = ("no part of the initial weights was trained on these examples.",)
+    return Conditions(assumed, tuple(found))
 
 
 def require_declared_backbone(data: SplitDataModule, settings: Settings) -> None:
@@ -59,21 +65,26 @@ def require_declared_backbone(data: SplitDataModule, settings: Settings) -> None
 
 
 def load(data: SplitDataModule, stages: Stages) -> None:
-    """The first rank goes first, so that it alone downloads to a shared disk."""
-
-    def read() -> None:
+    """One rank downloads. Then all read at once, so that none times out waiting for another."""
+    if stages.ranks.size == 1:
         data.load(stages.device, stages.show_progress)
+        return
 
-    stages.ranks.on_first(read)
-    read()
+    def read() -> str:
+        data.load(stages.device, stages.show_progress)
+        return data.sha256
+
+    stages.ranks.on_first(lambda: download(data.source, data.reading))
     require(
-        stages.ranks.size == 1 or len(set(stages.ranks.gather(data.sha256))) == 1,
+        len(set(stages.ranks.on_each(read))) == 1,
         "The ranks read different data. Give every node the same files.",
     )
 
 
-def assuming(certificate: Certificate, assumptions: tuple[str, ...]) -> Certificate:
-    return replace(certificate, assumptions=certificate.assumptions + assumptions)
+def assuming(certificate: Certificate, conditions: Conditions, *more: str) -> Certificate:
+    assumptions = certificate.assumptions + conditions.assumptions + more
+    warned = certificate.warnings + conditions.warnings
+    return replace(certificate, assumptions=assumptions, warnings=warned)
 
 
 def publish(certificate: Certificate, folder: RunFolder) -> None:

@@ -21,19 +21,20 @@ def test_the_closed_form_is_the_risk_of_drawing_weights_and_examples():
     assert problem.gibbs_risk(posterior) == pytest.approx(sum(errors) / 400, abs=0.008)
 
 
+# With the benchmark's δ = 0.5, five runs could all be false by chance, and no test could fail.
+RUNS, DELTA = 5, 0.1
+
+
 def test_no_kind_of_certificate_is_false_too_often():
-    tallies = experiment(runs=5)
+    tallies = experiment(RUNS, delta=DELTA)
     assert len(tallies) == 9 + 4
-    gibbs = [tally for tally in tallies if tally.case.startswith("Gibbs")]
-    # Five runs alone could all fail by chance, so the nine setups are pooled.
-    assert sum(tally.violations for tally in gibbs) <= 32  # The 99.9% quantile of 45 runs.
     for tally in tallies:
-        assert tally.violations <= tally.allowed, tally
+        assert tally.violations <= tally.allowed < tally.runs, tally
         assert tally.mean_gap > 0, tally
 
 
-def test_a_planted_leak_is_detected():
-    tallies = {tally.case: tally for tally in experiment(runs=14, leak=True)}
+def test_a_planted_leak_fails_that_same_test():
+    tallies = {tally.case: tally for tally in experiment(RUNS, leak=True, delta=DELTA)}
     for kind in ("Gibbs, catoni, continued", "prior network"):
         tally = tallies[f"Planted leak: {kind}"]
         assert tally.violations > tally.allowed

@@ -9,9 +9,10 @@ from pbprior.bounds.deployable import Deployable
 from pbprior.bounds.grids import GeometricGrid, ListGrid, Option
 from pbprior.bounds.inequalities import clopper_pearson
 from pbprior.bounds.monte_carlo import Counts, Estimator, risk_upper_bound
-from pbprior.errors import PBPriorError, require
+from pbprior.errors import require
 
-FORMAT = 1
+FORMAT = 2
+_MANY_REPEATS = 0.25
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,8 @@ class Certificate:
     pretrained: bool = False
     assumptions: tuple[str, ...] = ()
     deployable: Deployable | None = None
+    warnings: tuple[str, ...] = ()
+    split_order: str = "hashed"
 
     def __repr__(self) -> str:
         from pbprior.report import text  # Late, so that this package stands alone.
@@ -135,13 +138,10 @@ class Certificate:
 
     @classmethod
     def from_json(cls, text: str) -> "Certificate":
-        """Reads it, and leaves checking it to `pbprior verify`."""
-        try:
-            record = json.loads(text)
-            require_format(record)
-            return cls.from_record(record)
-        except (KeyError, TypeError, AttributeError, json.JSONDecodeError) as error:
-            raise PBPriorError(f"The certificate is malformed ({error!r}).") from error
+        """Reads it, and redoes its arithmetic."""
+        from pbprior.verification import verify_text
+
+        return verify_text(text)
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Certificate":
@@ -150,6 +150,7 @@ class Certificate:
             "rows": tuple(Row.from_record(row) for row in record["rows"]),
             "random_parameters": tuple(record["random_parameters"]),
             "assumptions": tuple(record["assumptions"]),
+            "warnings": tuple(record["warnings"]),
             "deployable": record["deployable"] and Deployable.from_record(record["deployable"]),
         }
         return cls(**({field.name: record[field.name] for field in fields(cls)} | nested))
@@ -159,9 +160,17 @@ def require_format(record: dict[str, Any]) -> None:
     found = record.get("format")
     require(type(found) is int and found >= 1, "it is malformed (no format number)")
     require(
-        found == FORMAT,
-        f"it has format {found}, and this version reads format {FORMAT}. Upgrade pbprior",
+        found <= FORMAT,
+        f"it has format {found}, and this version reads up to {FORMAT}. Upgrade pbprior",
     )
+
+
+def repeat_warnings(share: float) -> list[str]:
+    message = (
+        f"{share:.0%} of the inputs occur more than once. If rows were copied or oversampled, they "
+        "are not independent and the bound is false: remove the copies."
+    )
+    return [message] if share > _MANY_REPEATS else []
 
 
 def _read_grid(grid: dict[str, Any]) -> ListGrid | GeometricGrid:

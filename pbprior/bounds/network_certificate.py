@@ -27,6 +27,7 @@ class NetworkCertificate:
     disagreement: Disagreement | None
     unlabelled: dict[str, Any] | None
     run: Certificate
+    warnings: tuple[str, ...]
 
     @property
     def classifier(self) -> str:
@@ -81,6 +82,7 @@ class NetworkCertificate:
             gap and Disagreement(**(gap | {"reference": Candidate(**gap["reference"])})),
             record["unlabelled"],
             Certificate.from_record(record["run"]),
+            tuple(record["warnings"]),
         )
 
     def __repr__(self) -> str:

@@ -8,42 +8,53 @@ import torch
 from torch import Tensor, nn
 
 from pbprior import forward
-from pbprior.checks import behaviour
+from pbprior.checks import behaviour, copies, instances
+from pbprior.checks.probing import Fault, probe, require_no_faults
 from pbprior.data.examples import Examples
 from pbprior.data.module import SplitDataModule
 from pbprior.errors import PBPriorError
 from pbprior.inputs import Inputs, count, split, tensors
 from pbprior.seeds import seeded
-
-Fault = tuple[str, str]
-"""The submodule's name, or "" for the whole network, and what is wrong and how to mend it."""
+from pbprior.uses import registered
 
 _PROBE_SIZE = 7
 
 
-def require_certifiable(network: nn.Module, data: SplitDataModule) -> None:
+def require_certifiable(
+    network: nn.Module, data: SplitDataModule, build: instances.Build | None = None
+) -> None:
+    """Before training. `build` makes new instances of the network, if that is possible."""
+    require_no_faults(network, _structure(network))
     with seeded(0):
-        faults = list(_structure(network)) or list(
-            _when_run(network, data.examples, len(data.loaded.classes), will_train=True)
-        )
-    _raise_any(network, faults)
+        classes = len(data.loaded.classes)
+        require_no_faults(network, _when_run(network, data.examples, classes, will_train=True))
+    require_storable(network, probe(data.examples), build)
+
+
+def require_storable(
+    network: nn.Module, inputs: Inputs, build: instances.Build | None = None, fixed: bool = False
+) -> None:
+    """Its class and its `state_dict` must define it. Warns of what a user has to set.
+
+    A `fixed` network gets no other weights, so it may keep second references to its own.
+    """
+    find = copies.unregistered_weights if fixed else copies.faults
+    try:
+        with seeded(0):
+            require_no_faults(network, find(network, inputs))
+            require_no_faults(network, instances.faults(network, inputs, build))
+            instances.note_switches(network, inputs)
+    except PBPriorError:
+        raise
+    except Exception as error:  # The user's own code, so anything can be raised.
+        problem = f"it fails once other weights are loaded into it ({error!r}). Mend that."
+        require_no_faults(network, [("", problem)])
 
 
 def require_deterministic(network: nn.Module, examples: Examples, classes: int) -> None:
     """For a network that is already trained, and only has to predict."""
     with seeded(0):
-        faults = list(_when_run(network, examples, classes, will_train=False))
-    _raise_any(network, faults)
-
-
-def _raise_any(network: nn.Module, faults: list[Fault]) -> None:
-    if faults:
-        lines = (f"- {_describe(network, name)}: {problem}" for name, problem in faults)
-        raise PBPriorError("This network cannot be certified.\n" + "\n".join(lines))
-
-
-def _describe(network: nn.Module, name: str) -> str:
-    return f"{name or 'the network'} ({type(network.get_submodule(name)).__name__})"
+        require_no_faults(network, _when_run(network, examples, classes, will_train=False))
 
 
 def _structure(network: nn.Module) -> Iterator[Fault]:
@@ -83,14 +94,14 @@ def _when_run(
     if not all(isinstance(value, Tensor) for value in network.state_dict().values()):
         yield "", "its state_dict holds more than tensors. Keep such state in buffers."
         return
-    inputs = examples.inputs(torch.arange(_PROBE_SIZE) % len(examples))
+    inputs = probe(examples, _PROBE_SIZE)
     # A gate that starts at zero would hide a fault until training opens it.
     with torch.no_grad():
         for parameter in network.parameters():
             if will_train:
                 parameter.add_(torch.randn_like(parameter), alpha=0.01)
     yield from _static_batch_norm(network)
-    before = {name: tensor.clone() for name, tensor in behaviour.state(network).items()}
+    before = {name: tensor.clone() for name, tensor in registered(network).items()}
     try:
         yield from _output(network, inputs, classes, will_train)
         with torch.no_grad():

@@ -9,13 +9,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from pbprior import forward
+from pbprior.checks.probing import close
 from pbprior.inputs import Inputs, count, split, tensors
+from pbprior.uses import registered
 
 Call = tuple[tuple, dict[str, Any]]
-
-
-def state(network: nn.Module) -> dict[str, Tensor]:
-    return dict(network.named_parameters()) | dict(network.named_buffers())
 
 
 def faults(
@@ -24,7 +22,7 @@ def faults(
     """`network` is in eval mode, and `before` is its state before it first ran."""
     calls = _record_calls(network, inputs)
     changed = [
-        n for n, t in state(network).items() if n not in before or not _close(t, before[n], 0)
+        n for n, t in registered(network).items() if n not in before or not close(t, before[n], 0)
     ]
     for name in dict.fromkeys(name.rpartition(".")[0] for name in changed):
         yield (
@@ -37,7 +35,7 @@ def faults(
 
     together = forward.logits(network, inputs)
     alone = torch.cat([forward.logits(network, one) for one in split(inputs, 1)])
-    unsteady = not _close(together, forward.logits(network, inputs), 1e-6)
+    unsteady = not close(together, forward.logits(network, inputs), 1e-6)
     if unsteady and not changed:
         for name in _innermost(network, calls, _is_unsteady) or [""]:
             yield (
@@ -48,7 +46,7 @@ def faults(
                 ),
             )
     # Once outputs are unsteady, only a submodule that is steady itself can be shown to mix.
-    if unsteady or not _close(together, alone, 1e-3):
+    if unsteady or not close(together, alone, 1e-3):
         size = count(inputs)
         mixing = _innermost(network, calls, lambda module, call: _mixes(module, call, size))
         for name in mixing or ([] if unsteady else [""]):
@@ -65,15 +63,6 @@ def failing_submodule(network: nn.Module, error: Exception) -> str:
     names = {id(module): name for name, module in network.named_modules()}
     owners = (id(frame.f_locals.get("self")) for frame, _ in traceback.walk_tb(error.__traceback__))
     return ["", *(names[owner] for owner in owners if owner in names)][-1]
-
-
-def _close(first: Tensor, second: Tensor, tolerance: float) -> bool:
-    """Relative to the largest finite value, since rounding errors are too."""
-    if first.shape != second.shape:
-        return False
-    first, second = first.detach().double(), second.detach().double()
-    scale = float(first.nan_to_num(0, 0, 0).abs().max()) if first.numel() else 0.0
-    return torch.allclose(first, second, rtol=0, atol=tolerance * scale, equal_nan=True)
 
 
 def _record_calls(network: nn.Module, inputs: Inputs) -> dict[nn.Module, Call]:
@@ -107,7 +96,7 @@ def _replay(module: nn.Module, call: Call, change: Callable[[Tensor], Tensor]) -
 
 def _is_unsteady(module: nn.Module, call: Call) -> bool:
     first, second = (_replay(module, call, Tensor.clone) for _ in range(2))
-    return not all(_close(a, b, 1e-6) for a, b in zip(first, second, strict=True))
+    return not all(close(a, b, 1e-6) for a, b in zip(first, second, strict=True))
 
 
 def _mixes(module: nn.Module, call: Call, size: int) -> bool:
@@ -121,4 +110,4 @@ def _mixes(module: nn.Module, call: Call, size: int) -> bool:
     real = _replay(module, call, Tensor.clone)
     copies = _replay(module, call, lambda t: t[[-1] * size] if is_batch(t) else t.clone())
     pairs = zip(real, copies, strict=True)
-    return any(is_batch(a) and not _close(a[-1], b[-1], 1e-4) for a, b in pairs)
+    return any(is_batch(a) and not close(a[-1], b[-1], 1e-4) for a, b in pairs)

@@ -13,7 +13,7 @@ from pbprior.checks.signature import signature
 from pbprior.data.examples import Examples
 from pbprior.data.module import SplitDataModule
 from pbprior.errors import PBPriorError, require
-from pbprior.inputs import Inputs, each
+from pbprior.inputs import Inputs, each, tensors
 from pbprior.networks.building import with_weights
 from pbprior.seeds import seeded
 from pbprior.settings import Settings
@@ -90,18 +90,20 @@ def with_other_bound_set(data: SplitDataModule, k: float) -> SplitDataModule:
 
 
 class _Replaced(Examples):
-    """Example i is `examples[sources[i]]`. A stretch of ±1 turns each float x into ±(2x + 1)."""
+    """Example i is `examples[sources[i]]`. A stretch of ±1 takes each float out of range."""
 
     def __init__(self, examples: Examples, sources: Tensor, stretches: Tensor) -> None:
         self._examples, self._sources, self._stretches = examples, sources, stretches
         self.labels = examples.labels[sources]
+        floats = (t for x, _ in examples.in_order() for t in tensors(x) if t.is_floating_point())
+        self._beyond = 1 + max((float(tensor.abs().max()) for tensor in floats), default=0)
 
     def inputs(self, positions: Tensor) -> Inputs:
         def stretched(tensor: Tensor) -> Tensor:
             signs = self._stretches[positions].view(-1, *[1] * (tensor.dim() - 1))
             if not tensor.is_floating_point():
                 return tensor
-            return torch.where(signs == 0, tensor, signs * (2 * tensor + 1))
+            return torch.where(signs == 0, tensor, signs * (tensor.abs() + self._beyond))
 
         return each(stretched, self._examples.inputs(self._sources[positions]))
 

@@ -27,7 +27,10 @@ def signature(network: nn.Module, inputs: dict[str, Any]) -> list[float]:
 
 
 def has_signature(network: nn.Module, inputs: dict[str, Any], stored: Sequence[float]) -> bool:
-    found = signature(network, inputs) if stored else []
+    return not stored or same_signature(signature(network, inputs), stored)
+
+
+def same_signature(found: Sequence[float], stored: Sequence[float]) -> bool:
     tolerance = 1e-3 * max(map(abs, stored), default=0.0)
     return len(found) == len(stored) and all(
         abs(a - b) <= tolerance for a, b in zip(found, stored, strict=True)

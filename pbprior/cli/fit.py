@@ -10,6 +10,7 @@ from torch import nn
 
 from pbprior import claiming, pipeline, workflow
 from pbprior.bounds.certificate import Certificate
+from pbprior.checks.instances import Build
 from pbprior.data.module import SplitDataModule
 from pbprior.data.sources import absolute_paths
 from pbprior.errors import PBPriorError, require
@@ -34,13 +35,15 @@ def run(config: Namespace, parser: ArgumentParser) -> None:
     stored_config = _stored(config, parser)
     folder = RunFolder(ranks.on_first(lambda: _path(run_dir, resume, stored_config)), ranks)
     ranks.on_first(lambda: claiming.require_available(folder, resume))
-    network, data = network_and_data(config, settings, stages)
+    if resume and config.data.split_order is None:
+        config.data.split_order = ranks.on_first(lambda: _stored_order(folder))
+    network, build, data = network_and_data(config, settings, stages)
+    config.data.split_order = data.split_order
+    stored_config = _stored(config, parser)
     if resume and ranks.first(folder.is_finished):
         ranks.on_first(lambda: _show_finished(folder, stored_config, data))
         return
-    # A built-in network was initialised just now, so it cannot have been trained.
-    fresh = type(network).__module__.startswith("pbprior.")
-    assumed = workflow.check(network, data, settings, fresh)
+    conditions = workflow.check(network, data, settings, build)
 
     inputs = claiming.inputs_of(network, data, stages.device)
     with claiming.claimed(folder, stored_config, inputs, resume) as checkpoints:
@@ -54,7 +57,7 @@ def run(config: Namespace, parser: ArgumentParser) -> None:
         )
         try:
             certificate = pipeline.fit(network, data, settings, stages, folder)
-            certificate = workflow.assuming(certificate, assumed)
+            certificate = workflow.assuming(certificate, conditions)
             workflow.publish(certificate, folder)
         except BaseException as error:
             # Bad settings would only fail again.
@@ -75,12 +78,20 @@ def settings_and_stages(config: Namespace, parser: ArgumentParser) -> tuple[Sett
 
 def network_and_data(
     config: Namespace, settings: Settings, stages: Stages
-) -> tuple[nn.Module, SplitDataModule]:
+) -> tuple[nn.Module, Build, SplitDataModule]:
     data = SplitDataModule(**config.data.as_dict())
     workflow.require_declared_backbone(data, settings)
     workflow.load(data, stages)
-    classes = len(data.loaded.classes)
-    return build_network(config.network.as_dict(), data.input_shape, classes, settings.seed), data
+
+    def build(other: int) -> nn.Module:
+        spec, classes = config.network.as_dict(), len(data.loaded.classes)
+        return build_network(spec, data.input_shape, classes, settings.seed + other)
+
+    return build(0), build, data
+
+
+def _stored_order(folder: RunFolder) -> str | None:
+    return folder.config()["data"].get("split_order") if (folder.path / CONFIG).exists() else None
 
 
 def _stored(config: Namespace, parser: ArgumentParser) -> str:

@@ -21,10 +21,15 @@ def run(args: Sequence[str]) -> None:
     for title, lines in (
         ("Checked", findings.checked),
         ("Taken on trust", findings.trusted + assumed),
+        ("Warnings", certificate.warnings),
     ):
-        print(f"{title}:", *(f"  - {text.one_line(line)}" for line in lines), sep="\n")
+        if lines:
+            print(f"{title}:", *(f"  - {text.one_line(line)}" for line in lines), sep="\n")
     if isinstance(certificate, Certificate):
         sentence = text.guarantee(certificate)
     else:
         sentence = text.network_guarantee(certificate)
-    print(f"\nThe certificate holds up. {text.one_line(sentence)}")
+    verdict = "The certificate holds up."
+    if certificate.warnings:
+        verdict = "The arithmetic holds up, but the warnings above may void the guarantee."
+    print(f"\n{verdict} {text.one_line(sentence)}")

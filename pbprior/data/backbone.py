@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from pbprior.errors import PBPriorError
+from pbprior.inputs import example_like
+from pbprior.precision import full_precision
 
 
 class Backbone(nn.Module):
@@ -58,6 +60,14 @@ class Backbone(nn.Module):
             return [trunk(scaled)]
         final, stages = trunk.forward_intermediates(scaled, indices=3)
         return [*(s.flatten(2).mean(2) for s in stages[:-1]), trunk.forward_head(final)]
+
+    def signature(self, size: int) -> list[float]:
+        """Random projections of the features of made-up images. They identify timm's code."""
+        images = example_like({"shape": [3, size, size], "dtype": "float32"}, rows=2)
+        with full_precision(self.mean.device):
+            features = self(images.to(self.mean.device)).cpu()
+        directions = example_like({"shape": [8], "dtype": "float32"}, rows=features.size(1)) - 0.5
+        return (features @ directions).nan_to_num(0, 0, 0).flatten().tolist()
 
     def sha256(self) -> str:
         digest = hashlib.sha256()

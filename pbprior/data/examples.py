@@ -110,6 +110,8 @@ class Source:
         preprocessing: How a file becomes inputs, as JSON values. See docs/runs.md.
         set_aside: Examples at the start of the shuffle that the preprocessing was fitted to.
         assumptions: What the guarantee takes on trust about this data.
+        warnings: What looked wrong while it was read.
+        built_in: It is one of the data sets on which the presets were tuned.
     """
 
     name: str
@@ -121,3 +123,5 @@ class Source:
     )
     set_aside: int = 0
     assumptions: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    built_in: bool = False

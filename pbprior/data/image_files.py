@@ -18,16 +18,16 @@ SUFFIXES |= {".tif", ".tiff", ".pgm", ".ppm"}
 MOST_PIXELS = 89_000_000
 
 
-def is_hidden(path: Path) -> bool:
-    return path.name.startswith(".") or path.name == "__MACOSX"
+def visible(folder: Path) -> list[Path]:
+    """Sorted as text. `Path`s ignore case on Windows, which would give another split there."""
+    found = (p for p in folder.iterdir() if not p.name.startswith(".") and p.name != "__MACOSX")
+    return sorted(found, key=lambda path: path.name)
 
 
 def find_images(folder: Path) -> tuple[list[Path], list[Path]]:
     """The images under `folder` in a fixed order, and the other visible files."""
     images, strays = [], []
-    for path in sorted(folder.iterdir(), key=lambda path: path.name):
-        if is_hidden(path):
-            continue
+    for path in visible(folder):
         if path.is_dir():
             inner_images, inner_strays = find_images(path)
             images += inner_images

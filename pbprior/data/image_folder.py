@@ -1,16 +1,18 @@
 """A folder of images, with one folder for each class."""
 
-import warnings
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from pbprior.caveats import caveat
+from pbprior.checks.signature import same_signature
 from pbprior.data import labels as labelling
 from pbprior.data.backbone import Backbone
 from pbprior.data.examples import Examples, Source, Tensors
-from pbprior.data.image_files import SUFFIXES, ImageFiles, find_images, is_hidden
+from pbprior.data.image_files import SUFFIXES, ImageFiles, find_images, visible
 from pbprior.data.reading import Reading
 from pbprior.errors import PBPriorError, require
 from pbprior.precision import full_precision
@@ -50,7 +52,9 @@ def load(folder: Path, reading: Reading) -> Source:
         spread = [value for s in stages for value in [s.std().item() or 1.0] * s.size(1)]
         preprocessing["backbone"] = {
             "name": reading.backbone,
+            "timm": version("timm"),
             "sha256": backbone.sha256(),
+            "signature": backbone.signature(size),
             "mean": mean.tolist(),
             "spread": spread,
         }
@@ -62,14 +66,26 @@ def load(folder: Path, reading: Reading) -> Source:
     return Source(name, parts[0], test, classes, preprocessing, set_aside, assumptions)
 
 
-def load_backbone(fitted: dict[str, Any]) -> Backbone:
+def load_backbone(preprocessing: dict[str, Any]) -> Backbone:
+    fitted = preprocessing["backbone"]
     backbone = Backbone(fitted["name"])
+    found = {"sha256": backbone.sha256(), "signature": backbone.signature(preprocessing["size"])}
+    require_same_backbone(fitted, found)
+    return backbone
+
+
+def require_same_backbone(fitted: dict[str, Any], found: dict[str, Any]) -> None:
     require(
-        backbone.sha256() == fitted["sha256"],
+        found["sha256"] == fitted["sha256"],
         f"The weights of {fitted['name']} differ from those that were certified. "
         "Restore that version of the backbone, or run pbprior fit again.",
     )
-    return backbone
+    stored = fitted.get("signature", found["signature"])  # Format 1 has none.
+    require(
+        same_signature(found["signature"], stored),
+        f"With the same weights, {fitted['name']} no longer gives the features that were "
+        f"certified. Install timm {fitted.get('timm')}, or run pbprior fit again.",
+    )
 
 
 def features_of(files: ImageFiles, backbone: Backbone, reading: Reading) -> Tensor:
@@ -96,7 +112,7 @@ def standardised(files: ImageFiles, features: Tensor, preprocessing: dict[str, A
 
 
 def _subfolders(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if path.is_dir() and not is_hidden(path))
+    return [path for path in visible(folder) if path.is_dir()]
 
 
 def _parts(folder: Path) -> list[Path]:
@@ -117,7 +133,7 @@ def _parts(folder: Path) -> list[Path]:
 
 def _list(folder: Path) -> tuple[list[Path], list[str]]:
     paths, names = [], []
-    strays = [path for path in sorted(folder.iterdir()) if path.is_file() and not is_hidden(path)]
+    strays = [path for path in visible(folder) if path.is_file()]
     for class_folder in _subfolders(folder):
         images, others = find_images(class_folder)
         paths += images
@@ -130,8 +146,6 @@ def _list(folder: Path) -> tuple[list[Path], list[str]]:
         f"as files that end in {', '.join(sorted(SUFFIXES))}.",
     )
     if strays:
-        message = (
-            f"Skipped {len(strays)} files that are not images of a class, such as {strays[0]}."
-        )
-        warnings.warn(message, stacklevel=1)
+        first = strays[0].relative_to(folder).as_posix()
+        caveat(f"Skipped {len(strays)} files that are not images of a class, such as {first}.")
     return paths, names

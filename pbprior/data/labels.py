@@ -1,7 +1,6 @@
 """From labels as people write them to class numbers."""
 
 import re
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from unicodedata import normalize
@@ -9,6 +8,7 @@ from unicodedata import normalize
 import torch
 from torch import Tensor
 
+from pbprior.caveats import caveat
 from pbprior.errors import require
 
 MOST_CLASSES = 10_000
@@ -42,7 +42,7 @@ def classes_of(labels: Sequence[str], what: str) -> tuple[str, ...]:
     _require_one_spelling(counts, what)
     if once := [label for label, count in counts.items() if count == 1]:
         message = f"{what} has classes with one example, which may be typos: {once[:5]}."
-        warnings.warn(message, stacklevel=1)
+        caveat(message)
     return tuple(sorted(counts, key=int) if whole else sorted(counts))
 
 

@@ -1,7 +1,7 @@
 """The DataModule: S in a fixed random order, cut into S_k and the bound set."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property
@@ -10,16 +10,22 @@ from typing import Any, Literal
 import torch
 from lightning import LightningDataModule
 
+from pbprior.caveats import collecting
 from pbprior.data import orders
 from pbprior.data.examples import Examples, Source, Subset
 from pbprior.data.fingerprints import Fingerprints, fingerprints_of, repeated_share
 from pbprior.data.in_memory import source_in_memory
-from pbprior.data.reading import Reading, Shuffle
+from pbprior.data.reading import Reading, Shuffle, SplitOrder
 from pbprior.data.resident import resident
 from pbprior.data.sources import IN_MEMORY, load_source
 from pbprior.errors import PBPriorError, require
 from pbprior.inputs import spec_of, tensors
 from pbprior.ranks import SOLO, Ranks
+
+_UNSHARED = (
+    "no rows were sampled, ordered or changed with NumPy's or pandas' random seed {}, which the "
+    "legacy split order shares."
+)
 
 
 class SplitDataModule(LightningDataModule):
@@ -41,6 +47,9 @@ class SplitDataModule(LightningDataModule):
         standardise: Treat a two-dimensional npz array as a table, with NaN for a missing cell.
         image_size: Side of the square that images are resized to. With null, the backbone's or 32.
         backbone: A pretrained timm model that turns each image into features, once.
+        split_order: How the split seed orders the examples. legacy is the order of version 0.1,
+            which NumPy code with the same seed shares. With null, the built-in data sets keep it
+            and all other data is hashed.
     """
 
     def __init__(
@@ -58,12 +67,13 @@ class SplitDataModule(LightningDataModule):
         standardise: bool = False,
         image_size: int | None = None,
         backbone: str | None = None,
+        split_order: SplitOrder | None = None,
     ) -> None:
         super().__init__()
         require(batch_size >= 1, f"data.batch_size is {batch_size}. Give at least 1.")
         self.source, self.batch_size, self.split_seed = str(source), batch_size, split_seed
         self.reading = Reading(
-            Shuffle(split_seed, limit),
+            Shuffle(split_seed, limit, split_order),
             root=root and str(root),
             label=label,
             ignore=[ignore] if isinstance(ignore, str) else list(ignore),
@@ -79,11 +89,17 @@ class SplitDataModule(LightningDataModule):
 
     @classmethod
     def from_dataset(
-        cls, dataset: Any, test: Any = None, split_seed: int = 0, batch_size: int = 100
+        cls,
+        dataset: Any,
+        test: Any = None,
+        split_seed: int = 0,
+        batch_size: int = 100,
+        limit: int | None = None,
+        split_order: SplitOrder | None = None,
     ) -> "SplitDataModule":
         """For a map-style Dataset, or a pair (inputs, labels) of arrays. They are used as given."""
-        module = cls(IN_MEMORY, split_seed=split_seed, batch_size=batch_size)
-        module._loaded = _checked(source_in_memory(dataset, test), module.reading.shuffle)
+        module = cls(IN_MEMORY, None, split_seed, batch_size, limit, split_order=split_order)
+        module._read(lambda: source_in_memory(dataset, test))
         return module
 
     @classmethod
@@ -105,15 +121,34 @@ class SplitDataModule(LightningDataModule):
         """Read the source, once. A backbone runs on `device`."""
         if self._loaded is None:
             reading = replace(self.reading, device=device, show_progress=show_progress)
-            self._loaded = _checked(load_source(self.source, reading), reading.shuffle)
+            return self._read(lambda: load_source(self.source, reading))
         return self._loaded
+
+    def _read(self, read: Callable[[], Source]) -> Source:
+        shuffle = self.reading.shuffle
+        with collecting() as warnings:
+            source = _checked(read(), shuffle)
+        self._loaded = replace(source, warnings=tuple(warnings))
+        kind = shuffle.kind or ("legacy" if source.built_in else "hashed")
+        self.reading = replace(self.reading, shuffle=replace(shuffle, kind=kind))
+        return self._loaded
+
+    @property
+    def split_order(self) -> SplitOrder:
+        self.load()
+        return self.reading.shuffle.kind or "hashed"
+
+    @property
+    def assumptions(self) -> tuple[str, ...]:
+        shared = self.split_order == "legacy" and not self.loaded.built_in
+        return self.loaded.assumptions + ((_UNSHARED.format(self.split_seed),) if shared else ())
 
     @property
     def options(self) -> dict[str, Any]:
         """The arguments that make this DataModule again."""
         read = {name: getattr(self.reading, name) for name in Reading.options()}
         own = {"source": self.source, "split_seed": self.split_seed, "batch_size": self.batch_size}
-        return read | own | {"limit": self.reading.shuffle.limit}
+        return read | own | {"limit": self.reading.shuffle.limit, "split_order": self.split_order}
 
     @property
     def loaded(self) -> Source:
@@ -122,7 +157,8 @@ class SplitDataModule(LightningDataModule):
     @cached_property
     def examples(self) -> Examples:
         """The examples that were set aside for preprocessing, if any, and then S."""
-        return Subset(self.loaded.train, self.reading.shuffle.order(len(self.loaded.train)))
+        train = self.loaded.train
+        return Subset(train, self.reading.shuffle.order(len(train)))
 
     @cached_property
     def sha256(self) -> str:

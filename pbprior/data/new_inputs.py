@@ -76,7 +76,5 @@ def _images(paths: list[Path], preprocessing: dict[str, Any], reading: Reading) 
     files = ImageFiles(paths, labels, preprocessing["size"])
     if "backbone" not in preprocessing:
         return files
-    features = image_folder.features_of(
-        files, image_folder.load_backbone(preprocessing["backbone"]), reading
-    )
+    features = image_folder.features_of(files, image_folder.load_backbone(preprocessing), reading)
     return image_folder.standardised(files, features, preprocessing)

@@ -4,19 +4,20 @@ import http.client
 import shutil
 import socket
 import tempfile
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from pbprior.caveats import caveat
 from pbprior.data import idx
 from pbprior.data.examples import Images, Source
 from pbprior.errors import PBPriorError, require
 
 DOWNLOAD_TIMEOUT_SECONDS = 20
 DIGITS = tuple(str(digit) for digit in range(idx.CLASSES))
+_SAMPLE_HASHES = ("18cf686fe9683d1d", "ebc0518a5ab35f17")
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,12 @@ IDX_DATA_SETS = {
 }
 
 
+def is_built_in(train_hashes: list[str]) -> bool:
+    """The training files of MNIST, Fashion-MNIST or the sample, under whatever name."""
+    known = [_SAMPLE_HASHES, *(data_set.hashes[:2] for data_set in IDX_DATA_SETS.values())]
+    return tuple(digest[:16] for digest in train_hashes) in known
+
+
 def load_idx_data_set(source: str, root: Path) -> Source:
     wanted = IDX_DATA_SETS[source]
     raw = root / wanted.torchvision_class / "raw"
@@ -52,7 +59,7 @@ def load_idx_data_set(source: str, root: Path) -> Source:
     test, test_hashes = idx.read_pair(folder, idx.TEST)
     hashes = tuple(digest[:16] for digest in train_hashes + test_hashes)
     if hashes == wanted.hashes:
-        return Source(wanted.title, train, test, _class_names(source))
+        return Source(wanted.title, train, test, _class_names(source), built_in=True)
 
     # The data sets share their file names, so only the content tells them apart.
     for name, other in IDX_DATA_SETS.items():
@@ -62,12 +69,8 @@ def load_idx_data_set(source: str, root: Path) -> Source:
             f"Pass --data.source {name}, or point --data.root at {wanted.title}.",
         )
     name = f"IDX files in {folder} (not the published {wanted.title})"
-    warnings.warn(
-        f"The files in {folder} differ from the published {wanted.title}. "
-        "The certificate is for these files, and says so.",
-        stacklevel=1,
-    )
-    return Source(name, train, test, DIGITS)
+    caveat(f"The files differ from the published {wanted.title}. The certificate is for them.")
+    return Source(name, train, test, DIGITS, built_in=is_built_in(train_hashes))
 
 
 def load_cifar10(root: Path) -> Source:
@@ -87,7 +90,7 @@ def load_cifar10(root: Path) -> Source:
         Images(torch.from_numpy(p.data).permute(0, 3, 1, 2).contiguous(), torch.tensor(p.targets))
         for p in parts
     )
-    return Source("CIFAR-10", train, test, tuple(parts[0].classes))
+    return Source("CIFAR-10", train, test, tuple(parts[0].classes), built_in=True)
 
 
 def _class_names(source: str) -> tuple[str, ...]:

@@ -1,7 +1,9 @@
 """What a reader is told: the user's options, and the shuffle that says which rows it may fit to."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
+from typing import Literal, get_args
 
 import numpy as np
 import torch
@@ -9,14 +11,19 @@ from torch import Tensor
 
 from pbprior.errors import require
 
+SplitOrder = Literal["hashed", "legacy"]
+
 FEWEST_EXAMPLES = 20
 _SET_ASIDE_SHARE, _MOST_SET_ASIDE = 0.1, 2000
 
 
 @dataclass(frozen=True)
 class Shuffle:
+    """With no `kind`, the order is hashed, unless the data turns out to be a built-in set."""
+
     seed: int = 0
     limit: int | None = None
+    kind: SplitOrder | None = None
 
     def __post_init__(self) -> None:
         require(0 <= self.seed < 2**32, f"data.split_seed is {self.seed}. Give 0 to 2³² − 1.")
@@ -24,11 +31,19 @@ class Shuffle:
             self.limit is None or self.limit >= 1,
             f"data.limit is {self.limit}. Give at least 1, or null.",
         )
+        require(
+            self.kind in (None, *get_args(SplitOrder)),
+            f"data.split_order is {self.kind}. Give hashed, legacy or null.",
+        )
 
     def order(self, size: int) -> Tensor:
         """It ignores the labels: a stratified split would leak them."""
-        # RandomState's stream is frozen, so a stored run keeps its split under any NumPy.
-        return torch.from_numpy(np.random.RandomState(self.seed).permutation(size)[: self.limit])
+        if self.kind == "legacy":  # NumPy has frozen this stream, but other code draws from it too.
+            order = np.random.RandomState(self.seed).permutation(size)
+        else:
+            keys = hashlib.shake_256(f"pbprior split {self.seed}".encode()).digest(8 * size)
+            order = np.frombuffer(keys, "<u8").argsort(kind="stable")
+        return torch.from_numpy(order[: self.limit])
 
     def leading_slice(self, size: int) -> Tensor:
         """The only rows that preprocessing may look at. They are no part of S."""

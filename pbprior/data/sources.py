@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from pbprior.data import idx, image_folder, npz, published
+from pbprior.data.backbone import Backbone
 from pbprior.data.examples import Source
 from pbprior.data.reading import Reading
 from pbprior.errors import PBPriorError, require
@@ -61,6 +62,14 @@ def absolute_paths(source: str, root: str | None) -> dict[str, str]:
 
 
 def _load_idx_folder(folder: Path, name: str) -> Source:
-    train = idx.read_pair(folder, idx.TRAIN)[0]
+    train, hashes = idx.read_pair(folder, idx.TRAIN)
     test = idx.read_pair(folder, idx.TEST)[0] if idx.holds_any(folder, idx.TEST) else None
-    return Source(name, train, test, published.DIGITS)
+    return Source(name, train, test, published.DIGITS, built_in=published.is_built_in(hashes))
+
+
+def download(source: str, reading: Reading) -> None:
+    """Fetch what reading this source would fetch, without decoding a folder of images."""
+    if source in DOWNLOADABLE:
+        load_source(source, reading)
+    elif reading.backbone and Path(source).expanduser().is_dir():
+        Backbone(reading.backbone)

@@ -9,6 +9,7 @@ from pbprior.certifier import RowCertifier
 from pbprior.checks.signature import signature
 from pbprior.data.examples import Examples
 from pbprior.deploy.answers import predict
+from pbprior.gaussian.counting import count_loaded_errors
 from pbprior.run_folder import RunFolder
 from pbprior.streams import drawn_noise
 from pbprior.training.posterior import Posterior
@@ -35,7 +36,9 @@ def certify_candidates(
     return [
         accountant.drawn(
             row.n,
-            certifier.errors(drawn, certifier.bound_set),
+            count_loaded_errors(
+                certifier.gibbs, drawn, certifier.bound_set, certifier.stages.ranks
+            ),
             log_ratio,
             variance.weight,
             k=row.k,

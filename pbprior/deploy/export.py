@@ -3,7 +3,6 @@
 import copy
 import hashlib
 import json
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -11,7 +10,9 @@ from typing import Any, Literal
 from torch import nn
 
 from pbprior.bounds.network_certificate import NetworkCertificate
-from pbprior.checks.architecture import require_deterministic
+from pbprior.caveats import caveat, collecting
+from pbprior.checks.architecture import require_deterministic, require_storable
+from pbprior.checks.probing import probe
 from pbprior.checks.signature import signature
 from pbprior.data import new_inputs
 from pbprior.data.examples import Examples
@@ -22,7 +23,8 @@ from pbprior.data.sources import IN_MEMORY
 from pbprior.deploy import program
 from pbprior.deploy.candidates import certify_fixed
 from pbprior.errors import PBPriorError, require
-from pbprior.files import CERTIFICATE, NETWORK, PREPROCESSING, PROGRAM, REPORT, WEIGHTS
+from pbprior.files import CERTIFICATE, NETWORK, PARTIAL, PREPROCESSING, PROGRAM, REPORT, WEIGHTS
+from pbprior.inputs import example_like
 from pbprior.networks.building import spec_for, stored_network
 from pbprior.report import page
 from pbprior.run_folder import RunFolder, serialise
@@ -83,7 +85,7 @@ def export_network(
 ) -> NetworkCertificate:
     """`architecture` is the run's network, and `spec` says how to build the exported one."""
     destination = RunFolder(output)
-    destination.require_unused("--output")
+    _require_free(destination)
     stored, preprocessing = run.certificate(), run.preprocessing()
     deployable = stored.deployable
     if deployable is None:
@@ -99,36 +101,49 @@ def export_network(
         "The SGD solution and your own network are certified on unlabelled inputs, and only they. "
         "Give both --classifier sgd (or --fixed.weights) and --unlabelled, or neither.",
     )
-    network = copy.deepcopy(architecture).cpu()
+    with collecting() as warnings:
+        for warning in stored.warnings:
+            caveat(warning)
+        network = copy.deepcopy(architecture).cpu()
+        # The run may be older than these checks, or may have had another instance.
+        if signature(network, preprocessing["inputs"]):  # Unless it rejects made-up inputs.
+            require_storable(architecture, example_like(preprocessing["inputs"], rows=16))
 
-    disagreement = facts = None
-    if is_fixed:
-        if isinstance(classifier, nn.Module):
-            fixed = copy.deepcopy(classifier).cpu()
+        disagreement = facts = None
+        if is_fixed:
+            if isinstance(classifier, nn.Module):
+                fixed = copy.deepcopy(classifier).cpu()
+            else:
+                fixed = run.load_sgd(stored, copy.deepcopy(network))
+            name, inputs = _unlabelled(unlabelled, run, preprocessing, reading)
+            facts = require_fresh(inputs, run.fingerprints(stored), name)
+            require_deterministic(fixed, inputs, len(preprocessing["classes"]))
+            if isinstance(classifier, nn.Module):
+                require_storable(classifier, probe(inputs), fixed=True)
+            disagreement = certify_fixed(
+                fixed, network, inputs, deployable, run, reading.show_progress
+            )
+            measured, network = disagreement.reference, fixed
         else:
-            fixed = run.load_sgd(stored, copy.deepcopy(network))
-        name, inputs = _unlabelled(unlabelled, run, preprocessing, reading)
-        facts = require_fresh(inputs, run.fingerprints(stored), name)
-        require_deterministic(fixed, inputs, len(preprocessing["classes"]))
-        disagreement = certify_fixed(fixed, network, inputs, deployable, run, reading.show_progress)
-        measured, network = disagreement.reference, fixed
-    else:
-        measured = deployable.best(None if origin == "best" else origin)
-        origin, network = measured.origin, run.load_candidate(measured, network)
+            measured = deployable.best(None if origin == "best" else origin)
+            origin, network = measured.origin, run.load_candidate(measured, network)
 
-    if unsaved := [name for name, _ in network.named_buffers() if name not in network.state_dict()]:
-        message = f"{WEIGHTS} lacks the non-persistent buffers {unsaved}. They must not change."
-        warnings.warn(message, stacklevel=1)
-    weights, recipe = serialise(network.state_dict()), run.read(PREPROCESSING)
+        weights, traced = (
+            serialise(network.state_dict()),
+            program.serialised(network, preprocessing),
+        )
+    _require_free(destination, weights)
     weights_sha256 = hashlib.sha256(weights).hexdigest()
-    certificate = NetworkCertificate(origin, weights_sha256, measured, disagreement, facts, stored)
+    certificate = NetworkCertificate(
+        origin, weights_sha256, measured, disagreement, facts, stored, tuple(warnings)
+    )
     files = {
-        WEIGHTS: weights,
-        PROGRAM: program.serialised(network, preprocessing),
+        WEIGHTS: weights,  # First, so that it identifies an export that was killed.
+        PROGRAM: traced,
         NETWORK: json.dumps(
             {**spec, "signature": signature(network, preprocessing["inputs"])}, indent=2
         ).encode(),
-        PREPROCESSING: recipe,
+        PREPROCESSING: run.read(PREPROCESSING),
         REPORT: page.for_network(certificate).encode(),
         CERTIFICATE: certificate.to_json().encode(),  # Last, so that it marks a whole export.
     }
@@ -136,6 +151,18 @@ def export_network(
         if content is not None:
             destination.write(name, content)
     return certificate
+
+
+def _require_free(folder: RunFolder, weights: bytes | None = None) -> None:
+    """It is new, or holds what a killed export of these weights left."""
+    ours = {WEIGHTS, PROGRAM, NETWORK, PREPROCESSING, REPORT}
+    found = {path.name for path in folder.path.glob("*")} - {
+        n + PARTIAL for n in (*ours, CERTIFICATE)
+    }
+    if WEIGHTS in found and found <= ours and weights in (None, folder.read(WEIGHTS)):
+        return
+    if found or not folder.path.is_dir():
+        folder.require_unused("--output")
 
 
 def _unlabelled(

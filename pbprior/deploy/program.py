@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from pbprior import forward
+from pbprior.caveats import caveat
 from pbprior.data.image_folder import load_backbone
 from pbprior.inputs import Inputs, each, example_like
 
@@ -25,7 +26,7 @@ class _Program(nn.Module):
         super().__init__()
         self.network, self.backbone = network, None
         if fitted := preprocessing.get("backbone"):
-            self.backbone = load_backbone(fitted)
+            self.backbone = load_backbone(preprocessing)
             self.register_buffer("spread", torch.tensor(fitted["spread"]))
             self.register_buffer("centre", torch.tensor(fitted["mean"]))
 
@@ -49,9 +50,9 @@ def serialised(network: nn.Module, preprocessing: dict[str, Any]) -> bytes | Non
         except Exception as error:
             reason = str(error).strip().partition("\n")[0]
             message = f"torch.export cannot trace this network ({reason}). Use the weights instead."
-            warnings.warn(message, stacklevel=1)
+            caveat(message)
             return None
-        warnings.warn("The exported program takes one example at a time.", stacklevel=1)
+        caveat("The exported program takes one example at a time.")
     return content
 
 

@@ -6,12 +6,16 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from pbprior import forward
 from pbprior.bounds.monte_carlo import Counts
 from pbprior.data.examples import Examples
+from pbprior.errors import require
 from pbprior.gaussian.distributions import DiagonalGaussian
 from pbprior.gaussian.gibbs import GibbsClassifier
+from pbprior.inputs import each
 from pbprior.precision import full_precision
 from pbprior.ranks import SOLO, Ranks
+from pbprior.uses import Uses
 
 _BATCH_SIZE = 500
 
@@ -32,6 +36,42 @@ def count_errors(
             inputs, labels = batch.to(gibbs.device)
             errors += (predictions(gibbs.logits_at(weights, inputs)) != labels).sum()
     return int(ranks.total(errors))
+
+
+def count_loaded_errors(
+    gibbs: GibbsClassifier, weights: Tensor, examples: Examples, ranks: Ranks = SOLO
+) -> int:
+    """Errors of a network that really holds these weights, which must agree with swapping them in.
+
+    The checks before training see a few inputs. This sees every branch that the examples take.
+    """
+    weights = weights.to(gibbs.device)
+    tallies = torch.zeros(3, dtype=torch.long, device=gibbs.device)
+    errors, differing, foreign = tallies
+    with full_precision(gibbs.device):
+        network = gibbs.loaded_with(weights)
+        for batch in examples.in_order(_BATCH_SIZE, ranks.share(len(examples))):
+            inputs, labels = batch.to(gibbs.device)
+            swapped = gibbs.logits_at(weights, each(Tensor.clone, inputs)).nan_to_num(0, 0, 0)
+            with Uses.foreign_to(network) as uses:
+                loaded = forward.logits(network, inputs)
+            errors += (predictions(loaded) != labels).sum()
+            gaps = (loaded.nan_to_num(0, 0, 0) - swapped).abs().amax(1)
+            differing += (gaps > 1e-3 * swapped.abs().max()).sum()
+            foreign += len(uses.found)
+    ranks.total(tallies)
+    require(
+        int(foreign) == 0 and int(differing) <= near_ties(len(examples)),
+        "On some inputs, this network computes with other weights than those that it registers, so "
+        "the stored weights are not what was counted. Look in its rarer branches for a lambda, a "
+        "hook or a plain list that holds a layer or a weight. Use methods and nn.ModuleList.",
+    )
+    return int(errors)
+
+
+def near_ties(n: int) -> int:
+    """Another device or kernel rounds differently, which can change this many of n predictions."""
+    return n // 5000
 
 
 def margins(

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.func import debug_unwrap
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
@@ -17,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 from pbprior import forward
 from pbprior.gaussian.replay import Replay
 from pbprior.inputs import Inputs, count, each
+from pbprior.uses import METADATA
 
 
 class NotDenseError(Exception):
@@ -40,7 +42,8 @@ class DenseSampler(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self.network, self.inputs, self.examples = network, inputs, count(inputs)
-        self.moments = {id(network.get_parameter(n)): (means[n], variances[n]) for n in means}
+        self.ids = {name: id(network.get_parameter(name)) for name in means}
+        self.moments = {key: (means[name], variances[name]) for name, key in self.ids.items()}
         self._replay = Replay(fixed)
         self._first_layer: dict[str, Tensor] = {}
 
@@ -71,13 +74,15 @@ class DenseSampler(TorchFunctionMode):
         if func is functional.linear:
             return self._linear(*args, **kwargs)
         result = func(*args, **kwargs)
-        if not isinstance(result, torch.dtype | torch.device | torch.Size):
+        if not isinstance(result, METADATA):
             raise NotDenseError
         return result
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         one_row_each = input.dim() == 2 and len(input) == self.examples
         if id(input) in self.moments or not one_row_each or weight.dim() != 2:
+            raise NotDenseError
+        if debug_unwrap(input) is not input:  # Under vmap, each row hides several uses.
             raise NotDenseError
         known = self._first_layer if self._nothing_drawn() else {}
         weight_mean, weight_variance = self._take(weight)
@@ -112,6 +117,33 @@ class DenseSampler(TorchFunctionMode):
             raise NotDenseError
         self._unused.remove(id(parameter))
         return self.moments[id(parameter)]
+
+
+class ExplainedSampler(DenseSampler):
+    """Also finds, for each example, real weights that give its sampled outputs.
+
+    An output that deviates by d from its mean has the variance s² = σ²·x² + σ_b². Given d, the
+    likeliest weights are μ + σ²x·d/s², and they give exactly that output. If the whole network
+    then agrees with the sampler, each layer's row i served example i and nothing else.
+    """
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._weights: dict[int, Callable[[int], Tensor]] = {}
+
+    def weights_for(self, row: int) -> dict[str, Tensor]:
+        return {name: self._weights[key](row) for name, key in self.ids.items()}
+
+    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        sampled, x = super()._linear(input, weight, bias), input.clone()
+        (mean, variance), (bias_mean, bias_variance) = (
+            self.moments.get(id(part), (part, None)) for part in (weight, bias)
+        )
+        spread = self._std(x, variance, bias_variance).square()
+        step = ((sampled - functional.linear(x, mean, bias_mean)) / spread).nan_to_num(0, 0, 0)
+        self._weights[id(weight)] = lambda row: mean + variance * torch.outer(step[row], x[row])
+        self._weights[id(bias)] = lambda row: bias_mean + bias_variance * step[row]
+        return sampled
 
 
 class RoughDenseSampler(DenseSampler):

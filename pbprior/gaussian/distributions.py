@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from pbprior.errors import require
+from pbprior.errors import TUNING, require
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class GaussianPrior:
         require(
             math.isfinite(kl),
             "The KL divergence is not finite: a weight is NaN or infinite, or a variance is 0. "
-            "Lower the learning rates, or raise prior.variances.",
+            f"Lower the learning rates, or raise prior.variances. {TUNING}",
         )
         # The low-rank terms cancel, so the margin follows the size of the terms, not of the sum.
         return max(kl, 0.0) + 1e-9 * (1 + abs(kl) + shift.square().sum().item())

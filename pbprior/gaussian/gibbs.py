@@ -12,11 +12,18 @@ from torch.func import vmap
 from pbprior import forward
 from pbprior.data.examples import Examples
 from pbprior.errors import PBPriorError
-from pbprior.gaussian.dense import DenseSampler, NotDenseError, RoughDenseSampler, compact
+from pbprior.gaussian.dense import (
+    DenseSampler,
+    ExplainedSampler,
+    NotDenseError,
+    RoughDenseSampler,
+    compact,
+)
 from pbprior.gaussian.distributions import DiagonalGaussian
 from pbprior.gaussian.layout import Layout
 from pbprior.gaussian.replay import fixed_modules
 from pbprior.inputs import Inputs, count, each, split, take
+from pbprior.precision import full_precision
 
 
 class GibbsClassifier:
@@ -36,8 +43,8 @@ class GibbsClassifier:
     ) -> None:
         self.network = copy.deepcopy(network).to(device).eval().requires_grad_(False)
         self.layout, self.device = layout, device
-        self._places = _places(self.network, layout)
-        inputs = probe.batch(torch.arange(3) % len(probe)).to(device).inputs
+        self._places = layout.places(self.network)
+        inputs = probe.batch(torch.arange(7) % len(probe)).to(device).inputs
         self.is_dense = all(map(self._passes_as_dense, (inputs, take(inputs, slice(1)))))
         self._fixed = self._replayable(inputs) if self.is_dense else []
         self.block_size = 1 if self.is_dense else block_size
@@ -46,6 +53,13 @@ class GibbsClassifier:
 
     def logits_at(self, weights: Tensor, inputs: Inputs) -> Tensor:
         return self._call(self.layout.unflatten(weights), inputs)
+
+    def loaded_with(self, weights: Tensor) -> nn.Module:
+        """A copy of the network that really holds these weights."""
+        network = copy.deepcopy(self.network)
+        for name, values in self.layout.unflatten(weights).items():
+            network.get_parameter(name).copy_(values)
+        return network
 
     def passes_under(
         self, posterior: DiagonalGaussian, generator: torch.Generator
@@ -140,12 +154,26 @@ class GibbsClassifier:
         noise = torch.randn(rows, self.layout.size, generator=generator, device=self.device)
         return torch.addcmul(posterior.mean, posterior.std, noise, out=noise)
 
+    @torch.no_grad()
     def _passes_as_dense(self, inputs: Inputs) -> bool:
+        """Does each example get the output of real weights that explain its sampled noise?"""
+        stream = torch.Generator(self.device)
+        mean = self.layout.flatten(dict(self.network.named_parameters()))
+        spread = 0.2 * mean.square().mean().sqrt() + 0.01
+        mean = self._draw(DiagonalGaussian(mean, spread.expand_as(mean)), 1, stream)[0]
+        std = spread * (0.5 + torch.rand(len(mean), generator=stream, device=self.device))
+        moments = map(self.layout.unflatten, (mean, std.square()))
         try:
-            self._trial_passes(inputs, fixed=())
-        except NotDenseError:
+            sampler = ExplainedSampler(self.network, *moments, inputs)
+            with full_precision(self.device):
+                sampled = sampler.sample_logits(stream)
+                real = [
+                    self._call(sampler.weights_for(row), each(Tensor.clone, example))
+                    for row, example in enumerate(split(inputs, 1))
+                ]
+        except Exception:  # Whatever the cause, the general path is exact.
             return False
-        return True
+        return bool((torch.cat(real) - sampled).abs().max() <= 1e-3 * sampled.abs().max())
 
     def _replayable(self, inputs: Inputs) -> list[nn.Module]:
         """The frozen modules, unless skipping them changes the result, as side effects can."""
@@ -182,18 +210,3 @@ def _drawn_floats(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory // (4 * 64)
     return 2**23
-
-
-def _places(network: nn.Module, layout: Layout) -> dict[str, str]:
-    """Each attribute that holds a random parameter, and that parameter's name in the layout.
-
-    A tied parameter has several. A module with two names is listed once: `functional_call`
-    would swap it twice, and leave the drawn weights in it.
-    """
-    names = {id(network.get_parameter(name)): name for name in layout.shapes}
-    return {
-        place: names[id(parameter)]
-        for prefix, module in network.named_modules()
-        for place, parameter in module.named_parameters(prefix, False, remove_duplicate=False)
-        if id(parameter) in names
-    }

@@ -44,3 +44,17 @@ class Layout:
             prefix + name: part.reshape((*vectors.shape[:-1], *shape))
             for (name, shape), part in zip(self.shapes.items(), parts, strict=True)
         }
+
+    def places(self, network: nn.Module) -> dict[str, str]:
+        """Each attribute that holds a random parameter, and that parameter's name here.
+
+        A tied parameter has several. A module with two names is listed once: `functional_call`
+        would swap it twice, and leave the drawn weights in it.
+        """
+        names = {id(network.get_parameter(name)): name for name in self.shapes}
+        return {
+            place: names[id(parameter)]
+            for prefix, module in network.named_modules()
+            for place, parameter in module.named_parameters(prefix, False, remove_duplicate=False)
+            if id(parameter) in names
+        }

@@ -26,7 +26,10 @@ def write(certificate: Certificate, figure: Figure, log_dir: Path) -> None:
         writer.add_figure("bound_versus_k", figure, close=False)
         table = text.markdown_table(text.HEADERS, [text.cells(row) for row in certificate.rows])
         sentence = text.markdown_text(text.guarantee(certificate))
-        writer.add_text("certificate", "\n\n".join([sentence, table, *text.notes(certificate)]))
+        writer.add_text(
+            "certificate",
+            "\n\n".join([sentence, table, *map(text.markdown_text, text.notes(certificate))]),
+        )
 
 
 def _steps_per_unit(ks: Sequence[float]) -> int:

@@ -66,7 +66,8 @@ def for_network(certificate: NetworkCertificate) -> str:
     covered = [
         f"A <b>{certificate.classifier}</b>. {_WHAT[certificate.origin]} Its weights are in "
         "<code>model.safetensors</code>. The guarantee ends if they, their precision or the "
-        "preprocessing change.",
+        "preprocessing change. Predict in eval mode and float32. On a GPU, set "
+        "<code>torch.backends.cudnn.allow_tf32 = False</code>.",
         *map(escape, text.network_evidence(certificate)),
     ]
     results = _image(figure.network_bounds(certificate)) + _candidates(certificate.candidates)
@@ -102,6 +103,7 @@ def _page(
 <title>{title}</title><style>{_STYLE}</style></head><body>
 <h1>{title}</h1>
 <p class="guarantee">{escape(guarantee)}</p>
+{"".join(f"<p><b>Warning.</b> {escape(line)}</p>" for line in certificate.warnings)}
 <main><section>
 <h2>What it covers</h2>{_paragraphs(*covered, f"Its classes are {escape(listed)}.")}
 <h2>What it assumes</h2><ul>{"".join(f"<li>{escape(line)}</li>" for line in assumptions)}</ul>

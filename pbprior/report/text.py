@@ -14,6 +14,7 @@ from rich.text import Text
 from pbprior.bounds.certificate import Certificate, Row
 from pbprior.bounds.deployable import Candidate, Deployable
 from pbprior.bounds.network_certificate import NetworkCertificate
+from pbprior.errors import TUNING
 
 HEADERS = (
     "k",
@@ -70,7 +71,7 @@ def _sentence(certificate: Certificate | NetworkCertificate, classifier: str) ->
         "one distribution, and that no setting was tuned on the bound set."
     )
     if certificate.bound >= 1:
-        sentence += " That says nothing: use more data, or a better prior."
+        sentence += f" That says nothing: use more data, or a better prior. {TUNING}"
     return sentence
 
 
@@ -105,7 +106,12 @@ def notes(certificate: Certificate) -> list[str]:
         found.append("Distances leave out buffers, such as batch norm's. Those are the prior's.")
     if certificate.deployable:
         found.append(deployable_note(certificate.deployable))
-    return found + [f"Assumed: {assumption}" for assumption in certificate.assumptions]
+    return found + conditions(certificate)
+
+
+def conditions(certificate: Certificate | NetworkCertificate) -> list[str]:
+    assumed = [f"Assumed: {line}" for line in certificate.assumptions]
+    return assumed + [f"Warning: {one_line(line)}" for line in certificate.warnings]
 
 
 def network_evidence(certificate: NetworkCertificate) -> list[str]:
@@ -127,8 +133,7 @@ def network_evidence(certificate: NetworkCertificate) -> list[str]:
 
 
 def network_notes(certificate: NetworkCertificate) -> list[str]:
-    assumed = [f"Assumed: {line}" for line in certificate.assumptions]
-    return [*network_evidence(certificate), SEPARATE_DELTAS, *assumed]
+    return [*network_evidence(certificate), SEPARATE_DELTAS, *conditions(certificate)]
 
 
 def terminal_table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:

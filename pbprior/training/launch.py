@@ -7,7 +7,11 @@ from typing import Any
 
 import torch
 from lightning import Fabric
-from lightning.fabric.plugins.environments import ClusterEnvironment, LightningEnvironment
+from lightning.fabric.plugins.environments import (
+    ClusterEnvironment,
+    LightningEnvironment,
+    SLURMEnvironment,
+)
 from torch import distributed
 
 from pbprior.errors import PBPriorError
@@ -31,6 +35,9 @@ def launch(options: Mapping[str, Any]) -> tuple[Ranks, torch.device, ClusterEnvi
         raise PBPriorError(f"The processes of this run cannot start: {error}") from error
     atexit.register(_leave)
     strategy = fabric.strategy
+    if isinstance(strategy.cluster_environment, SLURMEnvironment):
+        # Or a Trainer would answer SIGUSR1 by writing a checkpoint, and ignore SIGTERM.
+        strategy.cluster_environment.auto_requeue = False
     return Ranks(fabric.global_rank, fabric.world_size), fabric.device, strategy.cluster_environment
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from pbprior.bounds.accountant import Budget
 from pbprior.bounds.grids import Option
 from pbprior.data.examples import Batch
-from pbprior.errors import require
+from pbprior.errors import TUNING, require
 from pbprior.gaussian.distributions import DiagonalGaussian, GaussianPrior, WhitenedKL
 from pbprior.gaussian.gibbs import GibbsClassifier
 from pbprior.ranks import SOLO, Ranks
@@ -221,5 +221,5 @@ class PosteriorModule(LightningModule):
         require(
             math.isfinite(value),
             f"The posterior's training diverged by step {self.global_step}. "
-            f"Lower posterior.learning_rate from {self.settings.learning_rate}.",
+            f"Lower posterior.learning_rate from {self.settings.learning_rate}. {TUNING}",
         )

@@ -9,20 +9,24 @@ import torch
 from lightning import Callback, LightningModule
 from torch import Tensor, nn
 from torch.nn import functional
-from torchmetrics.classification import MulticlassStatScores
 
 from pbprior import forward
 from pbprior.callbacks import Snapshot, SnapshotCallback
 from pbprior.callbacks.snapshot import copy_weights
 from pbprior.data.augment import augment
 from pbprior.data.examples import Batch, Examples
-from pbprior.errors import require
+from pbprior.errors import TUNING, require
 from pbprior.precision import full_precision
 from pbprior.ranks import SOLO, Ranks
 from pbprior.seeds import random_state, set_random_state
 from pbprior.settings import SGDSettings
 
 _WARM_UP = 0.15
+
+
+class _Snapshots(SnapshotCallback):
+    def _check(self, *_: Any) -> None:
+        """The network has been checked already."""
 
 
 class SGDModule(LightningModule):
@@ -50,8 +54,7 @@ class SGDModule(LightningModule):
         super().__init__()
         self.network, self.settings, self.examples = network.train(), settings, examples
         self.resume, self.skipped_batches = resume, skipped_batches
-        self.snapshot_callback = SnapshotCallback(ks, network)
-        self.scores = MulticlassStatScores(average="micro", sync_on_compute=False)
+        self.snapshot_callback = _Snapshots(ks, network)
         self.ranks = ranks
         self.between_epochs: Callable[[], None] = lambda: None
         self._interrupted: dict[str, Any] | None = None
@@ -159,21 +162,19 @@ class SGDModule(LightningModule):
             target is None or self.training_error <= target,
             f"{run} never reached {section}.target_error = {target}: the training error is "
             f"{self.training_error:.4f} after {self.epochs} epochs. Raise {budget} or the target, "
-            f"or change {section}.learning_rate. A target of null accepts any error.",
+            f"or change {section}.learning_rate. A target of null accepts any error. {TUNING}",
         )
 
     def _measure_error(self) -> float:
-        self.scores.reset()
+        errors = torch.zeros((), dtype=torch.long, device=self.device)
         self.network.eval()
         self.ranks.copy_from_first(list(self.network.buffers()))
         with full_precision(self.device):
             for batch in self.examples.in_order(part=self.ranks.share(len(self.examples))):
                 inputs, labels = batch.to(self.device)
-                self.scores.update(forward.logits(self.network, inputs).argmax(1), labels)
+                errors += (forward.logits(self.network, inputs).argmax(1) != labels).sum()
         self.network.train()
-        tallies = torch.cat([self.scores.tp, self.scores.fn])  # type: ignore[list-item]
-        right, missed = self.ranks.total(tallies).tolist()
-        return missed / (right + missed)
+        return int(self.ranks.total(errors)) / len(self.examples)
 
     def _record(self, metrics: dict[str, float]) -> None:
         if self.logger:
@@ -184,7 +185,7 @@ class SGDModule(LightningModule):
         require(
             all(tensor.isfinite().all() for tensor in tensors),
             f"SGD diverged by step {self.global_step}: the loss or a weight is not finite. "
-            f"Lower {section}.learning_rate from {self.settings.learning_rate}.",
+            f"Lower {section}.learning_rate from {self.settings.learning_rate}. {TUNING}",
         )
 
 

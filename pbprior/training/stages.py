@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -54,8 +55,14 @@ class Stages:
         seed: int,
         **overrides: Any,
     ) -> None:
-        with _quiet_lightning(), seeded(seed), _stopping_plainly(name):
-            trainer = self._trainer(name, overrides, _Seeding(seed))
+        # Under SLURM, a Trainer loads any hpc_ckpt_* file in its root folder, so that is empty.
+        with (
+            _quiet_lightning(),
+            seeded(seed),
+            _stopping_plainly(name),
+            TemporaryDirectory() as root,
+        ):
+            trainer = self._trainer(name, overrides | {"default_root_dir": root}, _Seeding(seed))
             try:
                 data.ranks = self.ranks
                 trainer.fit(module, data)

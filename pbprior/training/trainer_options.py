@@ -34,6 +34,7 @@ _FIXED: dict[str, tuple[str, tuple[Any, ...]]] = {
     "plugins": ("a plugin can change the weights or their precision", ()),
     "barebones": ("it switches off the logs of the run folder", ()),
     "enable_checkpointing": ("the run folder already stores the weights", (False,)),
+    "model_registry": ("the run folder already stores the weights", ()),
     "default_root_dir": ("everything is written under --run_dir", ()),
 }
 _PRECISIONS = (None, 32, "32", "32-true", 16, "16", "16-mixed", "bf16", "bf16-mixed")

@@ -1,6 +1,7 @@
 """Checks a stored certificate without the data. Nothing here imports torch."""
 
 from pathlib import Path
+from typing import Any
 
 from pbprior.bounds.certificate import Certificate
 from pbprior.bounds.network_certificate import NetworkCertificate
@@ -8,24 +9,35 @@ from pbprior.errors import PBPriorError
 from pbprior.files import CERTIFICATE
 from pbprior.verification import arithmetic, weights
 from pbprior.verification.findings import Findings
-from pbprior.verification.reading import read_record
+from pbprior.verification.reading import parse_record, read_record
 
 
-def verify(path: Path) -> Findings:
+def verify(path: Path, missing_ok: bool = False) -> Findings:
     """`path` is a certificate, or its folder. Raises PBPriorError, listing every fault."""
     file = path / CERTIFICATE if path.is_dir() else path
-    record = read_record(file)
+    findings = _arithmetic(read_record(file), file)
+    try:
+        assert findings.certificate is not None
+        weights.check(findings.certificate, file.parent, findings, path.is_dir(), missing_ok)
+    except (PBPriorError, ArithmeticError) as error:
+        findings.faults.append(str(error))
+    findings.require_none(file)
+    return findings
+
+
+def verify_text(text: str) -> Any:
+    return _arithmetic(parse_record(text, "the certificate"), Path(CERTIFICATE)).certificate
+
+
+def _arithmetic(record: dict[str, Any], file: Path) -> Findings:
     findings = Findings()
     try:
-        certificate: Certificate | NetworkCertificate
         if record["classifier"] == "Gibbs":
-            certificate = Certificate.from_record(record)
-            arithmetic.check_run(certificate, record, findings)
+            findings.certificate = Certificate.from_record(record)
+            arithmetic.check_run(findings.certificate, record, findings)
         else:
-            certificate = NetworkCertificate.from_record(record)
-            arithmetic.check_network(certificate, record, findings)
-        findings.certificate = certificate
-        weights.check(certificate, file.parent, findings, required=path.is_dir())
+            findings.certificate = NetworkCertificate.from_record(record)
+            arithmetic.check_network(findings.certificate, record, findings)
     except (PBPriorError, ArithmeticError) as error:
         findings.faults.append(str(error))
     findings.require_none(file)

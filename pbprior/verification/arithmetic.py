@@ -8,7 +8,7 @@ from typing import Any
 
 from pbprior.bounds import inequalities
 from pbprior.bounds.accountant import GIBBS_EVENTS, LedgerEntry
-from pbprior.bounds.certificate import Certificate, Row
+from pbprior.bounds.certificate import Certificate, Row, repeat_warnings
 from pbprior.bounds.deployable import NETWORK_EVENTS, Candidate
 from pbprior.bounds.grids import GeometricGrid, ListGrid, Option
 from pbprior.bounds.monte_carlo import risk_upper_bound
@@ -28,6 +28,10 @@ def check_run(run: Certificate, record: dict[str, Any], findings: Findings) -> N
     findings.same("The best bound", record["bound"], run.bound)
     findings.same("The best k", record["k"], run.k)
     _check_single_networks(run, findings)
+    findings.expect(
+        set(repeat_warnings(run.data["repeated_share"])) <= set(run.warnings),
+        "The warning about repeated inputs is missing.",
+    )
     findings.checked += [
         "Each ledger adds up to δ, and each row spends only its part.",
         "Each n is m − ⌊km⌋, and is the number of examples that were counted.",
@@ -49,6 +53,7 @@ def check_network(network: NetworkCertificate, record: dict[str, Any], findings:
     findings.expect(
         measured in network.candidates, "The measured network is not one that the run certified."
     )
+    findings.expect(set(run.warnings) <= set(network.warnings), "A warning of the run is missing.")
     is_fixed = network.origin in ("sgd", "own")
     findings.expect(
         (gap is not None) == (network.unlabelled is not None) == is_fixed

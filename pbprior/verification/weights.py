@@ -26,7 +26,11 @@ Stored = dict[str, dict[str, Any]]
 
 
 def check(
-    certificate: Certificate | NetworkCertificate, folder: Path, findings: Findings, required: bool
+    certificate: Certificate | NetworkCertificate,
+    folder: Path,
+    findings: Findings,
+    required: bool,
+    missing_ok: bool,
 ) -> None:
     """A certificate that was sent alone is accepted, unless the files are `required`."""
     hashes = _hashes(certificate)
@@ -35,16 +39,17 @@ def check(
             0, "The KLs, the hashes and m, since no weights lie beside this file."
         )
         return
+    missing = [name for name in hashes if not (folder / name).is_file()]
     for name, sha256 in hashes.items():
-        if not (folder / name).is_file():
-            findings.faults.append(f"{name} is missing.")
+        if name in missing:
+            findings.expect(missing_ok, f"{name} is missing.")
         elif hashlib.sha256((folder / name).read_bytes()).hexdigest() != sha256:
             findings.faults.append(f"{name} is not the file that was certified.")
     findings.checked.append(f"The {len(hashes)} files that it names have the stored hashes.")
     if isinstance(certificate, NetworkCertificate):
         findings.trusted.insert(0, "The KLs and m, which need the run's folder.")
         findings.trusted.insert(1, f"{files.PROGRAM} computes what {files.WEIGHTS} does.")
-    elif not findings.faults:
+    elif not (findings.faults or missing):
         inputs = _read(folder / files.FINGERPRINTS).get("exact", {}).get("shape")
         findings.expect(
             inputs == [certificate.m + certificate.data["set_aside"]],

@@ -1,4 +1,5 @@
 import copy
+import json
 import runpy
 from pathlib import Path
 
@@ -153,3 +154,7 @@ def test_oversampled_rows_get_a_warning(certify):
     with pytest.warns(UserWarning, match="100% of the inputs occur more than once"):
         certificate = certify(nn.Linear(4, 2), (inputs.repeat(3, 1), labels.repeat(3)))
     assert certificate.data["repeated_share"] == 1
+    assert certificate.warnings[0].startswith("100% of the inputs")
+    silent = json.loads(certificate.to_json()) | {"warnings": []}
+    with pytest.raises(PBPriorError, match="warning about repeated inputs is missing"):
+        pbprior.Certificate.from_json(json.dumps(silent))

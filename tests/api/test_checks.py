@@ -1,3 +1,4 @@
+import copy
 import math
 
 import pytest
@@ -6,8 +7,10 @@ from torch import nn
 from torch.nn import functional
 
 from pbprior import PBPriorError
+from pbprior.checks import untrained
 from pbprior.checks.untrained import require_untrained
 from pbprior.data.examples import Tensors
+from tests.support import same_tensors
 
 
 class Applies(nn.Module):
@@ -150,15 +153,48 @@ def test_a_network_that_memorised_noise_is_refused_however_rare_a_class(share):
         require_untrained(network, Tensors(inputs, labels))
 
 
-def test_random_weights_that_beat_chance_by_luck_are_seldom_refused():
+def small_cnn():
+    layers = nn.Unflatten(1, (1, 3)), nn.Conv1d(1, 2, 1, bias=False), nn.ReLU(), nn.Conv1d(2, 2, 2)
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(4, 2))
+
+
+def widely_initialised():
+    network = small_network()
+    for layer in network[::2]:
+        nn.init.kaiming_normal_(layer.weight)
+    return network
+
+
+@pytest.mark.parametrize("build", [small_network, small_cnn, widely_initialised])
+def test_random_weights_that_beat_chance_by_luck_are_seldom_refused(build):
     inputs, labels = blobs(200)
     lucky = refused = 0
-    for _ in range(100):
-        network = small_network()
+    for _ in range(200):
+        network = build()
         lucky += (network(inputs).argmax(1) == labels).float().mean() > 0.65
         try:
             require_untrained(network, Tensors(inputs, labels))
         except PBPriorError:
             refused += 1
     assert lucky > 15
-    assert refused <= 4
+    assert refused <= 2
+
+
+def test_a_function_that_builds_the_model_is_seeded_and_needs_no_check(certify, monkeypatch):
+    examples = blobs()
+    monkeypatch.setattr(untrained, "_performance", None)
+    first, second, other = (certify(small_network, examples, seed=seed) for seed in (0, 0, 1))
+    assert first.rows == second.rows != other.rows
+    assert "initial weights" not in str(first)
+
+
+def test_a_function_that_returns_trained_weights_is_still_checked(certify):
+    examples = blobs()
+    model = trained(small_network(), *examples)
+    before = copy.deepcopy(model.state_dict())
+    for build in (lambda: model, lambda: copy.deepcopy(model), lambda: nn.Sequential(model)):
+        with pytest.raises(PBPriorError, match="Before any training"):
+            certify(build, examples)
+    assert same_tensors(model.state_dict(), before)
+    with pytest.raises(PBPriorError, match="a function that returns one"):
+        certify(lambda: 3, examples)

@@ -76,8 +76,8 @@ def test_a_copy_that_lost_its_last_digits_is_still_a_copy():
 
 
 class Hides(nn.Linear):
-    def __init__(self):
-        super().__init__(5, 2)
+    def __init__(self, width):
+        super().__init__(width, 2)
         self.register_buffer("mixing", torch.randn(5, 5), persistent=False)
 
     def forward(self, x):
@@ -85,11 +85,11 @@ class Hides(nn.Linear):
 
 
 def test_a_network_that_differs_outside_its_state_dict_is_refused(certify, tmp_path):
-    network, data = Hides(), TensorDataset(torch.randn(120, 5), torch.arange(120) % 2)
+    network, data = Hides(5), TensorDataset(torch.randn(120, 5), torch.arange(120) % 2)
     certify(network, data, run_dir=tmp_path / "run")
     new = TensorDataset(torch.randn(50, 5), torch.zeros(50))
     for options in ({}, {"classifier": "sgd", "unlabelled": new}):
         with pytest.raises(PBPriorError, match="does not compute what the certified network did"):
-            pbprior.export(tmp_path / "run", tmp_path / "out", model=Hides(), **options)
-    with pytest.warns(UserWarning, match="non-persistent buffers"):
+            pbprior.export(tmp_path / "run", tmp_path / "out", model=Hides(5), **options)
+    with pytest.warns(UserWarning, match="state_dict lacks mixing"):
         pbprior.export(tmp_path / "run", tmp_path / "out", "sgd", model=network, unlabelled=new)

@@ -3,6 +3,7 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -149,3 +150,23 @@ def test_a_swapped_draw_is_refused(finished, cli, tmp_path):
     assert (
         "not the file that was certified" in cli("export", "--run_dir=run", "--classifier=drawn")[2]
     )
+
+
+@pytest.mark.parametrize("written", [0, 1, 5])
+def test_a_killed_export_can_be_repeated(finished, cli, tmp_path, written):
+    whole, _ = export(cli, finished, tmp_path)
+    names = ["model.safetensors", "model.pt2", "network.json", "preprocessing.json", "report.html"]
+    lost = [tmp_path / "out" / name for name in [*names, "certificate.json"][written:]]
+    for path in lost:
+        path.unlink()
+    Path(f"{lost[0]}.partial").write_bytes(b"cut short")
+    assert export(cli, finished, tmp_path)[0] == whole
+    assert not list((tmp_path / "out").glob("*.partial"))
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "report.html", "notes.txt"])
+def test_somebody_elses_files_are_never_overwritten(finished, cli, tmp_path, name):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / name).write_text("mine")
+    assert "never overwritten" in cli("export", "--run_dir", finished, "--output=out")[2]
+    assert [path.read_text() for path in (tmp_path / "out").iterdir()] == ["mine"]

@@ -21,7 +21,7 @@ def read(folder):
 
 def test_the_certificate_can_be_recomputed_by_hand(finished):
     certificate = read(finished)
-    assert (certificate["format"], certificate["m"], certificate["delta"]) == (1, 600, 0.05)
+    assert (certificate["format"], certificate["m"], certificate["delta"]) == (2, 600, 0.05)
     pac_bayes, monte_carlo = (entry["delta"] for entry in certificate["ledger"])
     assert pac_bayes + monte_carlo <= 0.05
     assert [row["n"] for row in certificate["rows"]] == [600, 525, 300]

@@ -1,8 +1,10 @@
+import html
 import json
 
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 from tests.support import write_image_folder
 
@@ -58,3 +60,33 @@ def test_a_network_in_the_current_folder_is_found_by_its_class_path(cli, tmp_pat
     code, _, err = cli(*fit, "--network=my_nets.Net", "--network.width=5", "--run_dir=r")
     assert code == 0, err
     assert cli("validate", "--run_dir=r", "--network=my_nets.Net")[0] == 0
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_warnings_stay_with_the_certificate_wherever_it_is_shown(cli, tmp_path):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"x": rng.normal(size=200), "y": rng.integers(0, 2, 200)})
+    frame.assign(**{"<i>day": range(200), "note": [f"n{i}" for i in range(200)]}).to_csv(
+        tmp_path / "t.csv", index=False
+    )
+    source = ["--data.source=t.csv", "--data.label=y", "--prior.epochs=1", "--ks=[0.5]"]
+    shown = [cli("fit", "--config=table", *source, *QUICK, "--run_dir=r")[1]]
+    shown.append(cli("export", "--run_dir=r", "--output=m")[1])
+    for folder in ("r", "m"):
+        stored = json.loads((tmp_path / folder / "certificate.json").read_text())["warnings"]
+        page = (tmp_path / folder / "report.html").read_text(encoding="utf-8")
+        assert (len(stored), "<i>" in page) == (2, False)
+        shown += [" ".join(stored), html.unescape(page), cli("verify", folder)[1]]
+        assert "The certificate holds up" not in shown[-1]
+    for text in shown:
+        assert "<i>day rises with every row" in text
+        assert "never repeat a text: note" in text
+
+
+def test_a_backbone_whose_code_has_changed_is_refused(cli, tmp_path, backbone, monkeypatch):
+    fit = ["fit", "--config=images", *coin_flips("images", tmp_path), "--data.backbone", backbone]
+    assert cli(*fit, *QUICK, "--prior.epochs=1", "--run_dir=r")[0] == 0
+    monkeypatch.setattr(torch.nn.ReLU, "forward", lambda _, x: x.abs())
+    for command in (["validate", "--run_dir=r"], ["export", "--run_dir=r"]):
+        code, _, err = cli(*command)
+        assert (code, "no longer gives the features" in err) == (2, True)

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from filelock import FileLock
+from lightning import Fabric
 
 from pbprior import workflow
 from pbprior.__main__ import main
@@ -16,6 +17,7 @@ from pbprior.checkpoints import Checkpoints
 from pbprior.errors import PBPriorError
 from pbprior.networks import FullyConnected
 from pbprior.training import resuming
+from pbprior.training.launch import launch
 from pbprior.training.sgd import SGDModule
 from pbprior.training.stages import Stages
 from tests.support import sample_arrays, write_idx_folder
@@ -195,3 +197,43 @@ def test_a_change_that_shows_only_on_real_inputs_is_counted_again(command, cli, 
     )
     code, out, _ = cli(*command, "--resume")
     assert (code, "at most 100.00%" in out) == (0, True)
+
+
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_a_filesystem_without_locks_still_runs(command, cli, monkeypatch, number):
+    def unsupported(*_):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", unsupported)
+    code, _, err = cli(*command)
+    assert code == 0, err
+
+
+@pytest.fixture
+def slurm(monkeypatch):
+    variables = {
+        "NTASKS": 1,
+        "JOB_NAME": "job",
+        "JOB_ID": 7,
+        "PROCID": 0,
+        "LOCALID": 0,
+        "NODEID": 0,
+    }
+    for name, value in variables.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+
+
+def test_under_slurm_no_trainer_loads_a_stray_checkpoint(command, cli, slurm, tmp_path):
+    assert cli(*command[:-1], "unbroken")[0] == 0
+    (tmp_path / "hpc_ckpt_1.ckpt").write_bytes(b"Lightning would fail to load this")
+    assert cli(*command)[0] == 0
+    first, second = (tmp_path / name / "certificate.json" for name in ("unbroken", "run"))
+    assert first.read_text() == second.read_text()
+
+
+def test_under_slurm_no_trainer_writes_a_checkpoint_on_a_signal(slurm, monkeypatch):
+    monkeypatch.setenv("SLURM_NTASKS", "2")
+    monkeypatch.setenv("SLURM_NTASKS_PER_NODE", "2")
+    monkeypatch.setattr(Fabric, "launch", lambda _: None)
+    cluster = launch({"accelerator": "cpu", "devices": 2})[2]
+    assert (type(cluster).__name__, cluster.auto_requeue) == ("SLURMEnvironment", False)

@@ -77,7 +77,7 @@ def test_other_data_is_refused(copied, cli, tmp_path):
         ("k0.5/posterior.safetensors", lambda b: b[:-1] + b"?", "not the file that was certified"),
         ("certificate.json", lambda b: b[:100], "malformed"),
         ("certificate.json", lambda b: b"[]", "malformed"),
-        ("certificate.json", lambda b: b.replace(b'"format": 1', b'"format": 99'), "Upgrade"),
+        ("certificate.json", lambda b: b.replace(b'"format": 2', b'"format": 99'), "Upgrade"),
         ("certificate.json", lambda b: b.replace(b'"ledger"', b'"x"'), "malformed"),
         ("certificate.json", lambda b: re.sub(rb'"kl": [^,]*', b'"kl": 9e9', b), "Do not trust"),
         ("config.yaml", lambda b: b"", "not the configuration of a run"),

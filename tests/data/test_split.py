@@ -1,8 +1,12 @@
+import hashlib
+import random
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 
-from pbprior.data import orders
+from pbprior.data import orders, sample
 from pbprior.data.augment import augment
 from pbprior.data.module import SplitDataModule
 from pbprior.settings import AugmentSettings
@@ -30,11 +34,41 @@ def test_the_two_sets_partition_s(tmp_path, k, size):
 
 def test_the_order_comes_from_the_split_seed_alone(tmp_path):
     order = numbers(numbered(tmp_path, np.arange(30) % 10).examples)
-    assert order[:6] == [2, 28, 13, 10, 26, 24]  # Stored runs depend on this.
+    keys = hashlib.shake_256(b"pbprior split 0").digest(240)  # Stored runs depend on both orders.
+    assert order == sorted(range(30), key=lambda i: int.from_bytes(keys[8 * i :][:8], "little"))
+    legacy = numbered(tmp_path, np.zeros(30), split_order="legacy")
+    assert numbers(legacy.examples)[:6] == [2, 28, 13, 10, 26, 24]
     torch.manual_seed(5)
     assert numbers(numbered(tmp_path, np.zeros(30)).examples) == order
     assert numbers(numbered(tmp_path, np.zeros(30), split_seed=1).examples) != order
     assert numbers(numbered(tmp_path, np.zeros(30), limit=24).examples) == order[:24]
+
+
+@pytest.mark.parametrize("seed", [0, 42])
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda seed: np.random.RandomState(seed).choice(2000, 400, replace=False),
+        lambda seed: np.random.default_rng(seed).permutation(2000)[:400],
+        lambda seed: torch.randperm(2000, generator=torch.Generator().manual_seed(seed))[:400],
+        lambda seed: random.Random(seed).sample(range(2000), 400),
+    ],
+)
+def test_rows_that_other_code_picks_with_the_same_seed_fall_on_both_sides(pick, seed):
+    marks = np.zeros(2000, dtype=int)
+    marks[np.asarray(pick(seed))] = 1
+    data = SplitDataModule.from_dataset((np.zeros((2000, 1)), marks), split_seed=seed)
+    assert 160 < data.bound_set(0.5).labels.sum() < 240
+
+
+def test_only_built_in_data_keeps_the_legacy_order_under_any_name(digits):
+    for source in ("sample", Path(sample.__file__).parent):
+        data = SplitDataModule(source)
+        assert (data.split_order, data.assumptions) == ("legacy", ())
+        order = np.random.RandomState(0).permutation(10_000)
+        assert torch.equal(data.examples.labels, data.loaded.train.labels[order])
+    assert SplitDataModule(digits).split_order == "hashed"
+    assert "random seed 0" in SplitDataModule(digits, split_order="legacy").assumptions[0]
 
 
 def test_the_first_epoch_is_in_order_and_later_ones_are_not(tmp_path):

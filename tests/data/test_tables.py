@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from pbprior import PBPriorError, SplitDataModule
-from pbprior.data.reading import Reading
+from pbprior.data.reading import Reading, Shuffle
 from pbprior.data.tables import cells, files
 from pbprior.data.tables.source import read_unlabelled
 
@@ -117,7 +117,7 @@ def test_numbers(cell, decimal, value):
 def test_preprocessing_sees_only_the_rows_set_aside(tmp_path):
     frame = clean_frame()
     (tmp_path / "a.csv").write_text(csv(frame), encoding="utf-8")
-    rest = np.random.RandomState(0).permutation(200)[20:]
+    rest = Shuffle().order(200).numpy()[20:]
     frame.loc[rest, ["Größe", "count", "town"]] = [1e9, None, "Elsewhere"]
     (tmp_path / "b.csv").write_text(csv(frame), encoding="utf-8")
     first, second = (SplitDataModule(str(tmp_path / n), label="Kind") for n in ("a.csv", "b.csv"))

@@ -107,9 +107,22 @@ class AveragesSixteenUses(nn.Module):
         return torch.stack([score, torch.zeros_like(score)], dim=1)
 
 
+class Mapped(nn.Linear):
+    def __init__(self, randomness):
+        super().__init__(1, 1, bias=False)
+        self.randomness = randomness
+
+    def forward(self, x):
+        return torch.vmap(super().forward, 1, 1, randomness=self.randomness)(x)
+
+
 @pytest.mark.parametrize(
     ("layer", "shape"),
-    [(nn.Conv1d(1, 1, 1, bias=False), (1, 16)), (nn.Linear(1, 1, bias=False), (16, 1))],
+    [
+        (nn.Conv1d(1, 1, 1, bias=False), (1, 16)),
+        (nn.Linear(1, 1, bias=False), (16, 1)),
+        *((Mapped(randomness), (16, 1)) for randomness in ("different", "same", "error")),
+    ],
 )
 def test_a_shared_weight_is_one_draw(layer, shape):
     """Sampling the sixteen pre-activations independently would give 0.159."""
@@ -119,6 +132,18 @@ def test_a_shared_weight_is_one_draw(layer, shape):
     posterior = DiagonalGaussian(torch.tensor([0.25]), torch.tensor([1.0]))
     risk = count_gibbs_errors(gibbs, posterior, examples, 1, seed=0).risk
     assert risk == pytest.approx(norm.cdf(-0.25), abs=0.014)
+
+
+class UsesItsWeightUnseen(nn.Linear):
+    def forward(self, x):
+        with torch._C.DisableTorchFunction():  # As an extension's kernel would.
+            second = x @ self.weight.T
+        return super().forward(x) + second
+
+
+def test_the_dense_path_is_not_trusted_until_real_weights_agree():
+    network, examples = UsesItsWeightUnseen(4, 3), Tensors(torch.randn(8, 4), torch.zeros(8))
+    assert not GibbsClassifier(network, Layout.of(network), examples, CPU).is_dense
 
 
 @pytest.mark.parametrize(("name", "block_size"), [("mlp", 1), ("cnn", 1), ("cnn", 4), ("lstm", 1)])
@@ -142,6 +167,27 @@ def test_counting_ignores_the_callers_autocast():
     gibbs = GibbsClassifier(network, Layout.of(network), examples, CPU)
     with torch.autocast("cpu", torch.bfloat16):
         assert count_errors(gibbs, torch.tensor([1.0, 1.0001]), examples) == 0
+
+
+@pytest.mark.parametrize("interface", ["old", "new"])
+def test_either_interface_to_tf32_works_while_counting_and_is_restored(interface):
+    matmul = torch.backends.cuda.matmul
+    with full_precision(CPU):  # Restores the switches for the other tests.
+        torch.backends.cudnn.allow_tf32 = True
+        if interface == "old":
+            torch.set_float32_matmul_precision("high")
+        else:
+            matmul.fp32_precision = "tf32"
+        with full_precision(CPU):
+            assert not (matmul.allow_tf32 or torch.backends.cudnn.allow_tf32)
+            assert (torch.get_float32_matmul_precision(), matmul.fp32_precision) == (
+                "highest",
+                "ieee",
+            )
+            with torch.backends.cudnn.flags(enabled=False):
+                pass
+        assert (matmul.fp32_precision, torch.backends.cudnn.allow_tf32) == ("tf32", True)
+        assert interface == "new" or torch.get_float32_matmul_precision() == "high"
 
 
 def test_tf32_is_off_while_counting_and_then_restored():

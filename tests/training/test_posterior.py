@@ -24,7 +24,7 @@ from tests.zoo import NETWORKS
 
 
 def fit(source, folder, network=None, trainer=None, **sections):
-    data = SplitDataModule(str(source), batch_size=20)
+    data = SplitDataModule(str(source), batch_size=20, split_order="legacy")
     torch.manual_seed(0)
     network = network or FullyConnected(data.input_shape, 10, [16])
     stages = quiet_stages(**(trainer or {}))

@@ -10,6 +10,7 @@ from pbprior.callbacks.snapshot import Snapshot, copy_weights
 from pbprior.data import orders
 from pbprior.data.examples import Tensors
 from pbprior.data.module import SplitDataModule
+from pbprior.data.reading import Shuffle
 from pbprior.gaussian.layout import Layout
 from pbprior.networks import FullyConnected, SmallCNN
 from pbprior.run_folder import RunFolder
@@ -40,7 +41,7 @@ PRIORS = {
 def fit_with(folder, replaced, prior):
     """Fit on real digits, with the examples at the `replaced` positions of S turned to noise."""
     images, labels = sample_arrays(M)
-    rows = np.random.RandomState(0).permutation(M)[replaced]
+    rows = Shuffle().order(M).numpy()[replaced]
     images[rows] = np.random.default_rng(0).integers(0, 256, images[rows].shape)
     labels[rows] = 0
     data = SplitDataModule(str(write_idx_folder(folder, (images, labels))), batch_size=32)
@@ -99,7 +100,7 @@ def test_at_k_zero_every_prior_is_the_initial_weights(digits, kind):
 def test_the_coupling_is_exact(tmp_path, monkeypatch, schedule):
     """If the stand-ins equal the examples they replace, a mirrored run retraces the full one."""
     images, labels = sample_arrays(200)
-    order = np.random.RandomState(0).permutation(200)
+    order = Shuffle().order(200).numpy()
     images[order[100:]], labels[order[100:]] = images[order[0]], labels[order[0]]
     monkeypatch.setattr(
         orders, "repeated", lambda _, length, __: lambda _: torch.zeros(length).long()

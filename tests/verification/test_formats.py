@@ -1,20 +1,34 @@
 """What any released version stored must open in every later one."""
 
 import json
+import shutil
 
 import pytest
 
+from pbprior import PBPriorError
 from pbprior.bounds.certificate import FORMAT, Certificate
 from tests.verification.conftest import FORMATS
+from tests.verification.make_fixture import FIT
 
 
 def test_every_format_has_a_fixture():
     assert [path.name for path in FORMATS] == [f"format-{n + 1}" for n in range(FORMAT)]
 
 
+def holds(now, then):
+    """Keys may be added, and nothing else may change."""
+    if isinstance(then, dict):
+        return all(key in now and holds(now[key], value) for key, value in then.items())
+    if isinstance(then, list):
+        return len(now) == len(then) and all(map(holds, now, then))
+    return now == then
+
+
 def test_a_stored_run_is_read_whole(stored):
     content = (stored / "run/certificate.json").read_text()
-    assert json.loads(Certificate.from_json(content).to_json()) == json.loads(content)
+    then, now = json.loads(content), json.loads(Certificate.from_json(content).to_json())
+    assert now["format"] == FORMAT
+    assert holds(now | {"format": then["format"]}, then)
 
 
 def test_every_command_takes_a_stored_run(stored, cli):
@@ -55,3 +69,39 @@ def test_a_newer_format_is_refused(stored, cli, command):
     assert code == 2
     assert f"format {FORMAT + 1}" in err
     assert "Upgrade pbprior" in err
+
+
+def test_a_stored_config_keeps_its_split(stored, cli):
+    quick = ["--prior.kind=snapshot", "--posterior.steps=0", "--trainer.max_epochs=1"]
+    assert cli("fit", "--config", "run/config.yaml", *quick, "--run_dir=again")[0] == 0
+    then, now = (
+        json.loads((stored / f / "certificate.json").read_text()) for f in ("run", "again")
+    )
+    assert now["data"]["sha256"] == then["data"]["sha256"]
+    assert now["split_order"] == ("legacy" if then["format"] == 1 else "hashed")
+
+
+def test_a_finished_run_resumes_in_its_own_order(stored, cli):
+    code, _, err = cli(*FIT.split(), "--resume")
+    assert (code, "had already finished" in err) == (0, True), err
+
+
+@pytest.mark.parametrize(
+    ("folder", "command"),
+    [
+        ("run", "export --run_dir run --output again"),
+        ("run", "validate --run_dir run"),
+        ("run", "compare run copy"),
+        ("run", "fit --config run/config.yaml --run_dir run --resume"),
+        ("sgd", "predict --model_dir sgd --input new.csv"),
+    ],
+)
+def test_no_command_repeats_an_edited_number(stored, cli, folder, command):
+    shutil.copytree(stored / "run", stored / "copy")
+    file = stored / folder / "certificate.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"delta": 0.001}))
+    code, out, err = cli(*command.split())
+    assert (code, out, "does not hold up" in err) == (2, "", True), err
+    assert not (stored / "again").exists()
+    with pytest.raises(PBPriorError, match="does not hold up"):
+        Certificate.from_json(file.read_text())

@@ -189,4 +189,6 @@ def test_the_published_schema_is_a_schema_that_plain_tools_can_apply(stored):
     schema = json.loads(SCHEMA.read_text(encoding="utf-8"))
     Draft202012Validator.check_schema(schema)
     for name in ("run", "drawn", "sgd"):
-        Draft202012Validator(schema).validate(read(stored / name))
+        Draft202012Validator(schema).validate(
+            json.loads(verify(stored / name).certificate.to_json())
+        )

@@ -1,6 +1,5 @@
 """From columns to a network's inputs. Only `fit` learns anything, and only from the slice."""
 
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -11,6 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from pbprior.caveats import caveat
 from pbprior.data.examples import Tensors
 from pbprior.data.scaling import Scaling
 from pbprior.data.tables import cells
@@ -40,10 +40,9 @@ def fit(
         for name in sorted(frame.columns, key=cells.key)
     }
     if useless := [name for name, column in fitted.items() if column is None]:
-        warnings.warn(
+        caveat(
             f"Left out, because in the {len(seen)} rows set aside for preprocessing they are empty "
-            f"or never repeat a text: {', '.join(useless)}.",
-            stacklevel=1,
+            f"or never repeat a text: {', '.join(useless)}."
         )
     columns = [{"name": name, **column} for name, column in fitted.items() if column]
     require(len(columns) > 0, "No column is left to predict from. Add one, or ignore fewer.")

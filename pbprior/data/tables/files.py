@@ -14,6 +14,7 @@ from typing import Any
 
 import pandas as pd
 
+from pbprior.caveats import caveat
 from pbprior.data.tables.cells import clean, key
 from pbprior.errors import PBPriorError, require
 
@@ -205,7 +206,7 @@ def _named(path: Path, frame: pd.DataFrame, names: list[str]) -> pd.DataFrame:
     """A column with no name is a saved row index, which in a sorted file gives the label away."""
     named = [i for i, n in enumerate(names) if not re.fullmatch(r"|Unnamed: \d+|__index_.*__", n)]
     if any(frame[i].ne("").any() for i in set(range(len(names))) - set(named)):
-        warnings.warn(f"{path} has a column with no name. It is left out.", stacklevel=1)
+        caveat(f"{path.name} has a column with no name. It is left out.")
     repeated = [name for name, count in Counter(key(names[i]) for i in named).items() if count > 1]
     require(not repeated, f"{path} has several columns named {', '.join(repeated)}. Rename them.")
     return frame[named].set_axis([names[i] for i in named], axis=1)

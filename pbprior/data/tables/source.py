@@ -1,6 +1,5 @@
 """A table with a label column, as examples."""
 
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pbprior.caveats import caveat
 from pbprior.data import labels as labelling
 from pbprior.data.examples import Examples, Source
 from pbprior.data.reading import Reading
@@ -97,11 +97,12 @@ def _decimal_mark(
 
 def _warn_of_row_numbers(fitted: Sequence[columns.Column], values: np.ndarray) -> None:
     for column, numbers in zip(fitted, values.T, strict=True):
-        if (numbers[1:] > numbers[:-1]).all():
-            warnings.warn(
-                f"The column {column['name']} rises with every row. If it is a row number or a "
-                "time, new data will differ and the bound will not apply: use --data.ignore.",
-                stacklevel=1,
+        rises = (numbers[1:] > numbers[:-1]).all()
+        if rises or (numbers[1:] < numbers[:-1]).all():
+            caveat(
+                f"The column {column['name']} {'rises' if rises else 'falls'} with every row. "
+                "If it is a row number or a time, new data will differ and the bound will not "
+                "apply: use --data.ignore."
             )
 
 
@@ -132,4 +133,4 @@ def _warn_of_unseen_categories(
         values = set(columns.names(frame[name], decimal, keep_missing=False))
         if unseen := sorted(values - {"", *known[cells.key(name)]}):
             message = f"The column {name} has values that the network does not know: {unseen[:5]}."
-            warnings.warn(message, stacklevel=1)
+            caveat(message)

@@ -1,0 +1,124 @@
+"""Does a new instance, given the stored tensors, compute what was certified?"""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from pbprior import forward
+from pbprior.caveats import caveat
+from pbprior.checks.copies import unregistered_arrays
+from pbprior.checks.holders import attributes, holders
+from pbprior.checks.probing import Fault, close, outputs, perturbed_copy
+from pbprior.inputs import Inputs, each, split
+from pbprior.seeds import seeded
+
+Build = Callable[[int], nn.Module]
+"""From a seed to a new instance."""
+
+
+def faults(original: nn.Module, inputs: Inputs, build: Build | None) -> Iterator[Fault]:
+    """Two new instances with the same `state_dict` must agree.
+
+    Without `build`, only modules whose constructors need no arguments can be made again. The
+    others get a warning if they hold arrays that are not stored.
+    """
+    state = perturbed_copy(original).cpu().state_dict()
+    old: list[str] = []
+    twins = []
+    for seed in (1, 2):
+        with seeded(seed):
+            twin = build(seed) if build else original
+            if twin is original:  # Also for a function that returns the same model each time.
+                twin = _renewed(copy.deepcopy(original), "", old)
+        # A copy, since a constructor may take in a module that the user still holds.
+        twins.append(copy.deepcopy(twin).cpu().eval())
+        twins[-1].load_state_dict(state)
+    try:
+        agree = close(*(outputs(twin, inputs) for twin in twins), tolerance=1e-5)
+    except Exception:  # The default arguments do not suit these inputs.
+        agree, old = True, [name for name, _ in original.named_modules()]
+    if not agree:
+        problem = (
+            "{} differs from one instance to the next and is not in the state_dict, so the stored "
+            "weights would not give the certified network. Store it with register_buffer."
+        )
+        yield from ((name, problem.format(what)) for name, what in _differences(*twins))
+    elif unstored := [place for name, place in _unstored(original) if name in old]:
+        caveat(
+            f"The network's state_dict lacks {', '.join(unstored[:5])}. The bound holds only for "
+            "an instance that has the same values there. If they are random or fitted, store them "
+            "with register_buffer."
+        )
+
+
+def _renewed(module: nn.Module, name: str, old: list[str]) -> nn.Module:
+    """With new instances wherever that is possible. The other modules' names go into `old`."""
+    if not type(module).__module__.startswith("torch."):
+        try:
+            inspect.signature(type(module)).bind()
+            new = copy.deepcopy(type(module)())
+            new.load_state_dict(module.state_dict())
+            return new
+        except Exception:  # It needs arguments, or other ones than the defaults.
+            pass
+    old.append(name)
+    for key, child in list(module.named_children()):
+        module.add_module(key, _renewed(child, f"{name}.{key}".lstrip("."), old))
+    return module
+
+
+def _unstored(network: nn.Module) -> Iterator[tuple[str, str]]:
+    """Each array outside the `state_dict`: its submodule's name, and its own full name."""
+    stored = network.state_dict()
+    for place, _ in network.named_buffers():
+        if place not in stored:
+            yield place.rpartition(".")[0], place
+    for name, what in holders(network, unregistered_arrays(network)):
+        if what.startswith("its attribute"):
+            yield name, f"{name}.{what.split()[-1]}".lstrip(".")
+
+
+def _differences(first: nn.Module, second: nn.Module) -> list[tuple[str, str]]:
+    def values(module: nn.Module) -> dict[str, str]:
+        both = attributes(module) | dict(module.named_buffers(recurse=False))
+        texts = {n: repr(v.tolist() if isinstance(v, Tensor) else v) for n, v in both.items()}
+        return {name: text for name, text in texts.items() if " at 0x" not in text}
+
+    found = [
+        (name, f"its attribute {attribute}")
+        for (name, one), other in zip(first.named_modules(), second.modules(), strict=False)
+        for attribute, _ in sorted(values(one).items() - values(other).items())
+    ]
+    return found or [("", "some of its state")]
+
+
+def note_switches(original: nn.Module, inputs: Inputs) -> None:
+    """Warn if a plain call in eval mode, with torch's defaults, is not what is certified."""
+    network = perturbed_copy(original).cpu()
+    batches = [inputs, *split(inputs, 1)[:3]]
+
+    def same(fused: bool, gradients: bool) -> bool:
+        try:
+            for batch in batches:
+                with torch.set_grad_enabled(gradients):
+                    found = forward.logits(network, each(Tensor.clone, batch), fused=fused)
+                if not close(outputs(network, batch), found):
+                    return False
+        except Exception:  # The fused kernels reject some inputs.
+            return False
+        return True
+
+    if not same(fused=True, gradients=False):
+        caveat(
+            "In eval mode, torch's fused attention changes this network's outputs. Call "
+            "torch.backends.mha.set_fastpath_enabled(False) before you predict with its class, or "
+            "the bound does not hold. pbprior predict and model.pt2 need no such step."
+        )
+    if not same(fused=False, gradients=True):
+        caveat(
+            "This network's outputs change when gradients are enabled. Predict inside "
+            "torch.no_grad(), or the bound does not hold."
+        )

@@ -1,0 +1,74 @@
+"""What the checks share: probe inputs, perturbed weights, and the form of a fault."""
+
+import copy
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from pbprior import forward
+from pbprior.data.examples import Examples
+from pbprior.errors import PBPriorError
+from pbprior.inputs import Inputs, each
+from pbprior.precision import full_precision
+from pbprior.seeds import generator
+
+Fault = tuple[str, str]
+"""The submodule's name, or "" for the whole network, and what is wrong and how to mend it."""
+
+
+def require_no_faults(network: nn.Module, faults: Iterable[Fault]) -> None:
+    lines = [
+        f"- {name or 'the network'} ({type(network.get_submodule(name)).__name__}): {problem}"
+        for name, problem in faults
+    ]
+    if lines:
+        raise PBPriorError("This network cannot be certified.\n" + "\n".join(lines))
+
+
+def probe(examples: Examples, size: int = 64) -> Inputs:
+    return examples.inputs(torch.arange(size) % len(examples))
+
+
+def close(first: Tensor, second: Tensor, tolerance: float = 1e-3) -> bool:
+    """Relative to the largest finite value, since rounding errors are too."""
+    if first.shape != second.shape:
+        return False
+    first, second = first.detach().double(), second.detach().double()
+    scale = float(first.nan_to_num(0, 0, 0).abs().max()) if first.numel() else 0.0
+    return torch.allclose(first, second, rtol=0, atol=tolerance * scale, equal_nan=True)
+
+
+def perturbed(network: nn.Module) -> dict[str, Tensor]:
+    """Other values for all parameters. A layer that starts at zero would hide those before it."""
+    stream, weights = generator(0, "perturbed"), {}
+    for name, parameter in network.named_parameters():
+        values = parameter.detach()
+        noise = torch.randn(values.shape, generator=stream).to(values)
+        weights[name] = values + noise * (0.2 * values.square().mean().sqrt() + 0.01)
+    return weights
+
+
+def load(network: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:
+    """Through `load_state_dict` and its hooks, as a user would. Tied names get the same values."""
+    by_id = {id(network.get_parameter(name)): values for name, values in weights.items()}
+    state = network.state_dict(keep_vars=True)
+    network.load_state_dict({n: by_id.get(id(t), t).detach().clone() for n, t in state.items()})
+    return network
+
+
+def perturbed_copy(network: nn.Module) -> nn.Module:
+    return load(copy.deepcopy(network).eval(), perturbed(network))
+
+
+def outputs(
+    network: nn.Module, inputs: Inputs, weights: Mapping[str, Tensor] | None = None
+) -> Tensor:
+    """The logits, on the network's device. It gets a copy of the inputs, which it may change."""
+    device = device_of(network)
+    with full_precision(device):
+        return forward.logits(network, each(lambda t: t.to(device, copy=True), inputs), weights)
+
+
+def device_of(network: nn.Module) -> torch.device:
+    return next((parameter.device for parameter in network.parameters()), torch.device("cpu"))
