@@ -16,17 +16,18 @@ import torch
 from scipy.stats import binom
 from torch import Tensor, nn
 
-from pbprior import pipeline
-from pbprior.bounds.certificate import Row
+from pbprior.base.files import CERTIFICATE
+from pbprior.certificates.records import Row
+from pbprior.commands.export import certify_fixed
+from pbprior.compute.generators import seeded
 from pbprior.data.examples import Examples, Tensors
 from pbprior.data.module import SplitDataModule
-from pbprior.deploy.candidates import certify_fixed
 from pbprior.gaussian.distributions import DiagonalGaussian
 from pbprior.report.text import markdown_table
-from pbprior.run_folder import RunFolder
-from pbprior.seeds import seeded
-from pbprior.settings import settings_from
-from pbprior.training.stages import Stages
+from pbprior.settings.sections import settings_from
+from pbprior.storage.run_folder import RunFolder
+from pbprior.storage.stages import StoredStages
+from pbprior.training.trainers import Trainers
 
 INEQUALITIES, PRIORS = ("linear", "kl", "catoni"), ("snapshot", "continued", "ensemble")
 DELTA, _MONTE_CARLO_SHARE = 0.5, 0.2
@@ -109,10 +110,11 @@ def claims(
         network = nn.Linear(_FEATURES, 1, bias=False)
         data = (_Leaky if leak else SplitDataModule).from_dataset(problem.sample(_EXAMPLES))
         unlabelled = Tensors(*problem.sample(_UNLABELLED))
-    stages = Stages({"accelerator": "cpu", "max_epochs": 3, "enable_progress_bar": False})
+    trainers = Trainers({"accelerator": "cpu", "max_epochs": 3, "enable_progress_bar": False})
     with tempfile.TemporaryDirectory() as folder:
         run = RunFolder(Path(folder))
-        run.save_certificate(pipeline.fit(network, data, settings, stages, run))
+        record = StoredStages(network, data, settings, trainers, folder=run).certify()
+        run.write(CERTIFICATE, record.to_json().encode())
         return list(_read_claims(problem, run, network, data, unlabelled))
 
 
@@ -131,12 +133,11 @@ def _read_claims(
     exact = _error(_says_one(posterior, inputs), labels.double())
     yield Claim("Monte Carlo", row.budget.monte_carlo_delta, row.empirical_risk_upper, exact)
     singles = certificate.deployable
-    assert singles is not None
     for candidate in singles.candidates:
         truth = problem.risk(run.load_candidate(candidate, network))
         yield Claim(f"{candidate.origin} network", candidate.delta, candidate.bound, truth)
-    solution = run.load_sgd(certificate, nn.Linear(_FEATURES, 1, bias=False))
-    bound = certify_fixed(solution, network, unlabelled, singles, run, progress=False).bound
+    solution = run.load_sgd(nn.Linear(_FEATURES, 1, bias=False))
+    bound = certify_fixed(solution, network, unlabelled, run, progress=False).bound
     yield Claim("SGD solution", singles.delta, bound, problem.risk(solution))
 
 

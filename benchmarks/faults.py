@@ -20,7 +20,7 @@ ROOT = Path(__file__).parents[1]
 def first_failure(fault: Fault) -> str | None:
     with tempfile.TemporaryDirectory() as scratch:
         copy = Path(scratch)
-        for folder in ("pbprior", "callbacks", "conf", "tests", "benchmarks"):
+        for folder in ("pbprior", "callbacks", "conf", "tests", "benchmarks", "docs"):
             shutil.copytree(ROOT / folder, copy / folder, symlinks=True)
         shutil.copy(ROOT / "pyproject.toml", copy)
         (copy / fault.file).write_text(fault.planted_in(ROOT), encoding="utf-8")

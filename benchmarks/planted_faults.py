@@ -24,7 +24,7 @@ class Fault:
 _LEAK = "training/test_priors.py::test_the_prior_ignores_the_bound_set"
 _EVIDENCE = "training/test_evidence.py"
 _SHARING = "api/test_sharing.py"
-_BUILD = "prior = priors.build(k, sgd.snapshots[k], data.prior_set(k))"
+_BUILD = "prior = stages.build_prior(k, sgd.snapshots[k], data.prior_set(k))"
 _NEXT = "\n        "
 
 FAULTS = (
@@ -37,7 +37,7 @@ FAULTS = (
     ),
     Fault(
         "The ranks' shares are padded with repeats",
-        "pbprior/ranks.py",
+        "pbprior/compute/ranks.py",
         "return slice(start, min(stop, count))",
         "return slice(max(0, stop - -(-units // self.size) * unit), min(stop, count))",
         "distributed/test_ranks.py::test_the_shares_hold_each_item_once_in_whole_units",
@@ -61,21 +61,21 @@ FAULTS = (
     ),
     Fault(
         "The continued run is as long as the full run was",
-        "pbprior/pipeline.py",
+        "pbprior/method/procedure.py",
         _BUILD,
-        f"settings.prior.epochs = sgd.facts['epochs']{_NEXT}{_BUILD}",
+        f"settings.prior.epochs = sgd.epochs{_NEXT}{_BUILD}",
         _LEAK,
     ),
     Fault(
         "A table's scales and categories come from all of S",
-        "pbprior/data/tables/source.py",
+        "pbprior/data/readers/tables/source.py",
         "columns.fit(features, leading,",
         "columns.fit(features, reading.shuffle.order(len(frame)),",
         "data/test_tables.py::test_preprocessing_sees_only_the_rows_set_aside",
     ),
     Fault(
         "Batch-norm statistics are those of w_T",
-        "pbprior/pipeline.py",
+        "pbprior/method/procedure.py",
         _BUILD,
         f"{_BUILD}{_NEXT}prior.network.load_state_dict(dict(sgd.trained.named_buffers()), False)",
         _LEAK,
@@ -118,24 +118,23 @@ FAULTS = (
     ),
     Fault(
         "Initial weights that were trained on S are accepted",
-        "pbprior/workflow.py",
-        "elif not (build and builds_fresh(network, build)):",
-        "elif False:",
+        "pbprior/commands/job.py",
+        "require_untrained(network, self.data.examples)",
+        "pass",
         "api/test_checks.py::test_a_trained_network_is_refused_unless_it_is_declared",
     ),
     Fault(
         "The Monte Carlo error is ignored",
-        "pbprior/bounds/certificate.py",
-        "budget.bound(risk_upper, kl, prior_variance)",
-        "budget.bound(counts.risk, kl, prior_variance)",
+        "pbprior/certificates/records.py",
+        "bounder.bound(risk_upper, evidence.kl, prior_variance)",
+        "bounder.bound(counts.risk, evidence.kl, prior_variance)",
         f"{_EVIDENCE}::test_the_bound_pays_for_the_monte_carlo_error",
     ),
     Fault(
         "Draws repeat across passes",
         "pbprior/gaussian/counting.py",
-        "                wrong = predictions(",
-        "                generator.manual_seed(seed + int(seen))\n"
-        "                wrong = predictions(",
+        "                wrong = ERROR",
+        "                generator.manual_seed(seed + int(seen))\n                wrong = ERROR",
         _EVIDENCE,
     ),
     Fault(
@@ -154,19 +153,17 @@ FAULTS = (
     ),
     Fault(
         "Augmented inputs are certified",
-        "pbprior/pipeline.py",
-        "        sgd_solution = ",
-        f"        from pbprior.data import augment, examples{_NEXT}"
-        f"x, y = next(certifier.bound_set.in_order(n)){_NEXT}"
-        f"x = augment.augment(x, settings.sgd.augment){_NEXT}"
-        f"certifier.bound_set = examples.Tensors(x, y){_NEXT}"
-        "sgd_solution = ",
+        "pbprior/method/procedure.py",
+        "bound_set = data.bound_set(k)",
+        f"from pbprior.data import augment, examples{_NEXT}"
+        f"x, y = next(data.bound_set(k).in_order(data.m)){_NEXT}"
+        "bound_set = examples.Tensors(augment.augment(x, settings.sgd.augment), y)",
         _EVIDENCE,
     ),
     Fault(
         "A surrogate loss is reported as the error",
         "pbprior/gaussian/counting.py",
-        "wrong = predictions(next(logits)) != labels\n                turned",
+        "wrong = ERROR.event(predictions(next(logits)), labels)\n                turned",
         "wrong = next(logits).softmax(1).multinomial(1)[:, 0] != labels\n                turned",
         f"{_EVIDENCE}::test_a_narrow_margin_is_no_part_of_an_error",
     ),
@@ -186,47 +183,47 @@ FAULTS = (
     ),
     Fault(
         "The KL is read before the last step",
-        "pbprior/certifier.py",
-        "        return ranks.first(module.candidates())",
+        "pbprior/method/certifier.py",
+        "        return self.ranks.first(module.candidates())",
         f"        self._kl = lambda _: float(module.status.rpartition(' ')[2]){_NEXT}"
-        "return ranks.first(module.candidates())",
+        "return self.ranks.first(module.candidates())",
         _EVIDENCE,
     ),
     Fault(
         "Batch means are averaged",
         "pbprior/gaussian/counting.py",
-        "errors += (predictions(gibbs.logits_at(weights, inputs)) != labels).sum()",
+        "errors += ERROR.count(predictions(gibbs.logits_at(weights, inputs)), labels)[0]",
         "rate = (predictions(gibbs.logits_at(weights, inputs)) != labels).double().mean()\n"
         "            errors += round(rate.item() * len(examples) / -(-len(examples) // 500))",
         _EVIDENCE,
     ),
     Fault(
         "τ or β is optimised and not paid for",
-        "pbprior/bounds/accountant.py",
+        "pbprior/bounds/ledger.py",
         "(trade_off.weight if trade_off else 1.0)",
         "1.0",
-        "bounds/test_accountant.py",
+        "bounds/test_ledger.py",
     ),
     Fault(
         "λ is optimised and not paid for",
-        "pbprior/bounds/accountant.py",
+        "pbprior/bounds/ledger.py",
         "weight = variance.weight * ",
         "weight = ",
-        "bounds/test_accountant.py",
+        "bounds/test_ledger.py",
     ),
     Fault(
         "λ stays between the points of its grid",
         "pbprior/bounds/grids.py",
         "max(1, round(self.b * (math.log(self.c) - math.log(value))))",
         "max(1, self.b * (math.log(self.c) - math.log(value)))",
-        "bounds/test_accountant.py",
+        "bounds/test_ledger.py",
     ),
     Fault(
         "k is optimised and not paid for",
-        "pbprior/bounds/accountant.py",
+        "pbprior/bounds/ledger.py",
         "round_down(1 / len(self.ks))",
         "1.0",
-        "bounds/test_accountant.py",
+        "bounds/test_ledger.py",
     ),
     Fault(
         "Tuning with data.limit sees the bound set",
@@ -244,7 +241,7 @@ FAULTS = (
     ),
     Fault(
         "An own loop's snapshots may follow its later training",
-        "pbprior/api.py",
+        "pbprior/commands/job.py",
         "if callback.witness:",
         "if False:",
         f"{_SHARING}::test_snapshots_that_follow_the_state_of_an_own_loop_are_refused",
@@ -293,16 +290,17 @@ FAULTS = (
     ),
     Fault(
         "A Trainer loads a stray checkpoint under SLURM",
-        "pbprior/training/stages.py",
+        "pbprior/training/trainers.py",
         '{"default_root_dir": root}',
         "{}",
         "cli/test_resume.py::test_under_slurm_no_trainer_loads_a_stray_checkpoint",
     ),
     Fault(
         "A stored number is repeated without being verified",
-        "pbprior/run_folder.py",
-        "verify(self.path, missing_ok=True)",
-        "pass",
+        "pbprior/storage/run_folder.py",
+        "return verify(self.path, missing_ok=True).certificate",
+        f"from pbprior.certificates.reading import parse{_NEXT}"
+        "return parse(self.read(CERTIFICATE), CERTIFICATE)",
         "verification/test_formats.py::test_no_command_repeats_an_edited_number",
     ),
     Fault(

@@ -9,8 +9,8 @@ import sys
 import time
 from pathlib import Path
 
-from pbprior.bounds.certificate import Certificate
 from pbprior.report import text
+from pbprior.report.certificate import Certificate
 
 _MNIST = "--data.root {data}/mnist"
 # Variants of the paper preset, since the presets that were tuned inside S_k allow no small k.

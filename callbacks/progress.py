@@ -4,7 +4,7 @@ from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 
-from pbprior.progress import progress_bar
+from pbprior.base.progress import progress_bar
 
 
 class StageProgress(Callback):

@@ -12,10 +12,10 @@ from torch.utils._pytree import tree_map_only
 
 from pbprior.checks import copies
 from pbprior.checks.probing import probe, require_no_faults
+from pbprior.compute.generators import random_state, seeded
 from pbprior.data.examples import Batch
 from pbprior.data.module import SplitDataModule
 from pbprior.errors import PBPriorError, require
-from pbprior.seeds import random_state, seeded
 
 
 @dataclass(frozen=True)

@@ -9,19 +9,31 @@ from typing import TYPE_CHECKING, Any
 from pbprior.errors import PBPriorError
 
 if TYPE_CHECKING:
-    from pbprior.api import audit, certify
-    from pbprior.bounds.certificate import Certificate
+    from pbprior.api import audit, certify, export
+    from pbprior.bounds.inequality import Inequality
     from pbprior.data.module import SplitDataModule
-    from pbprior.deploy.export import export
+    from pbprior.priors.builder import PriorBuilder
+    from pbprior.report.certificate import Certificate
 
-__all__ = ["Certificate", "PBPriorError", "SplitDataModule", "audit", "certify", "export"]
+__all__ = [
+    "Certificate",
+    "Inequality",
+    "PBPriorError",
+    "PriorBuilder",
+    "SplitDataModule",
+    "audit",
+    "certify",
+    "export",
+]
 
 # Imported on first use, because torch takes seconds and reading a certificate does not need it.
 _HOMES = {
     "audit": "pbprior.api",
     "certify": "pbprior.api",
-    "export": "pbprior.deploy.export",
-    "Certificate": "pbprior.bounds.certificate",
+    "export": "pbprior.api",
+    "Certificate": "pbprior.report.certificate",
+    "Inequality": "pbprior.bounds.inequality",
+    "PriorBuilder": "pbprior.priors.builder",
     "SplitDataModule": "pbprior.data.module",
 }
 

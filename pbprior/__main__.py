@@ -44,7 +44,7 @@ def _run(args: list[str]) -> None:
     else:
         from pbprior.cli.parser import PBPriorCLI
 
-        PBPriorCLI(args or ["--help"])
+        PBPriorCLI(args or ["--help"]).run_command()
 
 
 def _show_thread_error(failure: threading.ExceptHookArgs) -> None:

@@ -1,38 +1,35 @@
-"""`pbprior.certify` and `pbprior.audit`: your own model on your own data, in one call."""
+"""The Python interface: arguments in, results out."""
 
-import copy
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import yaml
 from torch import nn
 
-from pbprior import pipeline, workflow
-from pbprior.bounds.certificate import Certificate
+from pbprior.base.seeds import derive
 from pbprior.callbacks import SnapshotCallback
-from pbprior.checks.architecture import require_certifiable
-from pbprior.checks.instances import Build
-from pbprior.checks.leaks import Loop, loop_priors, own_priors, require_no_leak
-from pbprior.claiming import claimed
-from pbprior.configuration import configured
+from pbprior.commands import audit as auditing
+from pbprior.commands import export as exporting
+from pbprior.commands.fit import fit
+from pbprior.commands.job import Job
+from pbprior.compute.generators import seeded
 from pbprior.data.module import SplitDataModule
-from pbprior.errors import PBPriorError, require
-from pbprior.networks.building import spec_for
-from pbprior.run_folder import RunFolder
-from pbprior.seeds import seeded
-from pbprior.settings import Settings, settings_from
-from pbprior.streams import derive
-from pbprior.training.stages import Stages
+from pbprior.data.reading import Reading
+from pbprior.errors import require
+from pbprior.method.leaks import Loop
+from pbprior.networks.building import spec_for, stored_network
+from pbprior.report.certificate import Certificate, NetworkCertificate
+from pbprior.settings.merging import Layer, merged
+from pbprior.settings.sections import settings_from
+from pbprior.storage.resuming import ResumingTrainers
+from pbprior.storage.run_folder import RunFolder
 
+Model = nn.Module | Callable[[], nn.Module]
 _GIVE_MODEL = "Give an nn.Module, or a function that returns one."
-_OWN_LOOP = "in its first epoch, your training loop used no data but the batches that it was given."
 
 
 def certify(
-    model: nn.Module | Callable[[], nn.Module],
+    model: Model,
     dataset: Any,
     ks: Sequence[float] | None = None,
     delta: float | None = None,
@@ -44,6 +41,7 @@ def certify(
     config: str | Path | Mapping[str, Any] | None = None,
     snapshots: SnapshotCallback | None = None,
     run_dir: str | Path | None = None,
+    resume: bool = False,
     progress: bool = True,
 ) -> Certificate:
     """Train a copy of `model` on `dataset`, and bound its error on new data.
@@ -66,6 +64,7 @@ def certify(
             `dataset`. Its snapshots are certified, and no SGD is run.
         run_dir: A new folder that keeps the weights and the certificate. Without it, only the
             returned certificate is kept.
+        resume: Go on with the run in `run_dir`, if there is one.
         progress: Show progress bars.
 
     Raises:
@@ -79,42 +78,12 @@ def certify(
     }
     given["posterior"] = None if parameters is None else {"parameters": parameters}
     own_loop = {"ks": snapshots.ks, "prior": {"kind": "snapshot"}} if snapshots else {}
-    values = configured("general", own_loop, config or {}, given)
-    settings = settings_from(values)
-    model, build = _instance(model, settings.seed)
-    data = _data_module(dataset, test, values["data"])
-
-    with tempfile.TemporaryDirectory() as scratch:
-        stages = _stages(values["trainer"], progress)
-        require(
-            snapshots is None or stages.ranks.size == 1,
-            "Snapshots of your own loop are certified on one device. Set trainer.devices to 1.",
-        )
-        folder = RunFolder(Path(run_dir or scratch).expanduser(), stages.ranks)
-        stages.ranks.on_first(lambda: folder.require_unused("run_dir"))
-        stages.log_dir = folder.tensorboard if run_dir else None
-        workflow.require_declared_backbone(data, settings)
-        workflow.load(data, stages)
-        untrained = _untrained(snapshots, model, data, settings) if snapshots else model
-        conditions = workflow.check(untrained, data, settings, build)
-
-        described = _describe(untrained, data, settings, values["trainer"])
-        with claimed(folder, described, inputs={}, resume=False):
-            if snapshots:
-                run = _own_run(snapshots, untrained, folder)
-                certificate = pipeline.certify_run(run, data, settings, stages, folder)
-            else:
-                certificate = pipeline.fit(_shared(model, stages), data, settings, stages, folder)
-            certificate = workflow.assuming(
-                certificate, conditions, *([_OWN_LOOP] if snapshots else [])
-            )
-            if run_dir:
-                workflow.publish(certificate, folder)
-    return certificate
+    job = _job(model, dataset, test, [own_loop, config or {}, given], progress, snapshots)
+    return Certificate(**vars(fit(job, Path(run_dir).expanduser() if run_dir else None, resume)))
 
 
 def audit(
-    model: nn.Module | Callable[[], nn.Module],
+    model: Model,
     dataset: Any,
     ks: Sequence[float] | None = None,
     seed: int | None = None,
@@ -137,23 +106,62 @@ def audit(
     Raises:
         PBPriorError: If the bound set leaks into a prior, or training is not repeatable.
     """
-    values = configured("general", config or {}, {"ks": ks, "seed_everything": seed})
-    settings, stages = settings_from(values), _stages(values["trainer"], progress)
-    data = _data_module(dataset, None, values["data"])
-    workflow.load(data, stages)
-    model, build = _instance(model, settings.seed)
-    network = _shared(model, stages)
-    if train is None:
-        require_certifiable(model, data, build)
-        return require_no_leak(own_priors(network, settings, stages), data, settings.ks)
-
-    return require_no_leak(loop_priors(network, settings, train), data, settings.ks)
+    layers = [config or {}, {"ks": ks, "seed_everything": seed}]
+    return auditing.audit(_job(model, dataset, None, layers, progress), train)
 
 
-def _instance(model: Any, seed: int) -> tuple[nn.Module, Build | None]:
-    if isinstance(model, nn.Module):
-        return model, None
+def export(
+    run_dir: str | Path,
+    output: str | Path,
+    classifier: exporting.Choice | nn.Module = "best",
+    *,
+    model: nn.Module | None = None,
+    unlabelled: Any = None,
+    progress: bool = True,
+) -> NetworkCertificate:
+    """Write one network, and its certificate, to the new folder `output`.
+
+    Args:
+        run_dir: A finished run.
+        output: A new folder.
+        classifier: "drawn" is the run's one draw from the posterior, "prior" the prior's mean,
+            and "best" whichever of those has the lower bound. "sgd" is w_T. Your own trained
+            network may stand here too, if it takes the same inputs as the run's.
+        model: An instance of the run's network class, if that is your own. It is left unchanged.
+        unlabelled: For "sgd" or your own network, new inputs from the same distribution: a file,
+            a folder, an array, or "test" for the inputs of the run's test split.
+        progress: Show progress bars.
+
+    Raises:
+        PBPriorError: A ValueError that names the cause and the remedy.
+    """
+    run, reading = RunFolder(Path(run_dir).expanduser()), Reading(show_progress=progress)
+    spec = run.config()["network"]
+    network = stored_network(spec, run.preprocessing()) if model is None else model
+    spec = spec_for(classifier) if isinstance(classifier, nn.Module) else spec
+    destination = Path(output).expanduser()
+    record = exporting.export(run, destination, classifier, network, spec, unlabelled, reading)
+    return NetworkCertificate.of(record)
+
+
+def _job(
+    model: Model,
+    dataset: Any,
+    test: Any,
+    layers: Sequence[Layer],
+    progress: bool,
+    own_loop: SnapshotCallback | None = None,
+) -> Job:
     require(callable(model), f"model is a {type(model).__name__}. {_GIVE_MODEL}")
+    values = merged("general", *layers)
+    settings = settings_from(values)
+    if isinstance(dataset, SplitDataModule):
+        require(test is None, "Give the test set to SplitDataModule.from_dataset, not to certify.")
+    else:
+        dataset = SplitDataModule.from_dataset(dataset, test, **values["data"])
+    trainers = ResumingTrainers(
+        values["trainer"] | ({} if progress else {"enable_progress_bar": False})
+    )
 
     def build(seed: int) -> nn.Module:
         with seeded(derive(seed, "initial weights")):
@@ -161,62 +169,6 @@ def _instance(model: Any, seed: int) -> tuple[nn.Module, Build | None]:
         require(isinstance(network, nn.Module), f"model() is no nn.Module. {_GIVE_MODEL}")
         return network
 
-    return build(seed), lambda other: build(seed + other)
-
-
-def _shared(model: nn.Module, stages: Stages) -> nn.Module:
-    """A copy of the first rank's model. Each rank ran the script, and initialised its own."""
-    network = copy.deepcopy(model).cpu()
-    stages.ranks.copy_from_first([*network.parameters(), *network.buffers()])
-    return network
-
-
-def _stages(trainer: dict[str, Any], progress: bool) -> Stages:
-    return Stages(trainer | ({} if progress else {"enable_progress_bar": False}))
-
-
-def _data_module(dataset: Any, test: Any, options: dict[str, Any]) -> SplitDataModule:
-    if isinstance(dataset, SplitDataModule):
-        require(test is None, "Give the test set to SplitDataModule.from_dataset, not to certify.")
-        return dataset
-    return SplitDataModule.from_dataset(dataset, test, **options)
-
-
-def _untrained(
-    callback: SnapshotCallback, model: nn.Module, data: SplitDataModule, settings: Settings
-) -> nn.Module:
-    if callback.untrained is None or not set(settings.ks) <= set(callback.snapshots):
-        raise PBPriorError(
-            f"The callback has snapshots at k = {list(callback.snapshots)}, and {settings.ks} are "
-            "needed. Pass it to your Trainer with those ks, and fit for at least one epoch."
-        )
-    require(
-        callback.data is data,
-        "The snapshots belong to the split that they were trained on. "
-        "Pass the same SplitDataModule to Trainer.fit and to certify.",
-    )
-    require(
-        any(module is callback.network for module in model.modules()),
-        "The snapshots are of another model. Pass the one that your Trainer fitted.",
-    )
-    if callback.witness:
-        callback.witness.require_unchanged()
-    return callback.untrained
-
-
-def _own_run(callback: SnapshotCallback, untrained: nn.Module, run: RunFolder) -> pipeline.FullRun:
-    trained = copy.deepcopy(untrained if callback.network is None else callback.network).cpu()
-    # A continued prior uses our optimiser, which cannot take up the state of theirs.
-    snapshots = {k: replace(s, optimizer_state={}) for k, s in callback.snapshots.items()}
-    facts = {"epochs": None, "training_error": None, "sha256": run.save_sgd(trained, snapshots)}
-    return pipeline.FullRun(untrained, trained, snapshots, facts)
-
-
-def _describe(
-    network: nn.Module, data: SplitDataModule, settings: Settings, trainer: dict[str, Any]
-) -> str:
-    """The run folder's config.yaml."""
-    record = asdict(settings)
-    record["seed_everything"] = record.pop("seed")
-    record["network"] = spec_for(network)
-    return yaml.safe_dump(record | {"data": data.options, "trainer": trainer})
+    config = settings.as_config() | {"data": dataset.options, "trainer": values["trainer"]}
+    given = model if isinstance(model, nn.Module) else build
+    return Job(config, settings, trainers, dataset, given, own_loop)

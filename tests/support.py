@@ -7,11 +7,13 @@ import numpy as np
 import torch
 from PIL import Image
 
-from pbprior.data import idx
+from pbprior.data.readers import idx
+from pbprior.data.readers.sources import load_source
 from pbprior.data.reading import Reading
-from pbprior.data.sources import load_source
-from pbprior.settings import settings_from
-from pbprior.training.stages import Stages
+from pbprior.settings.sections import settings_from
+from pbprior.storage.run_folder import RunFolder
+from pbprior.storage.stages import StoredStages
+from pbprior.training.trainers import Trainers
 
 CPU = torch.device("cpu")
 
@@ -50,8 +52,8 @@ def quick_settings(**sections):
     return settings_from(base)
 
 
-def quiet_stages(**options):
-    return Stages({"enable_progress_bar": False, "accelerator": "cpu", "max_epochs": 2} | options)
+def quiet_trainers(**options):
+    return Trainers({"enable_progress_bar": False, "accelerator": "cpu", "max_epochs": 2} | options)
 
 
 def same_tensors(first, second):
@@ -63,3 +65,11 @@ def write_image_folder(folder, images, labels):
         (folder / str(label)).mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(folder / str(label) / f"{number:04}.png")
     return folder
+
+
+def stored_run(network, data, settings, trainers, path):
+    """The method and its files, without the checks before training or the report."""
+    folder = RunFolder(path)
+    record = StoredStages(network, data, settings, trainers, folder=folder).certify()
+    folder.write("certificate.json", record.to_json().encode())
+    return record

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from pbprior.compute.generators import seeded
 from pbprior.data.module import SplitDataModule
 from pbprior.networks import FullyConnected
-from pbprior.seeds import seeded
 
 
 @dataclass(frozen=True)

@@ -16,16 +16,18 @@ from benchmarks.speed.measures import (
     plain_epoch,
     plain_errors,
 )
-from pbprior import pipeline
-from pbprior.bounds.accountant import Accountant
 from pbprior.bounds.grids import PAPER_GRID
-from pbprior.certifier import RowCertifier
-from pbprior.checkpoints import Checkpoints
+from pbprior.bounds.inequalities.kl import KL
+from pbprior.bounds.ledger import Accountant
 from pbprior.gaussian.distributions import GaussianPrior
 from pbprior.gaussian.layout import Layout
-from pbprior.settings import MonteCarloSettings, PosteriorSettings, Settings, SGDSettings
-from pbprior.training.priors import Prior
-from pbprior.training.stages import Stages
+from pbprior.gaussian.prior import Prior
+from pbprior.method.certifier import RowCertifier
+from pbprior.method.stages import Stages
+from pbprior.settings.sections import MonteCarloSettings, PosteriorSettings, Settings, SGDSettings
+from pbprior.storage.checkpoints import Checkpoints
+from pbprior.storage.resuming import ResumingTrainers
+from pbprior.training.trainers import Trainers
 
 _DEEP, _EPOCHS = (600, 600, 600), 2
 
@@ -35,15 +37,16 @@ def posterior_step(bench: Bench) -> Iterator[Measure]:
     layout = Layout.of(network)
     mean = layout.flatten(network.state_dict())
     prior = Prior(network, layout, GaussianPrior.isotropic(mean), PAPER_GRID)
-    budget = Accountant(0.05, 0.1, [0]).budget(data.m, "kl", PAPER_GRID, None)
+    bounder = Accountant(0.05, 0.1, [0]).bounder(data.m, KL(), PAPER_GRID)
     one_epoch = PosteriorSettings(steps=data.m // 250, batch_size=250)
 
     def ours() -> None:
         with tempfile.TemporaryDirectory() as folder:
-            stages = _stages(Path(folder))
-            RowCertifier(0, prior, budget, data, MonteCarloSettings(), stages, 0).train(
-                one_epoch, mean
+            trainers = _trainers(Path(folder))
+            certifier = RowCertifier(
+                0, prior, data.examples, None, MonteCarloSettings(), trainers, 0
             )
+            certifier.train(bounder, one_epoch, mean)
 
     def plain() -> None:
         plain_epoch(dense_network(*_DEEP), *bench.tensors, 250)
@@ -76,7 +79,7 @@ def _sgd_stage(bench: Bench, name: str, hidden: tuple[int, ...], batch_size: int
 
     def ours() -> None:
         with tempfile.TemporaryDirectory() as folder:
-            pipeline.run_sgd(dense_network(*hidden), data, settings, _stages(Path(folder)))
+            Stages(dense_network(*hidden), data, settings, _trainers(Path(folder))).train_sgd()
 
     def plain() -> None:
         network: nn.Module = dense_network(*hidden)
@@ -89,7 +92,7 @@ def _sgd_stage(bench: Bench, name: str, hidden: tuple[int, ...], batch_size: int
     return bench.ratio(f"SGD stage ÷ plain loop: {name}", ours, plain)
 
 
-def _stages(folder: Path) -> Stages:
-    stages = Stages({"accelerator": "cpu", "max_epochs": _EPOCHS})
-    stages.log_dir, stages.checkpoints = folder, Checkpoints(folder)
-    return stages
+def _trainers(folder: Path) -> Trainers:
+    trainers = ResumingTrainers({"accelerator": "cpu", "max_epochs": _EPOCHS})
+    trainers.log_dir, trainers.checkpoints = folder, Checkpoints(folder)
+    return trainers

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.speed.measures import Bench, Measure, dense_network, plain_epoch, seconds
-from pbprior.data import idx
+from pbprior.data.readers import idx
 
 # A child's peak starts at its parent's size, so a small process stands between us and the run.
 _REPORT_PEAK = """

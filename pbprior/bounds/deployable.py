@@ -4,30 +4,40 @@ The drawn networks, the priors' networks and one fixed network share one δ, spl
 them is seen. So all their bounds hold at once, and anyone may pick the lowest.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
-from pbprior.bounds.accountant import LedgerEntry
-from pbprior.bounds.inequalities import clopper_pearson, drawn_bound, round_down, round_up
+from pbprior.bounds.binomial import clopper_pearson, round_down, round_up
+from pbprior.bounds.inequalities.kl import KL
+from pbprior.bounds.ledger import LedgerEntry
+from pbprior.bounds.ranges import Count, K, Probability, Sha256, Share, Size
+from pbprior.errors import require
 
-Origin = Literal["drawn", "prior"]
 NETWORK_EVENTS = ("drawn networks", "hold-out bounds of the priors", "disagreement of a network")
+
+
+def drawn_bound(risk: float, log_density_ratio: float, n: int, delta: float) -> float:
+    """For one h ~ Q: the kl inequality with ln(dQ/dP)(h) for KL (Rivasplata et al. 2020)."""
+    require(not math.isnan(log_density_ratio), "The log density ratio is NaN.")
+    # It can be negative. Raising it to 0 only loosens the bound.
+    return KL().bound(risk, max(log_density_ratio, 0.0), n, delta)
 
 
 @dataclass(frozen=True)
 class Candidate:
     """A network with `errors` errors on the n examples of a bound set, and its share of δ."""
 
-    origin: Origin
-    k: float
-    n: int
-    errors: int
+    origin: Literal["drawn", "prior"]
+    k: K
+    n: Size
+    errors: Count
     log_density_ratio: float | None
-    delta: float
-    bound: float
-    test_error: float | None
-    sha256: str
+    delta: Probability
+    bound: Share
+    test_error: Share | None
+    sha256: Sha256
     signature: list[float]
 
 
@@ -36,11 +46,11 @@ class Disagreement:
     """A fixed network is wrong only where `reference` is wrong, or where the two disagree."""
 
     reference: Candidate
-    inputs: int
-    disagreements: int
-    delta: float
-    rate_upper: float
-    bound: float
+    inputs: Size
+    disagreements: Count
+    delta: Probability
+    rate_upper: Share
+    bound: Share
 
 
 @dataclass(frozen=True)
@@ -54,31 +64,24 @@ class DeployableAccountant:
         return tuple(LedgerEntry(what, third) for what in NETWORK_EVENTS)
 
     def drawn(
-        self, n: int, errors: int, log_density_ratio: float, variance_weight: float, **facts: Any
+        self, k: float, n: int, errors: int, log_ratio: float, weight: float, test: float | None
     ) -> Candidate:
-        delta = round_down(self.ledger[0].delta / self.ks * variance_weight)
-        bound = drawn_bound(errors / n, log_density_ratio, n, delta)
-        return Candidate(
-            "drawn",
-            n=n,
-            errors=errors,
-            log_density_ratio=log_density_ratio,
-            delta=delta,
-            bound=bound,
-            **facts,
-        )
+        """`weight` is that of the chosen λ, and `test` the test error."""
+        delta = round_down(self.ledger[0].delta / self.ks * weight)
+        bound = drawn_bound(errors / n, log_ratio, n, delta)
+        return Candidate("drawn", k, n, errors, log_ratio, delta, bound, test, "", [])
 
-    def prior(self, n: int, errors: int, **facts: Any) -> Candidate:
+    def prior(self, k: float, n: int, errors: int, test: float | None) -> Candidate:
         delta = round_down(self.ledger[1].delta / self.ks)
         bound = clopper_pearson(errors, n, delta)
-        return Candidate(
-            "prior", n=n, errors=errors, log_density_ratio=None, delta=delta, bound=bound, **facts
-        )
+        return Candidate("prior", k, n, errors, None, delta, bound, test, "", [])
 
 
 @dataclass(frozen=True)
 class Deployable:
-    delta: float
+    """The single networks of a run, which share a δ of their own."""
+
+    delta: Probability
     ledger: tuple[LedgerEntry, ...]
     candidates: tuple[Candidate, ...]
 
@@ -98,11 +101,3 @@ class Deployable:
             bound = min(1.0, round_up(candidate.bound + rate))
             options.append(Disagreement(candidate, inputs, count, delta, rate, bound))
         return min(options, key=lambda option: option.bound)
-
-    @classmethod
-    def from_record(cls, record: dict[str, Any]) -> "Deployable":
-        return cls(
-            record["delta"],
-            tuple(LedgerEntry(**entry) for entry in record["ledger"]),
-            tuple(Candidate(**candidate) for candidate in record["candidates"]),
-        )

@@ -6,24 +6,44 @@ An option chosen afterwards multiplies δ by its weight, so each family's weight
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
-from pbprior.bounds.inequalities import round_down
+from annotated_types import MinLen
+
+from pbprior.bounds.binomial import round_down
+from pbprior.bounds.ranges import Positive, Weight
+from pbprior.errors import require
+
+
+def equally_weighted(values: Sequence[float], total: float = 1.0) -> list[tuple[float, float]]:
+    distinct = sorted(set(values))
+    return [(value, round_down(total / len(distinct))) for value in distinct]
 
 
 @dataclass(frozen=True)
 class Option:
-    value: float
-    weight: float
+    """A choice, and the factor by which it multiplies δ."""
+
+    value: Positive
+    weight: Weight
 
 
 @dataclass(frozen=True)
 class ListGrid:
-    options: tuple[Option, ...]
+    options: Annotated[tuple[Option, ...], MinLen(1)]
 
     @classmethod
-    def uniform(cls, values: Sequence[float], total: float = 1.0) -> "ListGrid":
-        distinct = sorted(set(values))
-        return cls(tuple(Option(float(v), round_down(total / len(distinct))) for v in distinct))
+    def of(cls, pairs: Sequence[tuple[float, float]]) -> "ListGrid":
+        require(
+            all(0 < value < math.inf and weight > 0 for value, weight in pairs)
+            and math.fsum(weight for _, weight in pairs) <= 1,
+            f"A grid needs positive values, and positive weights that sum to at most 1: {pairs}.",
+        )
+        return cls(tuple(Option(float(value), float(weight)) for value, weight in pairs))
+
+    @classmethod
+    def uniform(cls, values: Sequence[float]) -> "ListGrid":
+        return cls.of(equally_weighted(values))
 
     @property
     def limits(self) -> tuple[float, float]:
@@ -38,8 +58,8 @@ class ListGrid:
 class GeometricGrid:
     """λ_j = c·exp(−j/b) with weight 6/(π²j²), for j = 1, 2, …: the paper's scale mixture."""
 
-    c: float
-    b: float
+    c: Positive
+    b: Positive
 
     def option(self, j: int) -> Option:
         return Option(self.c * math.exp(-j / self.b), round_down(6 / (math.pi * j) ** 2))
@@ -55,23 +75,5 @@ class GeometricGrid:
 
 VarianceGrid = ListGrid | GeometricGrid
 
-PAPER_GRID = GeometricGrid(c=0.1, b=100)
-MULTIPLIER_GRID = GeometricGrid(c=10_000, b=3)
-
-
-def default_beta_grid(n: int) -> ListGrid:
-    """Values of Catoni's β for a bound set of n examples, whatever the task.
-
-    The best β is about √(2C/(R̂(1 − R̂))). Four values carry most of the weight. They suit a
-    good prior (nC ≈ 5) at error rates from 20% down to 0.25%. The others are for a large KL,
-    beside which their cost does not matter.
-    """
-    good_prior = ListGrid.uniform([r * math.sqrt(10 / n) for r in (2.5, 5, 10, 20)], total=0.8)
-    large_kl = ListGrid.uniform([2 ** (j / 2) for j in range(-8, 8)], total=0.2)
-    return ListGrid(good_prior.options + large_kl.options)
-
-
-def default_tau_grid(n: int) -> ListGrid:
-    """The linear inequality is Catoni's relaxed, with τ = 1/β."""
-    betas = default_beta_grid(n).options
-    return ListGrid(tuple(Option(1 / b.value, b.weight) for b in betas if 1 / b.value > 0.5))
+PAPER_GRID = GeometricGrid(c=0.1, b=100.0)
+MULTIPLIER_GRID = GeometricGrid(c=10_000.0, b=3.0)

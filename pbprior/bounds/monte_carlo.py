@@ -5,7 +5,8 @@ from bisect import bisect_left
 from dataclasses import dataclass
 from typing import Literal
 
-from pbprior.bounds.inequalities import kl_inverse, kl_inverse_lower, round_up
+from pbprior.bounds.binomial import kl_inverse, kl_inverse_lower, round_up
+from pbprior.bounds.ranges import Count, Size
 from pbprior.errors import require
 
 Estimator = Literal["plain", "paired"]
@@ -19,12 +20,12 @@ class Counts:
     compared with the network at the posterior's mean, which makes `mean_errors` errors in a pass.
     """
 
-    n: int
-    passes: int
-    block_size: int
-    mean_errors: int
-    turned_wrong: int
-    turned_right: int
+    n: Size
+    passes: Size
+    block_size: Size
+    mean_errors: Count
+    turned_wrong: Count
+    turned_right: Count
 
     def __post_init__(self) -> None:
         require(

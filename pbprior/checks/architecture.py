@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pbprior import forward
 from pbprior.checks import behaviour, copies, instances
 from pbprior.checks.probing import Fault, probe, require_no_faults
+from pbprior.compute import forward
+from pbprior.compute.generators import seeded
+from pbprior.compute.inputs import Inputs, count, split, tensors
+from pbprior.compute.uses import registered
 from pbprior.data.examples import Examples
 from pbprior.data.module import SplitDataModule
 from pbprior.errors import PBPriorError
-from pbprior.inputs import Inputs, count, split, tensors
-from pbprior.seeds import seeded
-from pbprior.uses import registered
 
 _PROBE_SIZE = 7
 

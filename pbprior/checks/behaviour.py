@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from pbprior import forward
 from pbprior.checks.probing import close
-from pbprior.inputs import Inputs, count, split, tensors
-from pbprior.uses import registered
+from pbprior.compute import forward
+from pbprior.compute.inputs import Inputs, count, split, tensors
+from pbprior.compute.uses import registered
 
 Call = tuple[tuple, dict[str, Any]]
 

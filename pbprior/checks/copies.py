@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from pbprior import forward
 from pbprior.checks.holders import attributes, holders
 from pbprior.checks.probing import (
     Fault,
@@ -26,9 +25,10 @@ from pbprior.checks.probing import (
     perturbed_copy,
     require_no_faults,
 )
+from pbprior.compute import forward
+from pbprior.compute.inputs import Inputs, each
+from pbprior.compute.uses import Uses, registered
 from pbprior.gaussian.layout import Layout
-from pbprior.inputs import Inputs, each
-from pbprior.uses import Uses, registered
 
 _ELSEWHERE = "a global or class attribute"
 _REACHES = (

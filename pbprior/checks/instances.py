@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
-from pbprior import forward
-from pbprior.caveats import caveat
+from pbprior.base.caveats import caveat
 from pbprior.checks.copies import unregistered_arrays
 from pbprior.checks.holders import attributes, holders
 from pbprior.checks.probing import Fault, close, outputs, perturbed_copy
-from pbprior.inputs import Inputs, each, split
-from pbprior.seeds import seeded
+from pbprior.compute import forward
+from pbprior.compute.generators import seeded
+from pbprior.compute.inputs import Inputs, each, split
 
 Build = Callable[[int], nn.Module]
 """From a seed to a new instance."""
@@ -37,7 +37,7 @@ def faults(original: nn.Module, inputs: Inputs, build: Build | None) -> Iterator
         twins.append(copy.deepcopy(twin).cpu().eval())
         twins[-1].load_state_dict(state)
     try:
-        agree = close(*(outputs(twin, inputs) for twin in twins), tolerance=1e-5)
+        agree = close(outputs(twins[0], inputs), outputs(twins[1], inputs), 1e-5)
     except Exception:  # The default arguments do not suit these inputs.
         agree, old = True, [name for name, _ in original.named_modules()]
     if not agree:

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
-from pbprior import forward
+from pbprior.compute import forward
+from pbprior.compute.generators import generator
+from pbprior.compute.inputs import Inputs, each
+from pbprior.compute.precision import full_precision
 from pbprior.data.examples import Examples
 from pbprior.errors import PBPriorError
-from pbprior.inputs import Inputs, each
-from pbprior.precision import full_precision
-from pbprior.seeds import generator
 
 Fault = tuple[str, str]
 """The submodule's name, or "" for the whole network, and what is wrong and how to mend it."""

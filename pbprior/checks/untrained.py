@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pbprior import forward
 from pbprior.checks.instances import Build
+from pbprior.compute import forward
+from pbprior.compute.generators import seeded
 from pbprior.data.examples import Examples, Subset
 from pbprior.errors import PBPriorError
-from pbprior.seeds import seeded
 
 _SAMPLE, _RIVALS, _FEWEST_RIVALS = 1000, 500, 20
 

@@ -1,1 +1,1 @@
-"""The command line: one file parses, and one file runs each command."""
+"""The command line: arguments in, results out."""

@@ -2,38 +2,32 @@
 
 import re
 import sys
-import warnings
 from argparse import SUPPRESS
 from collections.abc import Callable
 from typing import Any, Literal, NoReturn
 
-from jsonargparse import DefaultHelpFormatter, Namespace, set_parsing_settings
+from jsonargparse import set_parsing_settings
 from lightning import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from torch import nn
 
 from pbprior import networks
-from pbprior.cli import audit, compare, export, fit, predict, validate, verify
+from pbprior.cli import handlers, verify
+from pbprior.commands.export import Choice
 from pbprior.data.module import SplitDataModule
-from pbprior.deploy.export import Choice
 from pbprior.networks.building import FROM_DATA
-from pbprior.presets import presets, with_preset_paths
-from pbprior.settings import SECTIONS, Settings
+from pbprior.settings.presets import presets, with_preset_paths
+from pbprior.settings.sections import SECTIONS, Settings
 from pbprior.training import trainer_options
 from pbprior.training.launch import naming_lost_ranks
 
 _OWN_NETWORK = "The import path of the stored network's class, if it is your own."
 
 
-class _Help(DefaultHelpFormatter):
-    def _expand_help(self, action: Any) -> str:
-        """Without the hundreds of `nn.Module` subclasses that happen to be imported."""
-        return re.sub(r", known subclasses: [^)]*", "", super()._expand_help(action))
-
-
 class _Parser(LightningArgumentParser):
-    def __init__(self, **options: Any) -> None:
-        super().__init__(formatter_class=_Help, **options)
+    def format_help(self, *args: Any) -> str:
+        """Without the hundreds of `nn.Module` subclasses that happen to be imported."""
+        return re.sub(r",\s+known\s+subclasses:[^)]*", "", super().format_help(*args))
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         """Without the usage text, whose eighty options would bury the message."""
@@ -49,37 +43,42 @@ class PBPriorCLI(LightningCLI):
     def __init__(self, args: list[str]) -> None:
         # So that ${sgd.learning_rate} means the same inside a subcommand as in a file.
         set_parsing_settings(omegaconf_absolute_to_relative_paths=True)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "LightningCLI's args parameter")
-            super().__init__(
-                args=with_preset_paths(args),
-                parser_class=_Parser,
-                parser_kwargs={
-                    "prog": "pbprior",
-                    "description": self.__doc__,
-                    "parser_mode": "omegaconf+",
-                },
-                seed_everything_default=0,
-                save_config_callback=None,
-                auto_configure_optimizers=False,
-                load_from_checkpoint_support=False,
-            )
+        super().__init__(
+            args=with_preset_paths(args),
+            run=False,
+            parser_class=_Parser,
+            parser_kwargs={
+                "prog": "pbprior",
+                "description": self.__doc__,
+                "parser_mode": "omegaconf+",
+            },
+            seed_everything_default=0,
+            save_config_callback=None,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+        )
 
-    def _add_subcommands(self, parser: LightningArgumentParser, **kwargs: Any) -> None:
-        commands = parser.add_subcommands()
-        self._subcommand_parsers = {}
-        for name, add_arguments in [
-            ("fit", self._add_fit_arguments),
-            ("validate", self._add_validate_arguments),
-            ("audit", self._add_audit_arguments),
-            ("export", self._add_export_arguments),
-            ("predict", self._add_predict_arguments),
-            ("compare", self._add_compare_arguments),
-        ]:
-            summary = getattr(self, name).__doc__
-            command = self._subcommand_parsers[name] = add_arguments(summary)
-            commands.add_subcommand(name, command, help=summary)
+    def setup_parser(self, add_subcommands: bool, main_kwargs: dict[str, Any], _: Any) -> None:
+        self.parser = self.init_parser(**main_kwargs)
+        commands = self.parser.add_subcommands()
+        self.parsers = {}
+        for name in ("fit", "validate", "audit", "export", "predict", "compare"):
+            summary = getattr(handlers, f"run_{name}").__doc__
+            self.parsers[name] = getattr(self, f"_add_{name}_arguments")(summary)
+            commands.add_subcommand(name, self.parsers[name], help=summary)
         commands.add_subcommand("verify", self.parser_class(), help=verify.SUMMARY)  # For --help.
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        self.config = parser.parse_args(args)
+        self.config["seed_everything"] = False  # Each stage derives its own seed instead.
+
+    def instantiate_classes(self) -> None:
+        """Each command builds what it needs, in an order that reports bad input early."""
+
+    def run_command(self) -> None:
+        name = self.config["subcommand"]
+        with naming_lost_ranks():
+            getattr(handlers, f"run_{name}")(self.config[name], self.parsers[name])
 
     def _add_fit_arguments(self, summary: str) -> LightningArgumentParser:
         return self._run_parser("fit", summary, shown=lambda text: text)
@@ -98,7 +97,6 @@ class PBPriorCLI(LightningCLI):
             usage=f"pbprior {name} [--config PRESET|FILE] [--print_config] [--SETTING VALUE ...]",
         )
         self.add_default_arguments_to_parser(parser)
-        defaults = Settings()
         parser.add_argument(
             "--run_dir",
             type=str | None,
@@ -109,17 +107,8 @@ class PBPriorCLI(LightningCLI):
             action="store_true",
             help=shown("Go on with the run in --run_dir, or the latest one with these settings."),
         )
-        parser.add_argument(
-            "--ks", type=list[float], default=defaults.ks, help="Fractions of S for the priors."
-        )
-        parser.add_argument(
-            "--delta", type=float, default=defaults.delta, help="Total probability of failure."
-        )
-        parser.add_argument(
-            "--pretrained",
-            type=bool,
-            default=defaults.pretrained,
-            help="Declare that the initial weights, or the backbone, were trained on other data.",
+        parser.add_class_arguments(
+            Settings, skip={"seed", *SECTIONS}, as_group=False, instantiate=False
         )
         parser.add_class_arguments(SplitDataModule, "data", instantiate=False)
         parser.add_subclass_arguments(
@@ -198,40 +187,6 @@ class PBPriorCLI(LightningCLI):
             help="A new folder for the figure and table.",
         )
         return parser
-
-    def _set_seed(self) -> None:
-        """Each stage derives its own seed, so nothing is seeded globally."""
-
-    def instantiate_classes(self) -> None:
-        """Each command builds what it needs, in an order that reports bad input early."""
-
-    def _run_subcommand(self, subcommand: str) -> None:
-        with naming_lost_ranks():
-            getattr(self, subcommand)(self.config[subcommand])
-
-    def fit(self, config: Namespace) -> None:
-        """Train a network and certify it."""
-        fit.run(config, self._subcommand_parsers["fit"])
-
-    def validate(self, config: Namespace) -> None:
-        """Certify a run's stored posteriors again, with fresh draws."""
-        validate.run(config)
-
-    def audit(self, config: Namespace) -> None:
-        """Build the priors again with the bound set replaced, and compare. Writes nothing."""
-        audit.run(config, self._subcommand_parsers["audit"])
-
-    def export(self, config: Namespace) -> None:
-        """Write one network of a run, with a certificate for exactly its weights."""
-        export.run(config)
-
-    def predict(self, config: Namespace) -> None:
-        """Classify new inputs with an exported network."""
-        predict.run(config)
-
-    def compare(self, config: Namespace) -> None:
-        """Put several runs in one figure and one table."""
-        compare.run(config.runs, config.output)
 
 
 def _with_input_options(parser: LightningArgumentParser) -> LightningArgumentParser:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pbprior.errors import require
-from pbprior.settings import AugmentSettings
+from pbprior.settings.sections import AugmentSettings
 
 
 def augment(images: Tensor, settings: AugmentSettings) -> Tensor:

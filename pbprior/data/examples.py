@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pbprior.inputs import Inputs, each, take, tensors
+from pbprior.compute.inputs import Inputs, each, take, tensors
 
 
 @dataclass(eq=False)

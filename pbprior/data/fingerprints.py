@@ -3,15 +3,15 @@
 import hashlib
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from pbprior.certificates.records import UnlabelledFacts
+from pbprior.compute.inputs import Inputs, tensors
 from pbprior.data.examples import Examples
 from pbprior.errors import require
-from pbprior.inputs import Inputs, tensors
 
 Fingerprints = dict[str, Tensor]
 """`exact` has a 64-bit hash of each input. Rows of floats also get `coarse`, rounded to `step`."""
@@ -32,7 +32,7 @@ def repeated_share(hashes: Tensor) -> float:
     return 1 - int((counts == 1).sum()) / len(hashes)
 
 
-def require_fresh(unlabelled: Examples, seen: Fingerprints, name: str) -> dict[str, Any]:
+def require_fresh(unlabelled: Examples, seen: Fingerprints, name: str) -> UnlabelledFacts:
     """Count the inputs that also occur in S, and refuse a set that is plainly not new.
 
     Such inputs stay in the sample, because dropping them would bias it.

@@ -10,17 +10,17 @@ from typing import Any, Literal
 import torch
 from lightning import LightningDataModule
 
-from pbprior.caveats import collecting
+from pbprior.base.caveats import collecting
+from pbprior.compute.inputs import spec_of, tensors
+from pbprior.compute.ranks import SOLO, Ranks
 from pbprior.data import orders
 from pbprior.data.examples import Examples, Source, Subset
 from pbprior.data.fingerprints import Fingerprints, fingerprints_of, repeated_share
-from pbprior.data.in_memory import source_in_memory
+from pbprior.data.readers.in_memory import source_in_memory
+from pbprior.data.readers.sources import IN_MEMORY, load_source
 from pbprior.data.reading import Reading, Shuffle, SplitOrder
 from pbprior.data.resident import resident
-from pbprior.data.sources import IN_MEMORY, load_source
 from pbprior.errors import PBPriorError, require
-from pbprior.inputs import spec_of, tensors
-from pbprior.ranks import SOLO, Ranks
 
 _UNSHARED = (
     "no rows were sampled, ordered or changed with NumPy's or pandas' random seed {}, which the "
@@ -129,9 +129,13 @@ class SplitDataModule(LightningDataModule):
         with collecting() as warnings:
             source = _checked(read(), shuffle)
         self._loaded = replace(source, warnings=tuple(warnings))
-        kind = shuffle.kind or ("legacy" if source.built_in else "hashed")
-        self.reading = replace(self.reading, shuffle=replace(shuffle, kind=kind))
+        self.default_to_order("legacy" if source.built_in else "hashed")
         return self._loaded
+
+    def default_to_order(self, kind: SplitOrder | None) -> None:
+        """It applies unless an order has been chosen already."""
+        shuffle = self.reading.shuffle
+        self.reading = replace(self.reading, shuffle=replace(shuffle, kind=shuffle.kind or kind))
 
     @property
     def split_order(self) -> SplitOrder:
@@ -148,7 +152,11 @@ class SplitDataModule(LightningDataModule):
         """The arguments that make this DataModule again."""
         read = {name: getattr(self.reading, name) for name in Reading.options()}
         own = {"source": self.source, "split_seed": self.split_seed, "batch_size": self.batch_size}
-        return read | own | {"limit": self.reading.shuffle.limit, "split_order": self.split_order}
+        return (
+            read
+            | own
+            | {"limit": self.reading.shuffle.limit, "split_order": self.reading.shuffle.kind}
+        )
 
     @property
     def loaded(self) -> Source:

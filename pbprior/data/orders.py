@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from pbprior.compute.generators import generator
+from pbprior.compute.ranks import SOLO, Ranks
 from pbprior.data.examples import Batch, Examples
-from pbprior.ranks import SOLO, Ranks
-from pbprior.seeds import generator
 
 Order = Callable[[int], Tensor]
 """From an epoch's number to the positions that it visits."""

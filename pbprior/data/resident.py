@@ -2,8 +2,8 @@
 
 import torch
 
+from pbprior.compute.inputs import each, tensors
 from pbprior.data.examples import Examples, Tensors
-from pbprior.inputs import each, tensors
 
 _SHARE_OF_FREE_MEMORY = 0.25
 

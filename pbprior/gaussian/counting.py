@@ -1,21 +1,24 @@
 """Counting errors exactly: integers, every example once a pass, in full precision."""
 
+import copy
 import math
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from pbprior import forward
+from pbprior.base.progress import tracking
 from pbprior.bounds.monte_carlo import Counts
+from pbprior.bounds.rates import ERROR
+from pbprior.compute import forward
+from pbprior.compute.inputs import each
+from pbprior.compute.precision import full_precision
+from pbprior.compute.ranks import SOLO, Ranks
+from pbprior.compute.uses import Uses
 from pbprior.data.examples import Examples
 from pbprior.errors import require
 from pbprior.gaussian.distributions import DiagonalGaussian
 from pbprior.gaussian.gibbs import GibbsClassifier
-from pbprior.inputs import each
-from pbprior.precision import full_precision
-from pbprior.ranks import SOLO, Ranks
-from pbprior.uses import Uses
 
 _BATCH_SIZE = 500
 
@@ -23,6 +26,20 @@ _BATCH_SIZE = 500
 def predictions(logits: Tensor) -> Tensor:
     """The class with the largest logit, or −1, which is never right, if a logit is NaN."""
     return torch.where(logits.isnan().any(1), -1, logits.argmax(1))
+
+
+def predict(network: nn.Module, examples: Examples, title: str | None = None) -> Tensor:
+    """The answers of a network on the CPU. With no `title`, it shows no progress."""
+    answers = []
+    network.eval()
+    with (
+        full_precision(torch.device("cpu")),
+        tracking(title or "", len(examples), bool(title)) as advance,
+    ):
+        for inputs, labels in examples.in_order():
+            answers.append(predictions(forward.logits(network, inputs)))
+            advance(len(labels))
+    return torch.cat(answers)
 
 
 def count_errors(
@@ -34,7 +51,7 @@ def count_errors(
     with full_precision(gibbs.device):
         for batch in examples.in_order(_BATCH_SIZE, ranks.share(len(examples))):
             inputs, labels = batch.to(gibbs.device)
-            errors += (predictions(gibbs.logits_at(weights, inputs)) != labels).sum()
+            errors += ERROR.count(predictions(gibbs.logits_at(weights, inputs)), labels)[0]
     return int(ranks.total(errors))
 
 
@@ -49,13 +66,13 @@ def count_loaded_errors(
     tallies = torch.zeros(3, dtype=torch.long, device=gibbs.device)
     errors, differing, foreign = tallies
     with full_precision(gibbs.device):
-        network = gibbs.loaded_with(weights)
+        network = gibbs.layout.load(copy.deepcopy(gibbs.network), weights)
         for batch in examples.in_order(_BATCH_SIZE, ranks.share(len(examples))):
             inputs, labels = batch.to(gibbs.device)
             swapped = gibbs.logits_at(weights, each(Tensor.clone, inputs)).nan_to_num(0, 0, 0)
             with Uses.foreign_to(network) as uses:
                 loaded = forward.logits(network, inputs)
-            errors += (predictions(loaded) != labels).sum()
+            errors += ERROR.count(predictions(loaded), labels)[0]
             gaps = (loaded.nan_to_num(0, 0, 0) - swapped).abs().amax(1)
             differing += (gaps > 1e-3 * swapped.abs().max()).sum()
             foreign += len(uses.found)
@@ -108,11 +125,11 @@ def count_gibbs_errors(
         for batch in examples.in_order(batch_size, mine):
             inputs, labels = batch.to(gibbs.device)
             logits = run_passes(inputs)
-            mean_wrong = predictions(next(logits)) != labels
+            mean_wrong = ERROR.event(predictions(next(logits)), labels)
             seen += len(labels)
             mean_errors += mean_wrong.sum()
             for _ in range(passes):
-                wrong = predictions(next(logits)) != labels
+                wrong = ERROR.event(predictions(next(logits)), labels)
                 turned_wrong += (wrong & ~mean_wrong).sum()
                 turned_right += (~wrong & mean_wrong).sum()
                 advance(len(labels) * ranks.size)

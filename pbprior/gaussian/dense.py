@@ -15,14 +15,21 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from pbprior import forward
+from pbprior.compute import forward
+from pbprior.compute.inputs import Inputs, count, each
+from pbprior.compute.uses import METADATA
+from pbprior.errors import PBPriorError
 from pbprior.gaussian.replay import Replay
-from pbprior.inputs import Inputs, count, each
-from pbprior.uses import METADATA
 
 
-class NotDenseError(Exception):
+class NotDenseError(PBPriorError):
     """A random parameter was used in some other way than once, by a dense layer, per example."""
+
+    def __str__(self) -> str:  # Users see it only after the probes have passed.
+        return (
+            "The network uses its weights differently from one batch to the next. "
+            "Make forward() take the same path for every input."
+        )
 
 
 class DenseSampler(TorchFunctionMode):
@@ -136,9 +143,8 @@ class ExplainedSampler(DenseSampler):
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         sampled, x = super()._linear(input, weight, bias), input.clone()
-        (mean, variance), (bias_mean, bias_variance) = (
-            self.moments.get(id(part), (part, None)) for part in (weight, bias)
-        )
+        moments: Any = [self.moments.get(id(part), (part, None)) for part in (weight, bias)]
+        (mean, variance), (bias_mean, bias_variance) = moments
         spread = self._std(x, variance, bias_variance).square()
         step = ((sampled - functional.linear(x, mean, bias_mean)) / spread).nan_to_num(0, 0, 0)
         self._weights[id(weight)] = lambda row: mean + variance * torch.outer(step[row], x[row])
@@ -153,7 +159,7 @@ class RoughDenseSampler(DenseSampler):
     """
 
     def _noise(self, like: Tensor) -> Tensor:
-        half = super()._noise(like[::2])  # Drawing is slow, so two examples get opposite noise.
+        half = super()._noise(like[::2])  # Antithetic noise halves the cost of drawing.
         return torch.cat([half, -half[: len(like) // 2]])
 
     def _std(self, input: Tensor, weight_variance: Tensor | None, bias_variance: Any) -> Tensor:

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 import torch
 
+from pbprior.base.progress import tracking
+from pbprior.base.seeds import derive
 from pbprior.bounds.monte_carlo import Counts, Plan, plan_from
+from pbprior.compute.ranks import SOLO, Ranks
 from pbprior.data.examples import Examples, Subset
 from pbprior.gaussian.counting import count_gibbs_errors, margins
 from pbprior.gaussian.distributions import DiagonalGaussian
 from pbprior.gaussian.gibbs import GibbsClassifier
-from pbprior.progress import tracking
-from pbprior.ranks import SOLO, Ranks
-from pbprior.settings import MonteCarloSettings
-from pbprior.streams import derive
+from pbprior.settings.sections import MonteCarloSettings
 
 _PILOT_TRIALS, _NEAR_TIES, _TEST_TRIALS = 5000, 1000, 10_000
 
@@ -32,7 +32,7 @@ class MonteCarlo:
     def plan(
         self, rivals: Sequence[DiagonalGaussian], examples: Examples, delta: float
     ) -> list[Plan]:
-        """Rivals meet every example and share their draws, which sharpens the comparison."""
+        """Rivals get the same examples and noise, which lowers the variance of the comparison."""
         n, settings = len(examples), self.settings
         if len(rivals) > 1 or n <= _PILOT_TRIALS:
             passes = self._rough_passes(_PILOT_TRIALS, examples)
@@ -51,8 +51,8 @@ class MonteCarlo:
         return self._count("test error", [posterior], examples, passes)[0].risk
 
     def _pilot_near_ties(self, posterior: DiagonalGaussian, examples: Examples) -> Counts:
-        """Where a pass is dear, it pays to find the near ties first, since narrow noise turns only
-        those. All of them are tried, and a sample stands for the other examples."""
+        """Small noise flips only low-margin examples, so the pilot tries all of those, and only a
+        sample of the others."""
         n = len(examples)
         order = margins(self.gibbs, posterior.mean, examples, self.ranks).argsort(stable=True)
         near, far = order[:_NEAR_TIES], order[_NEAR_TIES :: n // _NEAR_TIES]

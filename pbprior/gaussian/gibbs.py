@@ -3,27 +3,24 @@
 import copy
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 from torch.func import vmap
 
-from pbprior import forward
+from pbprior.compute import forward
+from pbprior.compute.inputs import Inputs, count, each, split, take
+from pbprior.compute.precision import full_precision
 from pbprior.data.examples import Examples
-from pbprior.errors import PBPriorError
 from pbprior.gaussian.dense import (
     DenseSampler,
     ExplainedSampler,
-    NotDenseError,
     RoughDenseSampler,
     compact,
 )
 from pbprior.gaussian.distributions import DiagonalGaussian
 from pbprior.gaussian.layout import Layout
 from pbprior.gaussian.replay import fixed_modules
-from pbprior.inputs import Inputs, count, each, split, take
-from pbprior.precision import full_precision
 
 
 class GibbsClassifier:
@@ -54,13 +51,6 @@ class GibbsClassifier:
     def logits_at(self, weights: Tensor, inputs: Inputs) -> Tensor:
         return self._call(self.layout.unflatten(weights), inputs)
 
-    def loaded_with(self, weights: Tensor) -> nn.Module:
-        """A copy of the network that really holds these weights."""
-        network = copy.deepcopy(self.network)
-        for name, values in self.layout.unflatten(weights).items():
-            network.get_parameter(name).copy_(values)
-        return network
-
     def passes_under(
         self, posterior: DiagonalGaussian, generator: torch.Generator
     ) -> Callable[[Inputs], Iterator[Tensor]]:
@@ -83,10 +73,9 @@ class GibbsClassifier:
 
         def dense(inputs: Inputs) -> Iterator[Tensor]:
             sampler = DenseSampler(self.network, means, variances, inputs, self._fixed)
-            # No yield inside the context: on Python 3.10, closing it there keeps the batch alive.
-            yield _staying_dense()(sampler.mean_logits)()
+            yield sampler.mean_logits()
             while True:
-                yield _staying_dense()(sampler.sample_logits)(generator)
+                yield sampler.sample_logits(generator)
 
         return dense
 
@@ -95,8 +84,7 @@ class GibbsClassifier:
     ) -> Tensor:
         """Differentiable, and not for certificates: the noise has only roughly the right law."""
         if self.is_dense:
-            with _staying_dense():
-                return RoughDenseSampler(self.network, means, variances, inputs).sample_logits(None)
+            return RoughDenseSampler(self.network, means, variances, inputs).sample_logits(None)
         weights = {  # One draw for the whole batch. The root's slope is infinite at 0.
             name: torch.addcmul(mean, (variances[name] + 1e-30).sqrt(), torch.randn_like(mean))
             for name, mean in means.items()
@@ -147,7 +135,7 @@ class GibbsClassifier:
         )
         try:
             return torch.allclose(self._mapped(weights, inputs), looped, rtol=1e-2, atol=1e-3)
-        except Exception:  # Whatever the cause, the loop serves.
+        except Exception:  # Whatever the cause, a loop is exact too.
             return False
 
     def _draw(self, posterior: DiagonalGaussian, rows: int, generator: torch.Generator) -> Tensor:
@@ -192,17 +180,6 @@ class GibbsClassifier:
         sampler = DenseSampler(self.network, means, variances, inputs, fixed)
         generator = torch.Generator(self.device)
         return torch.stack([sampler.mean_logits(), *map(sampler.sample_logits, [generator] * 2)])
-
-
-@contextmanager
-def _staying_dense() -> Iterator[None]:
-    try:
-        yield
-    except NotDenseError as error:
-        raise PBPriorError(
-            "The network uses its weights differently from one batch to the next. "
-            "Make forward() take the same path for every input."
-        ) from error
 
 
 def _drawn_floats(device: torch.device) -> int:

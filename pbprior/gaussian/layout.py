@@ -45,6 +45,11 @@ class Layout:
             for (name, shape), part in zip(self.shapes.items(), parts, strict=True)
         }
 
+    def load(self, network: nn.Module, weights: Tensor) -> nn.Module:
+        for name, values in self.unflatten(weights).items():
+            network.get_parameter(name).detach().copy_(values)
+        return network
+
     def places(self, network: nn.Module) -> dict[str, str]:
         """Each attribute that holds a random parameter, and that parameter's name here.
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from pbprior.inputs import tensors
+from pbprior.compute.inputs import tensors
 
 
 def fixed_modules(module: nn.Module, random: Collection[int]) -> list[nn.Module]:

@@ -1,6 +1,5 @@
 """Builds the network that a configuration names."""
 
-import importlib
 import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,10 +7,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from pbprior import networks
+from pbprior.base.plugins import class_path, import_class
+from pbprior.base.seeds import derive
+from pbprior.compute.generators import seeded
+from pbprior.compute.inputs import example_like, tensors
 from pbprior.errors import PBPriorError, require
-from pbprior.inputs import example_like, tensors
-from pbprior.seeds import seeded
-from pbprior.streams import derive
 
 FROM_DATA = ("input_shape", "classes")
 
@@ -21,15 +21,7 @@ def build_network(
 ) -> nn.Module:
     """`spec` has `class_path` and `init_args`. Arguments named in FROM_DATA are filled in."""
     path = spec["class_path"]
-    module, _, name = path.rpartition(".")
-    try:
-        network_class = getattr(importlib.import_module(module), name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise PBPriorError(f"Cannot import the network {path}: {error}.") from error
-    require(
-        isinstance(network_class, type) and issubclass(network_class, nn.Module),
-        f"{path} is not a subclass of torch.nn.Module. Give a network's class.",
-    )
+    network_class = import_class(path, nn.Module)
     known = dict(zip(FROM_DATA, (tuple(input_shape), classes), strict=True))
     accepted = inspect.signature(network_class).parameters
     arguments = {key: value for key, value in known.items() if key in accepted}
@@ -71,4 +63,4 @@ def with_weights(network: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module
 
 def spec_for(network: nn.Module) -> dict[str, Any]:
     """An instance does not tell its arguments, so only its class is recorded."""
-    return {"class_path": f"{type(network).__module__}.{type(network).__qualname__}"}
+    return {"class_path": class_path(network)}

@@ -1,35 +1,34 @@
 """The certificate in TensorBoard. The stages write their own training curves beside it."""
 
 from collections.abc import Sequence
-from pathlib import Path
+from typing import Any
 
 from matplotlib.figure import Figure
-from torch.utils.tensorboard import SummaryWriter
 
-from pbprior.bounds.certificate import Certificate, Row
+from pbprior.certificates.records import Row, RunRecord
 from pbprior.report import text
 
 
-def write(certificate: Certificate, figure: Figure, log_dir: Path) -> None:
+def write(certificate: RunRecord, figure: Figure, writer: Any) -> None:
+    """`writer` is a SummaryWriter, which the caller imports from torch."""
     scale = _steps_per_unit([row.k for row in certificate.rows])
     group = f"by_k_times_{scale}"
-    with SummaryWriter(str(log_dir / "certificate")) as writer:
-        for row in certificate.rows:
-            for name, value in _scalars(row).items():
-                writer.add_scalar(f"{group}/{name}", value, round(row.k * scale))
-        # Margin charts are not smoothed, so they show the true minimum over k.
-        charts = {
-            f"{title}, against k × {scale}": ["Margin", [f"{group}/{name}" for name in names]]
-            for title, names in _charts(certificate).items()
-        }
-        writer.add_custom_scalars({"Certificate": charts})
-        writer.add_figure("bound_versus_k", figure, close=False)
-        table = text.markdown_table(text.HEADERS, [text.cells(row) for row in certificate.rows])
-        sentence = text.markdown_text(text.guarantee(certificate))
-        writer.add_text(
-            "certificate",
-            "\n\n".join([sentence, table, *map(text.markdown_text, text.notes(certificate))]),
-        )
+    for row in certificate.rows:
+        for name, value in _scalars(row).items():
+            writer.add_scalar(f"{group}/{name}", value, round(row.k * scale))
+    # Margin charts are not smoothed, so they show the true minimum over k.
+    charts = {
+        f"{title}, against k × {scale}": ["Margin", [f"{group}/{name}" for name in names]]
+        for title, names in _charts(certificate).items()
+    }
+    writer.add_custom_scalars({"Certificate": charts})
+    writer.add_figure("bound_versus_k", figure, close=False)
+    table = text.markdown_table(text.HEADERS, text.rows(certificate))
+    sentence = text.markdown_text(text.guarantee(certificate))
+    writer.add_text(
+        "certificate",
+        "\n\n".join([sentence, table, *map(text.markdown_text, text.notes(certificate))]),
+    )
 
 
 def _steps_per_unit(ks: Sequence[float]) -> int:
@@ -52,7 +51,7 @@ def _scalars(row: Row) -> dict[str, float]:
     return scalars if row.test_error is None else scalars | {"test_error": row.test_error}
 
 
-def _charts(certificate: Certificate) -> dict[str, tuple[str, str, str]]:
+def _charts(certificate: RunRecord) -> dict[str, tuple[str, str, str]]:
     """Each chart's line, and the lower and upper edge of its band."""
     charts = {"Bound, shaded down to the Gibbs error": ("bound", "empirical_risk", "bound")}
     if certificate.best.test_error is not None:

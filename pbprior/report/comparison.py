@@ -1,14 +1,18 @@
 """Several runs side by side. Runs that differ only in their seed form one group."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from statistics import mean
 
 from matplotlib.figure import Figure
 
-from pbprior.bounds.certificate import Certificate, Row
+from pbprior.base.plugins import is_outside
+from pbprior.bounds.ledger import Bounder
+from pbprior.bounds.monte_carlo import risk_upper_bound
+from pbprior.certificates.records import Row, RunRecord
 from pbprior.report import figure, text
 
-Groups = Mapping[str, Sequence[Certificate]]
+Groups = Mapping[str, Sequence[RunRecord]]
 
 HEADERS = (
     "runs",
@@ -23,7 +27,7 @@ HEADERS = (
 )
 
 
-def _rows_by_k(group: Sequence[Certificate]) -> list[tuple[Row, ...]]:
+def _rows_by_k(group: Sequence[RunRecord]) -> list[tuple[Row, ...]]:
     return list(zip(*(certificate.rows for certificate in group), strict=True))
 
 
@@ -48,10 +52,22 @@ def cells(groups: Groups) -> list[list[str]]:
     return lines
 
 
-def price_of_picking(runs: Mapping[str, Certificate]) -> str:
+def bound_as_one_of(row: Row, runs: int) -> float:
+    """The bound when this row's run is picked from several, which then share one δ."""
+    budget = replace(row.budget, pac_bayes_delta=row.budget.pac_bayes_delta / runs)
+    risk_upper = risk_upper_bound(row.counts, row.estimator, budget.monte_carlo_delta / runs)
+    return Bounder.of(budget).bound(risk_upper, row.kl, row.prior_variance)[0]
+
+
+def price_of_picking(runs: Mapping[str, RunRecord]) -> str:
     """What the best run guarantees once the choice between runs is paid for."""
+    if any(is_outside(certificate.best.budget.inequality) for certificate in runs.values()):
+        return (
+            f"Each bound holds for its own run. Picking the best needs δ divided by {len(runs)}, "
+            "which cannot be computed here for an inequality from outside pbprior."
+        )
     paid, name, k = min(
-        (row.bound_as_one_of(len(runs)), name, row.k)
+        (bound_as_one_of(row, len(runs)), name, row.k)
         for name, certificate in runs.items()
         for row in certificate.rows
     )

@@ -7,15 +7,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
 
-from pbprior.bounds.certificate import Certificate
-from pbprior.bounds.network_certificate import NetworkCertificate
-from pbprior.files import write_whole
+from pbprior.base.files import write_whole
+from pbprior.certificates.records import ExportRecord, RunRecord
 from pbprior.report.text import ceiling, confidence
 
 K_LABEL = "k, the fraction of the data that the prior sees"
 
 
-def bound_versus_k(certificate: Certificate) -> Figure:
+def bound_versus_k(certificate: RunRecord) -> Figure:
     rows = certificate.rows
     ks = [row.k for row in rows]
     figure = Figure(figsize=(7, 4.2), layout="constrained")
@@ -50,7 +49,7 @@ def bound_versus_k(certificate: Certificate) -> Figure:
     return figure
 
 
-def network_bounds(certificate: NetworkCertificate) -> Figure:
+def network_bounds(certificate: ExportRecord) -> Figure:
     figure = Figure(figsize=(7, 3.8), layout="constrained")
     axes = figure.subplots()
     for origin, marker, colour in (("drawn", "o", "#0072B2"), ("prior", "^", "#999999")):

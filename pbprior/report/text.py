@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal, localcontext
-from html import escape
 from io import StringIO
 
 from rich import box
@@ -11,9 +10,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from pbprior.bounds.certificate import Certificate, Row
 from pbprior.bounds.deployable import Candidate, Deployable
-from pbprior.bounds.network_certificate import NetworkCertificate
+from pbprior.certificates.findings import Findings
+from pbprior.certificates.records import ExportRecord, Record, Row, RunRecord
 from pbprior.errors import TUNING
 
 HEADERS = (
@@ -28,7 +27,10 @@ HEADERS = (
 )
 HOLDOUT_NOTE = "The hold-out bound is for comparison: it covers the prior's mean, at its own δ."
 SEPARATE_DELTAS = "A run's single networks share one δ, and its Gibbs classifier has another."
-_NETWORKS = {
+NETWORK_HEADERS = ("", "k", "errors", "bound")
+_CLASSIFIERS = {
+    "Gibbs": "the Gibbs classifier at k = {k:.15g}, which draws fresh weights from the posterior "
+    "for each prediction,",
     "drawn": "the network drawn from the posterior at k = {k:.15g}",
     "prior": "the prior's network at k = {k:.15g}",
     "sgd": "the SGD solution",
@@ -50,6 +52,14 @@ def confidence(delta: float) -> str:
         return f"{(100 - 100 * Decimal(str(delta))).normalize():f}%"
 
 
+def chance(delta: float) -> str:
+    return f"{100 * delta:.4g}%"
+
+
+def sentence(clause: str) -> str:
+    return clause[:1].upper() + clause[1:]
+
+
 def cells(row: Row) -> list[str]:
     return [
         f"{row.k:.15g}",
@@ -63,32 +73,37 @@ def cells(row: Row) -> list[str]:
     ]
 
 
-def _sentence(certificate: Certificate | NetworkCertificate, classifier: str) -> str:
-    sentence = (
+def rows(certificate: RunRecord) -> list[list[str]]:
+    return [cells(row) for row in certificate.rows]
+
+
+def network_rows(candidates: Sequence[Candidate]) -> list[list[str]]:
+    return [
+        [f"{c.origin} network", f"{c.k:.15g}", f"{c.errors:,} of {c.n:,}", percent(c.bound)]
+        for c in candidates
+    ]
+
+
+def ledger_rows(certificate: Record) -> list[list[str]]:
+    return [[entry.what, chance(entry.delta)] for entry in certificate.ledger]
+
+
+def guarantee(certificate: Record) -> str:
+    origin = certificate.origin if isinstance(certificate, ExportRecord) else "Gibbs"
+    classifier = _CLASSIFIERS[origin].format(k=certificate.k)
+    claim = (
         f"With probability at least {confidence(certificate.delta)}, {classifier} is wrong on at "
         f"most {percent(certificate.bound)} of new examples, provided that they and the "
         f"{certificate.m:,} examples of {certificate.data['name']} are drawn independently from "
         "one distribution, and that no setting was tuned on the bound set."
     )
     if certificate.bound >= 1:
-        sentence += f" That says nothing: use more data, or a better prior. {TUNING}"
-    return sentence
-
-
-def guarantee(certificate: Certificate) -> str:
-    return _sentence(
-        certificate,
-        f"the Gibbs classifier at k = {certificate.k:.15g}, which draws fresh weights from the "
-        "posterior for each prediction,",
-    )
-
-
-def network_guarantee(certificate: NetworkCertificate) -> str:
-    return _sentence(certificate, _NETWORKS[certificate.origin].format(k=certificate.k))
+        claim += f" That says nothing: use more data, or a better prior. {TUNING}"
+    return claim
 
 
 def _named(candidate: Candidate) -> str:
-    return _NETWORKS[candidate.origin].format(k=candidate.k)
+    return _CLASSIFIERS[candidate.origin].format(k=candidate.k)
 
 
 def deployable_note(deployable: Deployable) -> str:
@@ -100,21 +115,19 @@ def deployable_note(deployable: Deployable) -> str:
     )
 
 
-def notes(certificate: Certificate) -> list[str]:
+def notes(certificate: RunRecord) -> list[str]:
     found = [HOLDOUT_NOTE]
-    if certificate.sgd.get("has_buffers"):
+    if certificate.sgd["has_buffers"]:
         found.append("Distances leave out buffers, such as batch norm's. Those are the prior's.")
-    if certificate.deployable:
-        found.append(deployable_note(certificate.deployable))
-    return found + conditions(certificate)
+    return [*found, deployable_note(certificate.deployable), *conditions(certificate)]
 
 
-def conditions(certificate: Certificate | NetworkCertificate) -> list[str]:
-    assumed = [f"Assumed: {line}" for line in certificate.assumptions]
+def conditions(certificate: Record) -> list[str]:
+    assumed = [f"Assumed: {one_line(line)}" for line in certificate.assumptions]
     return assumed + [f"Warning: {one_line(line)}" for line in certificate.warnings]
 
 
-def network_evidence(certificate: NetworkCertificate) -> list[str]:
+def network_evidence(certificate: ExportRecord) -> list[str]:
     measured, gap, inputs = certificate.measured, certificate.disagreement, certificate.unlabelled
     errors = f"{measured.errors:,} errors on the {measured.n:,} examples of its bound set"
     found = [f"It makes {errors}."]
@@ -132,7 +145,7 @@ def network_evidence(certificate: NetworkCertificate) -> list[str]:
     return found
 
 
-def network_notes(certificate: NetworkCertificate) -> list[str]:
+def network_notes(certificate: ExportRecord) -> list[str]:
     return [*network_evidence(certificate), SEPARATE_DELTAS, *conditions(certificate)]
 
 
@@ -147,7 +160,7 @@ def terminal_table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> Tab
 
 
 def one_line(text: str) -> str:
-    """A stranger's text, which must not move the cursor or add lines of its own."""
+    """Escapes control characters, so that text from a file cannot forge lines of output."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
@@ -162,23 +175,40 @@ def markdown_table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> str
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def html_table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    def line(tag: str, row: Sequence[str]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>"
-
-    return f"<table>{line('th', headers)}{''.join(line('td', row) for row in rows)}</table>"
-
-
-def plain(certificate: Certificate) -> str:
-    rows = [cells(row) for row in certificate.rows]
+def plain(certificate: RunRecord) -> str:
     console = Console(file=StringIO(), width=120, force_jupyter=False, color_system=None)
     with console.capture() as table:
-        console.print(terminal_table(HEADERS, rows))
+        console.print(terminal_table(HEADERS, rows(certificate)))
     lines = [line.rstrip() for line in table.get().splitlines()]
     return "\n".join([*lines, *notes(certificate), "", guarantee(certificate)])
 
 
-def html(certificate: Certificate) -> str:
-    table = html_table(HEADERS, [cells(row) for row in certificate.rows])
-    small = "".join(f"<p><small>{escape(note)}</small></p>" for note in notes(certificate))
-    return f"<p><b>{escape(guarantee(certificate))}</b></p>{table}{small}"
+def revalidation(stored: RunRecord, fresh: RunRecord | None) -> str:
+    found = (
+        plain(fresh)
+        if fresh
+        else "The counts agree. The inequality is outside code, and was not run."
+    )
+    return (
+        f"{found}\nThese are fresh draws. The stored certificate, {ceiling(stored.bound)} at "
+        f"k = {stored.k:.15g}, is left as it is: keeping the better of two tries is not valid."
+    )
+
+
+def verification(findings: Findings) -> str:
+    certificate = findings.certificate
+    sections = {
+        "Checked": findings.checked,
+        "Not checked": findings.unchecked,
+        "Taken on trust": [*findings.trusted, *map(sentence, certificate.assumptions)],
+        "Warnings": certificate.warnings,
+    }
+    lines = []
+    for title, items in sections.items():
+        lines += [f"{title}:", *(f"  - {one_line(item)}" for item in items)] if items else []
+    verdict = "The certificate holds up."
+    if findings.unchecked and isinstance(certificate, RunRecord):
+        verdict = "The evidence holds up, but the bound itself could not be checked. It claims:"
+    elif certificate.warnings:
+        verdict = "The arithmetic holds up, but the warnings above may void the guarantee."
+    return "\n".join([*lines, "", f"{verdict} {one_line(guarantee(certificate))}"])

@@ -1,1 +1,1 @@
-"""The two LightningModules, the priors, and the Trainers that run them."""
+"""The two LightningModules, the recipe, and the Trainers that run them."""

@@ -5,87 +5,88 @@ It has its own budget and stopping rule, because the full run's saw all of S.
 
 import copy
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional
 
-from pbprior import forward
+from pbprior.base.seeds import derive
 from pbprior.callbacks import Snapshot
+from pbprior.compute import forward
+from pbprior.compute.precision import full_precision
 from pbprior.data import orders
 from pbprior.data.examples import Examples, Subset
 from pbprior.data.resident import resident
 from pbprior.networks.building import with_weights
-from pbprior.precision import full_precision
-from pbprior.settings import Settings
-from pbprior.streams import derive
-from pbprior.training.resuming import fit_resumably
+from pbprior.settings.sections import PriorSettings
+from pbprior.training.recipe import Recipe
 from pbprior.training.sgd import SGDModule
-from pbprior.training.stages import Stages
+from pbprior.training.trainers import Trainers
 
 
 @dataclass(frozen=True)
 class Continuation:
+    """`architecture` is the untrained network, and `full_run` the order in which SGD met S."""
+
+    name: str
     architecture: nn.Module
     snapshot: Snapshot
-    settings: Settings
-    stages: Stages
+    recipe: Recipe
+    settings: PriorSettings
+    trainers: Trainers
     full_run: orders.Order
     batch_size: int
+    seed: int
 
-    def run(self, name: str, prior_set: Examples, epochs: int, member: int = 0) -> nn.Module:
-        mirrored = self.settings.prior.order == "mirrored"
-        module = self._fit(name, prior_set, epochs, member, mirrored)
-        module.require_target_reached(f"The run for the {name}", "prior", "prior.epochs")
-        return self._rebuilt(module)
+    def run(self, prior_set: Examples, runs: int) -> list[dict[str, Tensor]]:
+        """The final weights of each run."""
+        epochs, ends = self.choose_epochs(prior_set), []
+        for member in range(runs):
+            name = self.name if runs == 1 else f"{self.name} run {member + 1}"
+            module = self._fit(name, prior_set, epochs, member, self.settings.order == "mirrored")
+            module.require_target_reached(f"The run for the {name}", "prior", "prior.epochs")
+            ends.append(module.network.state_dict())
+        return ends
 
-    def choose_epochs(self, name: str, prior_set: Examples) -> int:
+    def choose_epochs(self, prior_set: Examples) -> int:
         """The budget that does best on the last fifth of S_k, after training on the rest."""
-        budgets = self.settings.prior.budgets
+        budgets = self.settings.budgets
         if len(budgets) == 1 or len(prior_set) < 5:
             return budgets[0]
         positions, cut = torch.arange(len(prior_set)), len(prior_set) * 4 // 5
         training, held = Subset(prior_set, positions[:cut]), Subset(prior_set, positions[cut:])
 
         def score(epochs: int) -> float:
-            trial = self._fit(f"{name} try {epochs}", training, epochs, 0, mirrored=False)
-            return _brier_score(self._rebuilt(trial), held, self.stages.device)
+            trial = self._fit(f"{self.name} try {epochs}", training, epochs, 0, mirrored=False)
+            network = with_weights(copy.deepcopy(self.architecture), trial.network.state_dict())
+            return _brier_score(network, held, self.trainers.device)
 
-        return self.stages.ranks.first(min(budgets, key=score))
-
-    def _rebuilt(self, module: SGDModule) -> nn.Module:
-        """From the `state_dict` alone, which is all that is stored and that the ranks share."""
-        return with_weights(copy.deepcopy(self.architecture), module.network.state_dict())
+        return self.trainers.ranks.first(min(budgets, key=score))
 
     def _fit(
         self, name: str, examples: Examples, epochs: int, member: int, mirrored: bool
     ) -> SGDModule:
-        options, sgd = self.settings.prior, self.settings.sgd
-        recipe = replace(
-            sgd,
-            target_error=options.target_error,
-            learning_rate=options.learning_rate or sgd.learning_rate,
-            schedule=options.schedule or sgd.schedule,
-        )
-        seed = derive(self.settings.seed, "prior", len(examples), member)
+        seed = derive(self.seed, "prior", len(examples), member)
         if mirrored:
             order = orders.mirrored(self.full_run, self.snapshot.seen, len(examples), seed)
             skipped = self.snapshot.seen // self.batch_size
         else:
             order, skipped = orders.shuffled(len(examples), seed), None
-        network = copy.deepcopy(self.architecture)
-        examples = resident(examples, self.stages.device)
-        module = SGDModule(network, recipe, examples, (), self.snapshot, skipped, self.stages.ranks)
+        network, recipe = copy.deepcopy(self.architecture), self.recipe.continuing(self.settings)
+        examples = resident(examples, self.trainers.device)
+        module = SGDModule(
+            network, recipe, examples, (), self.snapshot, skipped, self.trainers.ranks
+        )
         loader = orders.Loader(examples, order, self.batch_size)
-        epochs = max(epochs, math.ceil(options.min_steps / len(loader)))
+        epochs = max(epochs, math.ceil(self.settings.min_steps / len(loader)))
         limits = {"max_epochs": epochs, "min_epochs": None, "min_steps": None}
-        fit_resumably(self.stages, name, module, loader, seed, **limits)
+        self.trainers.fit_sgd(name, module, loader, seed, **limits)
         return module
 
 
 def _brier_score(network: nn.Module, examples: Examples, device: torch.device) -> float:
-    """Steadier than the error on a few examples, and unlike cross-entropy bounded on each."""
+    """On a few examples it varies less than the error, and unlike cross-entropy it is bounded."""
     network.to(device).eval()
     total = 0.0
     with full_precision(device):

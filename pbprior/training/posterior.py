@@ -1,39 +1,28 @@
 """The LightningModule that trains the posterior, and the prior's scale, against the bound."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from lightning import LightningModule
 from torch import Tensor, nn
 
-from pbprior.bounds.accountant import Budget
 from pbprior.bounds.grids import Option
+from pbprior.bounds.ledger import Bounder
+from pbprior.bounds.rates import ERROR
+from pbprior.compute.ranks import SOLO, Ranks
 from pbprior.data.examples import Batch
 from pbprior.errors import TUNING, require
 from pbprior.gaussian.distributions import DiagonalGaussian, GaussianPrior, WhitenedKL
 from pbprior.gaussian.gibbs import GibbsClassifier
-from pbprior.ranks import SOLO, Ranks
-from pbprior.settings import PosteriorSettings
+from pbprior.gaussian.prior import Posterior
+from pbprior.settings.sections import PosteriorSettings
 
 _REPRICE_EVERY = 20
-# Beside a free mean, the variances and λ move only in some steps, which saves time.
+# If the mean is trained, the variances and λ are updated in every fourth step, to save time.
 _WIDTHS_EVERY = 4
-# λ moves freely for this part of the steps. Then it joins its grid, and Q adapts to it.
+# λ is continuous for this part of the steps. Then it is rounded to its grid, and Q adapts to it.
 _FREE_VARIANCE = 0.7
-
-
-@dataclass(frozen=True)
-class Posterior:
-    """Q, and the prior's λ that its KL is measured against."""
-
-    gaussian: DiagonalGaussian
-    prior_variance: Option
-
-    @classmethod
-    def from_record(cls, record: dict[str, Any]) -> "Posterior":
-        return cls(DiagonalGaussian(**record["gaussian"]), Option(**record["prior_variance"]))
 
 
 def smoothed_error(logits: Tensor, labels: Tensor, temperature: float) -> Tensor:
@@ -68,17 +57,18 @@ class PosteriorModule(LightningModule):
         gibbs: GibbsClassifier,
         prior: GaussianPrior,
         sgd_solution: Tensor,
-        budget: Budget,
+        bounder: Bounder,
         settings: PosteriorSettings,
         ranks: Ranks = SOLO,
     ) -> None:
         super().__init__()
         self.automatic_optimization, self.ranks = False, ranks
-        self.gibbs, self.prior, self.budget, self.settings = gibbs, prior, budget, settings
+        self.gibbs, self.prior, self.settings = gibbs, prior, settings
+        self.bounder, self.budget = bounder, bounder.budget
         relative = settings.initial_variance / prior.scale.square().mean().item()
-        self.initial_variance = budget.variances.nearest(relative)
+        self.initial_variance = self.budget.variances.nearest(relative)
         start = sgd_solution if settings.start == "sgd" else prior.mean
-        # A mean that is held is its own anchor, so that it stays at the start bit for bit.
+        # A fixed mean is not rebuilt from a shift, so it stays at the start bit for bit.
         anchor = prior.mean if settings.train_mean else start
         shift = (start - anchor) / (prior.scale * math.sqrt(self.initial_variance.value))
         self.register_buffer("anchor", anchor)
@@ -99,7 +89,7 @@ class PosteriorModule(LightningModule):
         rate = self.settings.learning_rate
         groups: list[dict[str, Any]] = [
             {"params": [p for p in (self.shift, self.log_ratio) if p.requires_grad]},
-            # λ may have far to go, so it makes up for the steps that it sits out.
+            # λ is updated less often, so its learning rate is that many times higher.
             {"params": [self.log_variance], "lr": rate * self._widths_every},
         ]
         # With the loss in nats, eps = 1 is the KL's curvature. Adam then leaves the weak, noisy
@@ -174,7 +164,7 @@ class PosteriorModule(LightningModule):
         self, batch: Batch, means: dict[str, Tensor], variances: dict[str, Tensor]
     ) -> Tensor:
         logits = self.gibbs.training_logits(means, variances, batch.inputs)
-        self.recent_errors.append((logits.argmax(1) != batch.labels).float().mean())
+        self.recent_errors.append(ERROR.event(logits.argmax(1), batch.labels).float().mean())
         return smoothed_error(logits, batch.labels, self.settings.temperature)
 
     def candidates(self) -> list[Posterior]:
@@ -203,8 +193,8 @@ class PosteriorModule(LightningModule):
         self._require_finite(kl + smoothed)
         kl = max(kl, 0.0)
         variance = self._grid_variance()
-        self.price = self.budget.nats_per_error(error, kl, variance)
-        estimate = self.budget.bound(error, kl, variance)[0]
+        self.price = self.bounder.nats_per_error(error, kl, variance)
+        estimate = self.bounder.bound(error, kl, variance)[0]
         self.status = f"bound ≈ {estimate:.4f}, KL {kl:.1f}"
         if self.logger:
             curves = {

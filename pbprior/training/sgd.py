@@ -8,20 +8,18 @@ from typing import Any
 import torch
 from lightning import Callback, LightningModule
 from torch import Tensor, nn
-from torch.nn import functional
 
-from pbprior import forward
+from pbprior.bounds.rates import ERROR
 from pbprior.callbacks import Snapshot, SnapshotCallback
 from pbprior.callbacks.snapshot import copy_weights
-from pbprior.data.augment import augment
+from pbprior.compute import forward
+from pbprior.compute.generators import random_state, set_random_state
+from pbprior.compute.precision import full_precision
+from pbprior.compute.ranks import SOLO, Ranks
 from pbprior.data.examples import Batch, Examples
 from pbprior.errors import TUNING, require
-from pbprior.precision import full_precision
-from pbprior.ranks import SOLO, Ranks
-from pbprior.seeds import random_state, set_random_state
-from pbprior.settings import SGDSettings
-
-_WARM_UP = 0.15
+from pbprior.training.private_api import skip_ahead
+from pbprior.training.recipe import Recipe
 
 
 class _Snapshots(SnapshotCallback):
@@ -30,7 +28,7 @@ class _Snapshots(SnapshotCallback):
 
 
 class SGDModule(LightningModule):
-    """Minimises cross-entropy until the error on `examples` reaches the target.
+    """Follows the recipe until the error on `examples` reaches the target.
 
     Args:
         network: Trained in place.
@@ -44,7 +42,7 @@ class SGDModule(LightningModule):
     def __init__(
         self,
         network: nn.Module,
-        settings: SGDSettings,
+        recipe: Recipe,
         examples: Examples,
         ks: Sequence[float] = (),
         resume: Snapshot | None = None,
@@ -52,7 +50,8 @@ class SGDModule(LightningModule):
         ranks: Ranks = SOLO,
     ) -> None:
         super().__init__()
-        self.network, self.settings, self.examples = network.train(), settings, examples
+        self.network, self.examples = network.train(), examples
+        self.recipe, self.settings = recipe, recipe.settings
         self.resume, self.skipped_batches = resume, skipped_batches
         self.snapshot_callback = _Snapshots(ks, network)
         self.ranks = ranks
@@ -68,29 +67,24 @@ class SGDModule(LightningModule):
         return [self.snapshot_callback] if self.snapshot_callback.ks and not self.epochs else []
 
     def setup(self, stage: str) -> None:
-        if self._interrupted:  # Lightning's own checkpoints are pickles, and lose the random state.
-            loop: Any = self.trainer.fit_loop
-            loop.epoch_progress.current.processed = self.epochs
-            loop.epoch_progress.current.completed = self.epochs
-            steps = loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step
-            steps.total.completed = self._interrupted["steps"]
+        if self._interrupted:
+            skip_ahead(self.trainer, self.epochs, self._interrupted["steps"])
             self.trainer.precision_plugin.load_state_dict(self._interrupted["loss_scale"])
 
     def configure_optimizers(self) -> Any:
-        settings = self.settings
-        optimizer = _optimizer([p for p in self.network.parameters() if p.requires_grad], settings)
+        optimizer = self.recipe.optimizer([p for p in self.network.parameters() if p.requires_grad])
         state = self.resume.optimizer_state if self.resume else {}
         if self._interrupted:
             state = self._interrupted["optimizer_state"]
         if state:
             optimizer.load_state_dict(optimizer.state_dict() | {"state": copy.deepcopy(state)})
-        if settings.schedule == "constant":
+        if (schedule := self.recipe.schedule) is None:
             return optimizer
         total = self.trainer.estimated_stepping_batches
         skipped = (self.skipped_batches or 0) // self.trainer.accumulate_grad_batches
         skipped += self.global_step
         cycle = torch.optim.lr_scheduler.LambdaLR(
-            optimizer, lambda step: one_cycle(step + skipped, total)
+            optimizer, lambda step: schedule(step + skipped, total)
         )
         return [optimizer], [{"scheduler": cycle, "interval": "step"}]
 
@@ -101,11 +95,7 @@ class SGDModule(LightningModule):
             set_random_state(self.device, self.resume.random_state)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        inputs, labels = batch
-        logits = forward.logits(self.network, augment(inputs, self.settings.augment))
-        loss = functional.cross_entropy(
-            logits, labels, label_smoothing=self.settings.label_smoothing
-        )
+        loss = self.recipe.loss(self.network, batch)
         if self.global_step % getattr(self.trainer, "log_every_n_steps", 1) == 0:
             overall = self.ranks.total(loss.detach() * batch.weight) / self.ranks.size
             self._require_finite([overall])
@@ -126,7 +116,7 @@ class SGDModule(LightningModule):
         if not (is_last or self.trainer.should_stop):
             self.between_epochs()
 
-    def finished_record(self) -> dict[str, Any]:
+    def finished_state(self) -> dict[str, Any]:
         snapshots = {
             k: asdict(snapshot) | {"random_state": self.ranks.gather(snapshot.random_state)}
             for k, snapshot in self.snapshot_callback.snapshots.items()
@@ -138,14 +128,14 @@ class SGDModule(LightningModule):
             "snapshots": snapshots,
         }
 
-    def unfinished_record(self) -> dict[str, Any]:
+    def unfinished_state(self) -> dict[str, Any]:
         trainer = {
             "steps": self.global_step,
             "optimizer_state": self.trainer.optimizers[0].state_dict()["state"],
             "loss_scale": self.trainer.precision_plugin.state_dict(),
             "random_states": self.ranks.gather(random_state(self.device)),
         }
-        return self.finished_record() | {"trainer": trainer}
+        return self.finished_state() | {"trainer": trainer}
 
     def restore(self, record: dict[str, Any]) -> None:
         self.network.load_state_dict(record["weights"])
@@ -172,7 +162,7 @@ class SGDModule(LightningModule):
         with full_precision(self.device):
             for batch in self.examples.in_order(part=self.ranks.share(len(self.examples))):
                 inputs, labels = batch.to(self.device)
-                errors += (forward.logits(self.network, inputs).argmax(1) != labels).sum()
+                errors += ERROR.count(forward.logits(self.network, inputs).argmax(1), labels)[0]
         self.network.train()
         return int(self.ranks.total(errors)) / len(self.examples)
 
@@ -187,18 +177,3 @@ class SGDModule(LightningModule):
             f"SGD diverged by step {self.global_step}: the loss or a weight is not finite. "
             f"Lower {section}.learning_rate from {self.settings.learning_rate}. {TUNING}",
         )
-
-
-def _optimizer(parameters: list[nn.Parameter], settings: SGDSettings) -> torch.optim.Optimizer:
-    rate, momentum, decay = settings.learning_rate, settings.momentum, settings.weight_decay
-    if settings.optimizer == "adamw":
-        return torch.optim.AdamW(parameters, rate, betas=(momentum, 0.999), weight_decay=decay)
-    nesterov = settings.nesterov and momentum > 0
-    return torch.optim.SGD(parameters, rate, momentum, weight_decay=decay, nesterov=nesterov)
-
-
-def one_cycle(step: int, total: float) -> float:
-    """The rate as a fraction of its peak."""
-    rising = (step + 1) / (_WARM_UP * total)
-    falling = (total - step) / ((1 - _WARM_UP) * total)
-    return max(0.0, min(rising, falling, 1.0))

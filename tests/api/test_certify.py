@@ -12,14 +12,22 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import pbprior
-from pbprior import PBPriorError, forward
-from pbprior.data import in_memory
-from pbprior.run_folder import RunFolder
-from pbprior.verification import verify
+from pbprior import PBPriorError
+from pbprior.certificates.verification import verify
+from pbprior.compute import forward
+from pbprior.data.readers import in_memory
+from pbprior.method.certifier import RowCertifier
+from pbprior.storage.run_folder import RunFolder
+from pbprior.training.trainers import Trainers
 from tests.support import same_tensors
 from tests.zoo import NETWORKS, TakesKeywords, dicts
 
-EXAMPLES = sorted((Path(__file__).parents[2] / "docs/examples").glob("*.py"))
+EXAMPLES = [
+    p
+    for p in sorted(Path(__file__).parents[2].glob("docs/examples/*.py"))
+    if not p.name.startswith("my_")
+]
+RELEASED = sorted((Path(__file__).parents[1] / "released").glob("*/*.py"))
 
 
 def noise(rows=120, columns=4, classes=2):
@@ -145,8 +153,26 @@ def test_bad_settings_are_named(certify, config, message):
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
 def test_the_examples_in_the_docs_give_useful_bounds(path, tmp_path, monkeypatch):
+    if any(path.read_bytes() == old.read_bytes() for old in RELEASED):
+        pytest.skip("tests/released runs the same file")
     monkeypatch.chdir(tmp_path)
     assert runpy.run_path(str(path))["certificate"].bound < 0.3
+
+
+def test_an_interrupted_run_resumes_to_the_same_certificate(certify, tmp_path, monkeypatch):
+    data, model, real = noise(), nn.Linear(4, 2), RowCertifier.measure
+    unbroken = certify(model, data)
+    monkeypatch.setattr(RowCertifier, "measure", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        certify(model, data, run_dir=tmp_path)
+    with pytest.raises(PBPriorError, match="resume=True"):
+        certify(model, data, run_dir=tmp_path)
+    with pytest.raises(PBPriorError, match="no longer computes"):
+        certify(nn.Linear(4, 3), data, run_dir=tmp_path, resume=True)
+    monkeypatch.setattr(RowCertifier, "measure", real)
+    monkeypatch.setattr(Trainers, "fit", None)
+    for _ in range(2):  # A script that is run again initialises its model again.
+        assert certify(nn.Linear(4, 2), data, run_dir=tmp_path, resume=True) == unbroken
 
 
 def test_oversampled_rows_get_a_warning(certify):

@@ -5,7 +5,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import pbprior
-from pbprior import PBPriorError, forward
+from pbprior import PBPriorError
+from pbprior.compute import forward
 from pbprior.data.examples import Tensors
 from pbprior.data.fingerprints import fingerprints_of, require_fresh
 from tests.api.test_checks import centre

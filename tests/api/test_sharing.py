@@ -11,6 +11,7 @@ import pytest
 import torch
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
+from matplotlib.figure import Figure
 from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional
@@ -18,8 +19,9 @@ from torch.nn import functional
 import pbprior
 from pbprior import PBPriorError, SplitDataModule
 from pbprior.callbacks import SnapshotCallback
-from pbprior.deploy import program
-from pbprior.training.stages import Stages
+from pbprior.report import board
+from pbprior.storage import program
+from pbprior.training.trainers import Trainers
 from tests.api.conftest import QUICK
 from tests.support import same_tensors
 from tests.zoo import Attention
@@ -271,7 +273,10 @@ def test_any_mix_is_refused_or_exports_what_was_counted(sound, unsound, place):
     torch.manual_seed(place)
     model, data = stack(blocks), SplitDataModule.from_dataset(noise())
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(program, "serialised", lambda *_: None)  # Slow, and tested elsewhere.
+        # These are slow, and tested elsewhere.
+        patch.setattr(program, "serialised", lambda *_: None)
+        patch.setattr(Figure, "savefig", lambda *_, **__: None)
+        patch.setattr(board, "write", lambda *_: None)
         run = Path(folder, "run")
         try:
             row = pbprior.certify(model, data, config=NOISY, run_dir=run, progress=False).best
@@ -289,7 +294,7 @@ def test_any_mix_is_refused_or_exports_what_was_counted(sound, unsound, place):
 
 @pytest.mark.parametrize("block", UNSOUND, ids=lambda block: block.__name__)
 def test_the_attribute_is_named_before_any_training(certify, monkeypatch, block):
-    monkeypatch.setattr(Stages, "fit", None)
+    monkeypatch.setattr(Trainers, "fit", None)
     model = stack([Block, block])
     nn.init.zeros_(model[-1].weight)  # It hides every layer before it.
     before = copy.deepcopy(model.state_dict())

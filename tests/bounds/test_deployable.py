@@ -6,11 +6,9 @@ from scipy.stats import beta, entropy
 
 from pbprior.bounds.deployable import Deployable, DeployableAccountant
 
-FACTS = {"k": 0.5, "test_error": None, "sha256": "", "signature": []}
-
 
 def candidates(accountant):
-    return accountant.drawn(2000, 40, 3.5, 0.25, **FACTS), accountant.prior(2000, 60, **FACTS)
+    return accountant.drawn(0.5, 2000, 40, 3.5, 0.25, None), accountant.prior(0.5, 2000, 60, None)
 
 
 def test_each_single_network_pays_its_part_of_one_delta():
@@ -34,7 +32,7 @@ def test_coverage_when_every_disagreement_is_an_error():
     rng, accountant = np.random.default_rng(0), DeployableAccountant(0.6, ks=1)
     violations = 0
     for _ in range(1000):
-        prior = accountant.prior(500, rng.binomial(500, 0.1), **FACTS)
+        prior = accountant.prior(0.5, 500, rng.binomial(500, 0.1), None)
         deployable = Deployable(0.6, accountant.ledger, (prior,))
         violations += deployable.through_disagreement([rng.binomial(300, 0.05)], 300).bound < 0.15
     assert 0 < violations < 400

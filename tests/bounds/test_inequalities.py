@@ -1,6 +1,4 @@
 import math
-import subprocess
-import sys
 
 import mpmath
 import pytest
@@ -8,8 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from mpmath import mpf
 
-from pbprior.bounds import inequalities as ineq
+from pbprior.bounds import binomial
 from pbprior.bounds.grids import PAPER_GRID
+from pbprior.bounds.inequalities.catoni import Catoni
+from pbprior.bounds.inequalities.kl import KL
+from pbprior.bounds.inequalities.linear import Linear
 from pbprior.errors import PBPriorError
 from tests.bounds import reference_values as reference
 
@@ -36,11 +37,11 @@ def exact_kl(q, p):
     [
         (function, case)
         for function, cases in [
-            (ineq.kl_inverse, reference.KL_INVERSE),
-            (ineq.linear_bound, reference.LINEAR),
-            (ineq.kl_bound, reference.KL),
-            (ineq.catoni_bound, reference.CATONI),
-            (ineq.clopper_pearson, reference.CLOPPER_PEARSON),
+            (binomial.kl_inverse, reference.KL_INVERSE),
+            (Linear().bound, reference.LINEAR),
+            (KL().bound, reference.KL),
+            (Catoni().bound, reference.CATONI),
+            (binomial.clopper_pearson, reference.CLOPPER_PEARSON),
         ]
         for case in cases
     ],
@@ -56,7 +57,7 @@ def test_grid_charge_is_never_too_small(j, charge):
 
 @given(rates, budgets)
 def test_kl_inverse_is_outside_the_ball_and_tight(q, c):
-    p = ineq.kl_inverse(q, c)
+    p = binomial.kl_inverse(q, c)
     assert q <= p <= 1
     assert p == 1 or exact_kl(q, p) >= c
     inside = p * (1 - 1e-9)
@@ -65,7 +66,7 @@ def test_kl_inverse_is_outside_the_ball_and_tight(q, c):
 
 @given(rates, budgets)
 def test_lower_kl_inverse_is_outside_the_ball_and_tight(q, c):
-    p = ineq.kl_inverse_lower(q, c)
+    p = binomial.kl_inverse_lower(q, c)
     assert 0 <= p <= q
     assert p == 0 or exact_kl(q, p) >= c
     inside = p * (1 + 1e-9) + 1e-300
@@ -75,37 +76,37 @@ def test_lower_kl_inverse_is_outside_the_ball_and_tight(q, c):
 @given(rates, kls, sizes, deltas, st.floats(0.500001, 1e4))
 def test_linear_never_rounds_down(risk, kl, n, delta, tau):
     exact = (risk + tau * (kl - mpmath.log(delta)) / n) / (1 - 1 / (2 * mpf(tau)))
-    assert_just_above(ineq.linear_bound(risk, kl, n, delta, tau), min(1, exact))
+    assert_just_above(Linear().bound(risk, kl, n, delta, tau), min(1, exact))
 
 
 @given(rates, kls, sizes, deltas, st.floats(1e-6, 100))
 def test_catoni_never_rounds_down(risk, kl, n, delta, beta):
     exponent = mpf(beta) * risk + (kl - mpmath.log(delta)) / n
     exact = (1 - mpmath.exp(-exponent)) / (1 - mpmath.exp(-mpf(beta)))
-    assert_just_above(ineq.catoni_bound(risk, kl, n, delta, beta), min(1, exact))
+    assert_just_above(Catoni().bound(risk, kl, n, delta, beta), min(1, exact))
 
 
 @given(st.integers(0, 200), st.integers(1, 10**6), deltas)
 def test_clopper_pearson_leaves_at_most_delta_in_the_tail(errors, correct, delta):
     n = errors + correct
-    p = mpf(ineq.clopper_pearson(errors, n, delta))
+    p = mpf(binomial.clopper_pearson(errors, n, delta))
     assert sum(math.comb(n, i) * p**i * (1 - p) ** (n - i) for i in range(errors + 1)) <= delta
 
 
 @pytest.mark.parametrize(
     "call",
     [
-        lambda: ineq.kl_inverse(math.nan, 0.1),
-        lambda: ineq.kl_inverse(0.1, math.nan),
-        lambda: ineq.kl_bound(0.1, math.nan, 10, 0.05),
-        lambda: ineq.kl_bound(0.1, -1, 10, 0.05),
-        lambda: ineq.kl_bound(0.1, 1, 0, 0.05),
-        lambda: ineq.linear_bound(math.nan, 1, 10, 0.05, 2),
-        lambda: ineq.linear_bound(0.1, 1, 10, 0.05, 0.5),
-        lambda: ineq.linear_bound(0.1, 1, 10, 1, 2),
-        lambda: ineq.catoni_bound(0.1, 1, 10, 0.05, 0),
-        lambda: ineq.catoni_bound(0.1, 1, 10, math.nan, 1),
-        lambda: ineq.clopper_pearson(11, 10, 0.05),
+        lambda: binomial.kl_inverse(math.nan, 0.1),
+        lambda: binomial.kl_inverse(0.1, math.nan),
+        lambda: KL().bound(0.1, math.nan, 10, 0.05),
+        lambda: KL().bound(0.1, -1, 10, 0.05),
+        lambda: KL().bound(0.1, 1, 0, 0.05),
+        lambda: Linear().bound(math.nan, 1, 10, 0.05, 2),
+        lambda: Linear().bound(0.1, 1, 10, 0.05, 0.5),
+        lambda: Linear().bound(0.1, 1, 10, 1, 2),
+        lambda: Catoni().bound(0.1, 1, 10, 0.05, 0),
+        lambda: Catoni().bound(0.1, 1, 10, math.nan, 1),
+        lambda: binomial.clopper_pearson(11, 10, 0.05),
     ],
 )
 def test_bad_arguments_raise(call):
@@ -114,10 +115,5 @@ def test_bad_arguments_raise(call):
 
 
 def test_an_infinite_kl_gives_the_trivial_bound():
-    assert ineq.kl_bound(0.1, math.inf, 10, 0.05) == 1
-    assert ineq.catoni_bound(0.1, math.inf, 10, 0.05, 1) == 1
-
-
-def test_the_mathematics_does_not_import_torch():
-    code = "import sys, pbprior.bounds.certificate; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+    assert KL().bound(0.1, math.inf, 10, 0.05) == 1
+    assert Catoni().bound(0.1, math.inf, 10, 0.05, 1) == 1

@@ -2,8 +2,9 @@ import shutil
 
 import pytest
 
+from pbprior.report.comparison import bound_as_one_of
 from pbprior.report.text import ceiling
-from pbprior.run_folder import RunFolder
+from pbprior.storage.run_folder import RunFolder
 
 
 def test_groups_seeds_and_charges_for_the_choice(finished, quick, cli, tmp_path):
@@ -20,7 +21,7 @@ def test_groups_seeds_and_charges_for_the_choice(finished, quick, cli, tmp_path)
     (line,) = (line for line in page.splitlines() if line.startswith("| seed-{0,1} | 2 | 0.5 |"))
     assert f"| {low} | {high} |" in line
     assert "<b>" not in page
-    paid = min(row.bound_as_one_of(3) for c in certificates for row in c.rows)
+    paid = min(bound_as_one_of(row, 3) for c in certificates for row in c.rows)
     assert paid > min(c.bound for c in certificates)
     assert f"With δ divided by 3, the guarantee is {ceiling(paid)}" in out
     assert (tmp_path / "comparison/comparison.png").exists()
@@ -33,8 +34,8 @@ def test_the_price_of_picking_is_that_of_a_smaller_delta(quick, cli, tmp_path):
     cli(*quick, "--ks", "[0.5]", "--posterior.steps", 0, "--run_dir", "whole")
     cli(*quick, "--ks", "[0.5]", "--posterior.steps", 0, "--delta", 0.0125, "--run_dir", "quarter")
     whole, quarter = (RunFolder(tmp_path / n).certificate().best for n in ("whole", "quarter"))
-    assert row.bound_as_one_of(1) == row.bound
-    assert whole.bound_as_one_of(4) == pytest.approx(quarter.bound)
+    assert bound_as_one_of(row, 1) == row.bound
+    assert bound_as_one_of(whole, 4) == pytest.approx(quarter.bound)
 
 
 @pytest.mark.parametrize("change", ["--delta=0.5", "--data.limit=500", "--data.split_seed=1"])

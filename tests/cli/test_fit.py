@@ -7,11 +7,11 @@ import yaml
 from scipy.stats import beta
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from pbprior.bounds.certificate import Certificate
 from pbprior.bounds.monte_carlo import Counts, risk_upper_bound
-from pbprior.presets import presets
 from pbprior.report import text
-from pbprior.settings import settings_from
+from pbprior.report.certificate import Certificate
+from pbprior.settings.presets import presets
+from pbprior.settings.sections import settings_from
 from pbprior.training import trainer_options
 
 

@@ -11,15 +11,15 @@ import torch
 from filelock import FileLock
 from lightning import Fabric
 
-from pbprior import workflow
 from pbprior.__main__ import main
-from pbprior.checkpoints import Checkpoints
+from pbprior.commands import fit
 from pbprior.errors import PBPriorError
 from pbprior.networks import FullyConnected
-from pbprior.training import resuming
+from pbprior.storage import resuming
+from pbprior.storage.checkpoints import Checkpoints
 from pbprior.training.launch import launch
 from pbprior.training.sgd import SGDModule
-from pbprior.training.stages import Stages
+from pbprior.training.trainers import Trainers
 from tests.support import sample_arrays, write_idx_folder
 
 COMMON = "--ks [0.5] --data.limit 200 --trainer.max_epochs 3 --sgd.target_error null "
@@ -105,7 +105,7 @@ def test_a_signal_leaves_a_run_that_resumes_without_naming_it(command, cli, monk
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     code, out, err = cli(*command[:-2], "--resume")
     assert (code, "SGD " in err, len([*Path("runs").iterdir()])) == (0, False, 1)
-    monkeypatch.setattr(Stages, "fit", None)
+    monkeypatch.setattr(Trainers, "fit", None)
     assert cli(*command[:-2], "--resume")[:2] == (0, out)
 
 
@@ -189,7 +189,7 @@ def test_a_change_that_shows_only_on_real_inputs_is_counted_again(command, cli, 
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(workflow, "publish", interrupt)
+        patch.setattr(fit, "publish", interrupt)
         assert cli(*command)[0] == 130
     real = FullyConnected.forward  # Made-up images have no black corner.
     monkeypatch.setattr(

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import pytest
 
+from pbprior.commands.validate import revalidate
 from pbprior.data.module import SplitDataModule
 from pbprior.gaussian.estimation import MonteCarlo
 from pbprior.networks import SmallCNN
-from pbprior.revalidation import revalidate
-from pbprior.run_folder import RunFolder
-from tests.support import quiet_stages, sample_arrays, write_idx_folder
+from pbprior.storage.run_folder import RunFolder
+from tests.support import quiet_trainers, sample_arrays, write_idx_folder
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def test_recovers_the_kl_and_the_errors_of_a_low_rank_prior(quick, cli, digits, 
     assert cli(*quick, *options.split())[0] == 0
     run, data = RunFolder(tmp_path / "run"), SplitDataModule(str(digits))
     network = SmallCNN(data.input_shape, 10, [[4]])
-    again = revalidate(run, network, data, quiet_stages(), seed=1).best
+    again = revalidate(run, network, data, quiet_trainers(), seed=1).best
     stored = run.certificate().best
     assert again.kl == pytest.approx(stored.kl, rel=1e-9)
     assert again.holdout_errors == stored.holdout_errors

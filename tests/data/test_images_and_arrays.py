@@ -4,7 +4,7 @@ import torch
 from PIL import Image
 
 from pbprior import PBPriorError, SplitDataModule
-from pbprior.data.image_files import decode
+from pbprior.data.readers.image_files import decode
 from tests.support import sample_arrays, write_image_folder
 
 

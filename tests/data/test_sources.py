@@ -11,7 +11,7 @@ import pytest
 import torch
 from torchvision import datasets
 
-from pbprior.data import idx, published, sources
+from pbprior.data.readers import idx, published, sources
 from pbprior.data.reading import Reading
 from pbprior.errors import PBPriorError
 from tests.support import idx_bytes, write_idx_folder

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from pbprior import PBPriorError, SplitDataModule
+from pbprior.data.readers.tables import cells, files
+from pbprior.data.readers.tables.source import read_unlabelled
 from pbprior.data.reading import Reading, Shuffle
-from pbprior.data.tables import cells, files
-from pbprior.data.tables.source import read_unlabelled
 
 
 def clean_frame(rows=200):

@@ -11,9 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 import pbprior
-from pbprior import pipeline
 from pbprior.__main__ import main
-from pbprior.checks.leaks import own_priors, require_no_leak
 from pbprior.data.examples import Tensors
 from pbprior.data.module import SplitDataModule
 from pbprior.gaussian.counting import count_gibbs_errors
@@ -21,11 +19,13 @@ from pbprior.gaussian.distributions import DiagonalGaussian
 from pbprior.gaussian.estimation import MonteCarlo
 from pbprior.gaussian.gibbs import GibbsClassifier
 from pbprior.gaussian.layout import Layout
+from pbprior.method.leaks import own_priors, require_no_leak
 from pbprior.networks import SmallCNN
-from pbprior.training import resuming
+from pbprior.storage import resuming
+from pbprior.storage.stages import StoredStages
 from pbprior.training.sgd import SGDModule
 from tests.api.conftest import QUICK
-from tests.support import CPU, quick_settings, quiet_stages
+from tests.support import CPU, quick_settings, quiet_trainers
 
 # 599 = 18·33 + 5 and n = 499: batches, last batches and the bound set all divide unevenly.
 FIT = (
@@ -64,12 +64,12 @@ def block_counts(ranks):
     }
 
 
-def audit(stages, digits):
+def audit(trainers, digits):
     torch.manual_seed(0)
     data = SplitDataModule(digits, batch_size=33, limit=301)
     prior = {"kind": "ensemble", "epochs": [1, 2], "members": 2, "order": "mirrored"}
     settings = quick_settings(prior=prior, sgd={"augment": {"shift": 1}})
-    build = own_priors(SmallCNN(data.input_shape, 10, [[3]]), settings, stages)
+    build = own_priors(SmallCNN(data.input_shape, 10, [[3]]), settings, trainers)
     return require_no_leak(build, data, [0.5])
 
 
@@ -109,16 +109,16 @@ def interrupted_and_resumed(digits, folder):
 
 
 def run(digits, folder):
-    stages = quiet_stages(devices=2)
-    ranks, certify_run = stages.ranks, pipeline.certify_run
+    trainers = quiet_trainers(devices=2)
+    ranks, keep_sgd = trainers.ranks, StoredStages.keep_sgd
 
-    def spy(sgd, *rest):
+    def spy(stages, sgd):
         save_file(sgd.trained.state_dict(), folder / f"sgd-{ranks.rank}.safetensors")
-        return certify_run(sgd, *rest)
+        return keep_sgd(stages, sgd)
 
-    pipeline.certify_run = spy
+    StoredStages.keep_sgd = spy
     found = {"plain": fit(FIT, digits, folder / "plain", "--trainer.devices=2")}
-    pipeline.certify_run = certify_run
+    StoredStages.keep_sgd = keep_sgd
     found |= {
         "noisy": fit(NOISY, digits, folder / "noisy", "--trainer.devices=2"),
         "resumed": interrupted_and_resumed(digits, folder / "resumed"),
@@ -126,7 +126,7 @@ def run(digits, folder):
         "logits": drawn_logits(ranks),
         "blocks": block_counts(ranks),
         "unseeded": unseeded_models(ranks),
-        "audit": audit(stages, digits),
+        "audit": audit(trainers, digits),
     }
     (folder / f"rank-{ranks.rank}.json").write_text(json.dumps(found))
 

@@ -13,11 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
+from pbprior.certificates.verification import verify
+from pbprior.compute.ranks import Ranks
 from pbprior.data import orders
 from pbprior.data.examples import Tensors
 from pbprior.data.resident import copied_to, resident
-from pbprior.ranks import Ranks
-from pbprior.verification import verify
 from tests.distributed.job import FIT, fit
 from tests.support import CPU, same_tensors
 

@@ -10,7 +10,7 @@ from pbprior.gaussian.distributions import DiagonalGaussian
 from pbprior.gaussian.estimation import MonteCarlo
 from pbprior.gaussian.gibbs import GibbsClassifier
 from pbprior.gaussian.layout import Layout
-from pbprior.settings import MonteCarloSettings
+from pbprior.settings.sections import MonteCarloSettings
 from tests.support import CPU
 
 

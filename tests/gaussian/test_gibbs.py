@@ -11,14 +11,14 @@ import torch
 from scipy.stats import norm
 from torch import nn
 
-from pbprior import forward
+from pbprior.compute import forward
+from pbprior.compute.inputs import take
+from pbprior.compute.precision import full_precision
 from pbprior.data.examples import Tensors
 from pbprior.gaussian.counting import count_errors, count_gibbs_errors
 from pbprior.gaussian.distributions import DiagonalGaussian, GaussianPrior
 from pbprior.gaussian.gibbs import GibbsClassifier
 from pbprior.gaussian.layout import Layout
-from pbprior.inputs import take
-from pbprior.precision import full_precision
 from tests.support import CPU, same_tensors
 from tests.zoo import NETWORKS
 

@@ -8,20 +8,18 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.distributions import Normal, kl_divergence
 
-from pbprior import pipeline
-from pbprior.bounds.inequalities import catoni_bound
-from pbprior.certifier import RowCertifier
+from pbprior.bounds.inequalities.catoni import Catoni
+from pbprior.certificates.verification import verify
+from pbprior.compute.ranks import Ranks
 from pbprior.data.examples import Tensors
 from pbprior.data.module import SplitDataModule
 from pbprior.gaussian.counting import count_errors, count_gibbs_errors
 from pbprior.gaussian.distributions import DiagonalGaussian
 from pbprior.gaussian.gibbs import GibbsClassifier
 from pbprior.gaussian.layout import Layout
+from pbprior.method.certifier import RowCertifier
 from pbprior.networks import SmallCNN
-from pbprior.ranks import Ranks
-from pbprior.run_folder import RunFolder
-from pbprior.verification import verify
-from tests.support import CPU, quick_settings, quiet_stages
+from tests.support import CPU, quick_settings, quiet_trainers, stored_run
 
 
 def network():
@@ -43,9 +41,8 @@ def run(digits, tmp_path_factory):
     torch.manual_seed(0)
     with pytest.MonkeyPatch.context() as patch:
         choose = RowCertifier.choose
-        patch.setattr(RowCertifier, "choose", lambda self, found: choose(self, found[:1]))
-        certificate = pipeline.fit(network(), data, settings, quiet_stages(), RunFolder(folder))
-    RunFolder(folder).save_certificate(certificate)
+        patch.setattr(RowCertifier, "choose", lambda self, qs, by: choose(self, qs[:1], by))
+        certificate = stored_run(network(), data, settings, quiet_trainers(), folder)
     stored = load_file(folder / "k0.1/prior.safetensors")
     stored |= load_file(folder / "k0.1/posterior.safetensors")
     return certificate.best, stored, next(data.bound_set(0.1).in_order(540)), folder
@@ -84,7 +81,7 @@ def test_the_kl_covers_every_weight_as_it_was_stored(run):
 def test_the_bound_pays_for_the_monte_carlo_error(run):
     row = run[0]
     delta = 0.045 * row.prior_variance.weight * row.trade_off.weight
-    expected = catoni_bound(row.empirical_risk_upper, row.kl, 540, delta, row.trade_off.value)
+    expected = Catoni().bound(row.empirical_risk_upper, row.kl, 540, delta, row.trade_off.value)
     assert row.empirical_risk + 0.005 < row.empirical_risk_upper
     assert 1 > row.bound == pytest.approx(expected)
 

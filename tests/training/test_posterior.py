@@ -5,21 +5,28 @@ import torch
 from safetensors.torch import load_file
 from torch.distributions import Normal, kl_divergence
 
-from pbprior import certifier, pipeline
-from pbprior.bounds.accountant import Accountant
 from pbprior.bounds.grids import PAPER_GRID
+from pbprior.bounds.inequalities.kl import KL
+from pbprior.bounds.ledger import Accountant
+from pbprior.compute.generators import seeded
 from pbprior.data.examples import Tensors
 from pbprior.data.module import SplitDataModule
 from pbprior.gaussian import estimation
 from pbprior.gaussian.distributions import GaussianPrior
 from pbprior.gaussian.gibbs import GibbsClassifier
 from pbprior.gaussian.layout import Layout
+from pbprior.method import certifier
 from pbprior.networks import FullyConnected, SmallCNN
-from pbprior.run_folder import RunFolder
-from pbprior.seeds import seeded
-from pbprior.settings import PosteriorSettings
+from pbprior.settings.sections import PosteriorSettings
 from pbprior.training.posterior import PosteriorModule, smoothed_error
-from tests.support import CPU, quick_settings, quiet_stages, sample_arrays, write_idx_folder
+from tests.support import (
+    CPU,
+    quick_settings,
+    quiet_trainers,
+    sample_arrays,
+    stored_run,
+    write_idx_folder,
+)
 from tests.zoo import NETWORKS
 
 
@@ -27,8 +34,8 @@ def fit(source, folder, network=None, trainer=None, **sections):
     data = SplitDataModule(str(source), batch_size=20, split_order="legacy")
     torch.manual_seed(0)
     network = network or FullyConnected(data.input_shape, 10, [16])
-    stages = quiet_stages(**(trainer or {}))
-    return pipeline.fit(network, data, quick_settings(**sections), stages, RunFolder(folder))
+    trainers = quiet_trainers(**(trainer or {}))
+    return stored_run(network, data, quick_settings(**sections), trainers, folder)
 
 
 def test_the_smoothed_error_tends_to_the_error_and_ignores_scale():
@@ -76,7 +83,9 @@ def test_a_held_mean_stays_at_the_sgd_solution(digits, tmp_path):
 
 def test_a_free_mean_can_start_at_the_sgd_solution(digits, tmp_path, monkeypatch):
     choose = certifier.RowCertifier.choose
-    monkeypatch.setattr(certifier.RowCertifier, "choose", lambda self, qs: choose(self, qs[:1]))
+    monkeypatch.setattr(
+        certifier.RowCertifier, "choose", lambda self, qs, by: choose(self, qs[:1], by)
+    )
     posterior = {"start": "sgd", "steps": 0}
     row = fit(digits, tmp_path, ks=[0], posterior=posterior, trainer={"max_epochs": 1}).best
     assert row.distance_to_sgd < 1e-4 < row.prior_distance_to_sgd
@@ -139,7 +148,7 @@ def posterior_module(name, train_mean=True, rank=0, device=CPU):
     layout = Layout.of(network)
     mean = layout.flatten(network.state_dict())
     prior = GaussianPrior(mean, torch.rand_like(mean) + 0.5, torch.randn(rank, len(mean)) / 3)
-    budget = Accountant(0.05, 0.1, [0.5]).budget(1000, "kl", PAPER_GRID, None)
+    budget = Accountant(0.05, 0.1, [0.5]).bounder(1000, KL(), PAPER_GRID)
     settings = PosteriorSettings("sgd", train_mean)
     gibbs = GibbsClassifier(network, layout, examples, device)
     module = PosteriorModule(gibbs, prior, mean + 0.02 * torch.randn_like(mean), budget, settings)

@@ -5,23 +5,21 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from pbprior import pipeline
 from pbprior.callbacks.snapshot import Snapshot, copy_weights
 from pbprior.data import orders
 from pbprior.data.examples import Tensors
 from pbprior.data.module import SplitDataModule
 from pbprior.data.reading import Shuffle
-from pbprior.gaussian.layout import Layout
+from pbprior.method.stages import Stages
 from pbprior.networks import FullyConnected, SmallCNN
-from pbprior.run_folder import RunFolder
 from pbprior.training.continuation import Continuation
-from pbprior.training.priors import PriorBuilder
-from pbprior.training.sgd import SGDModule
+from pbprior.training.recipe import Recipe
 from tests.support import (
     quick_settings,
-    quiet_stages,
+    quiet_trainers,
     same_tensors,
     sample_arrays,
+    stored_run,
     write_idx_folder,
 )
 
@@ -49,9 +47,7 @@ def fit_with(folder, replaced, prior):
     network = SmallCNN(data.input_shape, 10, [[6]], dropout=0.1)
     sgd = {"target_error": 0.25, "augment": AUGMENT, "learning_rate": 0.02}
     settings = quick_settings(ks=[0.2, K], sgd=sgd, prior=prior, posterior={"steps": 2})
-    certificate = pipeline.fit(
-        network, data, settings, quiet_stages(max_epochs=40), RunFolder(folder)
-    )
+    certificate = stored_run(network, data, settings, quiet_trainers(max_epochs=40), folder)
     return certificate, load_file(folder / f"k{K}" / "prior.safetensors")
 
 
@@ -77,16 +73,17 @@ def build_prior(data, k, epochs=3, schedule="constant", **prior):
     settings = quick_settings(
         ks=[k], prior=prior | {"epochs": epochs}, sgd={"schedule": schedule, "augment": AUGMENT}
     )
-    network, stages = (
+    network, trainers = (
         FullyConnected(data.input_shape, 10, [16], dropout=0.2),
-        quiet_stages(max_epochs=epochs),
+        quiet_trainers(max_epochs=epochs),
     )
-    initial = copy_weights(network)
-    sgd = SGDModule(network, settings.sgd, data.examples, [k])
-    stages.fit("SGD", sgd, data, seed=7)
-    order = orders.coupled(data.m, 7)
-    builder = PriorBuilder(network, Layout.of(network), settings, stages, order, data.batch_size)
-    return builder.build(k, sgd.snapshot_callback.snapshots[k], data.prior_set(k)), network, initial
+    stages = Stages(network, data, settings, trainers)
+    sgd = stages.run_sgd()
+    return (
+        stages.build_prior(k, sgd.snapshots[k], data.prior_set(k)),
+        sgd.trained,
+        network.state_dict(),
+    )
 
 
 @pytest.mark.parametrize("kind", ["snapshot", "continued", "ensemble"])
@@ -117,5 +114,15 @@ def test_the_budget_is_short_for_noise_and_long_for_signal(noisy, chosen):
     network = FullyConnected((10,), 2, [64])
     snapshot = Snapshot(copy_weights(network), {}, torch.get_rng_state(), seen=0)
     settings = quick_settings(prior={"epochs": [1, 30]})
-    continuation = Continuation(network, snapshot, settings, quiet_stages(), None, batch_size=40)
-    assert continuation.choose_epochs("prior", Tensors(inputs, labels)) == chosen
+    continuation = Continuation(
+        "prior",
+        network,
+        snapshot,
+        Recipe(settings.sgd),
+        settings.prior,
+        quiet_trainers(),
+        None,
+        40,
+        0,
+    )
+    assert continuation.choose_epochs(Tensors(inputs, labels)) == chosen

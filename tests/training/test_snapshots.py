@@ -10,15 +10,16 @@ from pbprior.data import orders
 from pbprior.data.module import SplitDataModule
 from pbprior.errors import PBPriorError
 from pbprior.networks import FullyConnected, SmallCNN
-from pbprior.settings import SGDSettings
-from pbprior.training.sgd import SGDModule, one_cycle
-from tests.support import quiet_stages, same_tensors
+from pbprior.settings.sections import SGDSettings
+from pbprior.training.recipe import Recipe, one_cycle
+from pbprior.training.sgd import SGDModule
+from tests.support import quiet_trainers, same_tensors
 
 
 def run_sgd(network, data, ks, settings=None, **trainer):
     settings = settings or SGDSettings(target_error=None)
-    module = SGDModule(copy.deepcopy(network), settings, data.examples, ks)
-    quiet_stages(**trainer).fit("SGD", module, data, seed=0)
+    module = SGDModule(copy.deepcopy(network), Recipe(settings), data.examples, ks)
+    quiet_trainers(**trainer).fit("SGD", module, data, seed=0)
     return module
 
 
@@ -67,7 +68,7 @@ def test_a_shuffled_first_epoch_is_caught(digits):
 def test_a_run_that_ends_before_a_snapshot_is_caught(digits):
     data = SplitDataModule(str(digits))
     module = SGDModule(
-        FullyConnected(data.input_shape, 10, [4]), SGDSettings(), data.examples, [0.5]
+        FullyConnected(data.input_shape, 10, [4]), Recipe(SGDSettings()), data.examples, [0.5]
     )
     trainer = Trainer(max_steps=2, logger=False, enable_checkpointing=False, accelerator="cpu")
     with pytest.raises(PBPriorError, match="Let the first epoch finish"):

@@ -11,7 +11,7 @@ import numpy as np
 import yaml
 
 from pbprior.__main__ import main
-from pbprior.bounds.certificate import FORMAT
+from pbprior.certificates.records import FORMAT
 
 FIT = (
     "fit --config table --data.source table.csv --data.label kind --run_dir run --ks [0,0.5] "

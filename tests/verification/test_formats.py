@@ -1,12 +1,14 @@
 """What any released version stored must open in every later one."""
 
 import json
+import math
 import shutil
 
 import pytest
 
 from pbprior import PBPriorError
-from pbprior.bounds.certificate import FORMAT, Certificate
+from pbprior.certificates.records import FORMAT
+from pbprior.report.certificate import Certificate
 from tests.verification.conftest import FORMATS
 from tests.verification.make_fixture import FIT
 
@@ -105,3 +107,13 @@ def test_no_command_repeats_an_edited_number(stored, cli, folder, command):
     assert not (stored / "again").exists()
     with pytest.raises(PBPriorError, match="does not hold up"):
         Certificate.from_json(file.read_text())
+
+
+@pytest.mark.parametrize("name", ["drawn", "sgd"])
+def test_the_certificate_of_an_export_opens_too(stored, name):
+    content = (stored / name / "certificate.json").read_text()
+    then, opened = json.loads(content), Certificate.from_json(content)
+    assert f"at most {math.ceil(then['bound'] * 10**4) / 100:.2f}%" in str(opened)
+    assert opened.run == Certificate.from_json((stored / "run/certificate.json").read_text())
+    then["format"] = then["run"]["format"] = FORMAT
+    assert holds(json.loads(opened.to_json()), then)

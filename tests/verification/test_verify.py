@@ -3,17 +3,20 @@ import hashlib
 import json
 import subprocess
 import sys
-from dataclasses import asdict, replace
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from jsonschema import Draft202012Validator
 from safetensors.numpy import load_file, save_file
 
 from pbprior import Certificate, PBPriorError
-from pbprior.bounds.certificate import Row
-from pbprior.verification import verify
-from pbprior.verification.reading import SCHEMA
+from pbprior.bounds.ledger import Bounder
+from pbprior.certificates.conditions import run_headline
+from pbprior.certificates.records import Evidence, Row
+from pbprior.certificates.verification import verify
 
+SCHEMA = Path(__file__).parents[2] / "docs/certificate.schema.json"
 # No arithmetic depends on these, or on an option that was not chosen.
 DESCRIPTIVE = {"data", "sgd", "seeds", "signature", "options", "also_in_training_data"}
 DESCRIPTIVE |= {"test_error", "distance_to_sgd", "prior_distance_to_sgd"}
@@ -71,10 +74,10 @@ def test_an_edit_to_any_one_number_is_caught(stored, name):
         (lambda r: r["ledger"][0].update(delta=0.05), "overspent"),
         (lambda r: r["rows"].pop(0), "the weight of k"),
         (lambda r: r["deployable"]["candidates"].pop(), "one drawn and one prior"),
-        (lambda r: r["rows"][1].update(kl=float("nan")), "NaN is not a finite number"),
-        (lambda r: r["rows"][1].update(kl=-1), "minimum"),
+        (lambda r: r["rows"][1].update(kl=float("nan")), "finite number"),
+        (lambda r: r["rows"][1].update(kl=-1), "greater than or equal to 0"),
         (lambda r: r["rows"][1].update(n=270.0), "integer"),
-        (lambda r: r["rows"][1].update(bound="0.1"), r"rows\[1\].bound"),
+        (lambda r: r["rows"][1].update(bound="0.1"), "rows.1.bound"),
         (lambda r: r["rows"][1].update(trade_off=None), "takes a τ or β"),
         (lambda r: r["rows"][1]["budget"].update(inequality="kl"), "takes no τ or β"),
         (lambda r: r["rows"][1]["counts"].update(passes=10**400), "too large|evidence gives"),
@@ -82,7 +85,10 @@ def test_an_edit_to_any_one_number_is_caught(stored, name):
             lambda r: r["rows"][1]["budget"]["trade_offs"]["options"][-1].update(weight=0.5),
             "sum to",
         ),
-        (lambda r: r.pop("m"), "'m' is a required"),
+        (lambda r: r.pop("m"), "'m': 'Field required"),
+        (lambda r: r["rows"][1]["counts"].update(extra=1), "counts.extra"),
+        (lambda r: r["data"].update(extra=1), "data.extra"),
+        (lambda r: r["rows"][1]["budget"].update(inequality="pinsker"), "pinsker"),
         (lambda r: r.update(classifier="drawn network"), "malformed"),
     ],
 )
@@ -146,10 +152,11 @@ def test_a_changed_or_missing_file_is_named(stored, name):
 def test_a_lower_kl_with_matching_arithmetic_is_caught_by_the_weights(stored):
     run = Certificate.from_json((stored / "run/certificate.json").read_text())
     row = run.rows[0]
-    kept = ("k", "test_error", "distance_to_sgd", "prior_distance_to_sgd", "sha256")
-    evidence = (row.budget, row.counts, row.estimator, row.kl / 2, row.prior_variance)
-    forged = Row.from_evidence(*evidence, row.holdout_errors, **{n: asdict(row)[n] for n in kept})
-    (stored / "run/certificate.json").write_text(replace(run, rows=(forged, run.rows[1])).to_json())
+    evidence = Evidence(row.counts, row.kl / 2, row.holdout_errors, row.test_error)
+    forged = Row.from_evidence(Bounder.of(row.budget), evidence, **vars(row))
+    (stored / "run/certificate.json").write_text(
+        replace(run, rows=(forged, run.rows[1]), **run_headline([forged, run.rows[1]])).to_json()
+    )
     verify_alone(read(stored / "run"), stored)
     with pytest.raises(PBPriorError, match="At k = 0, the KL is"):
         verify(stored / "run")

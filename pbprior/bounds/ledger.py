@@ -1,0 +1,116 @@
+"""How δ is spent, and the bound that one row's share buys."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pbprior.bounds.binomial import round_down
+from pbprior.bounds.grids import ListGrid, Option, VarianceGrid
+from pbprior.bounds.inequalities import INEQUALITIES
+from pbprior.bounds.inequality import Inequality
+from pbprior.bounds.ranges import Probability, Size, Weight
+from pbprior.errors import require
+
+GIBBS_EVENTS = ("PAC-Bayes inequality", "Monte Carlo estimate")
+
+
+@dataclass(frozen=True)
+class LedgerEntry:
+    """An event that can fail, and its share of δ."""
+
+    what: str
+    delta: Probability
+
+
+@dataclass(frozen=True)
+class Budget:
+    """One row's part of each share of δ, and the families that it may choose from.
+
+    All of it is fixed before the bound set is seen. `inequality` is a built-in name, or the import
+    path of outside code. `trade_offs` is the grid of its free parameter, such as τ or β.
+    """
+
+    n: Size
+    inequality: str
+    k_weight: Weight
+    pac_bayes_delta: Probability
+    monte_carlo_delta: Probability
+    holdout_delta: Probability
+    variances: VarianceGrid
+    trade_offs: ListGrid | None
+
+
+@dataclass(frozen=True)
+class Bounder:
+    """An inequality, applied within a budget."""
+
+    inequality: Inequality
+    budget: Budget
+
+    @classmethod
+    def of(cls, budget: Budget) -> "Bounder":
+        """For a stored budget. An inequality that is not built in is refused."""
+        return cls(INEQUALITIES.named(budget.inequality), budget)
+
+    def bound(self, risk: float, kl: float, variance: Option) -> tuple[float, Option | None]:
+        """The tightest bound on the true Gibbs error, and the τ or β that gives it."""
+        options = self.budget.trade_offs.options if self.budget.trade_offs else (None,)
+        found = [self.inequality.bound(risk, kl, *self._terms(variance, o)) for o in options]
+        require(
+            all(bound >= 0 for bound in found),
+            f"The inequality {self.budget.inequality} gave a negative bound or NaN. Mend it.",
+        )
+        return min(1.0, float(min(found))), options[found.index(min(found))]
+
+    def nats_per_error(self, risk: float, kl: float, variance: Option) -> float:
+        """Near (risk, kl), minimising the bound is minimising this · n·R̂ + KL."""
+        risk = min(max(risk, 0.5 / self.budget.n), 0.99)
+        bound, trade_off = self.bound(risk, kl, variance)
+        if bound >= 1:  # A capped bound has no slope, and any moderate price lowers it.
+            return 0.5
+        return self.inequality.slope(risk, kl, *self._terms(variance, trade_off))
+
+    def _terms(self, variance: Option, trade_off: Option | None) -> tuple[int, float, float]:
+        """n, the δ_i of this combination of choices, and the free parameter."""
+        weight = variance.weight * (trade_off.weight if trade_off else 1.0)
+        delta = round_down(self.budget.pac_bayes_delta * weight)
+        return self.budget.n, delta, trade_off.value if trade_off else math.nan
+
+
+@dataclass(frozen=True)
+class Accountant:
+    """Splits δ between the two events that can fail, and each share equally between the ks."""
+
+    delta: float
+    monte_carlo_share: float
+    ks: Sequence[float]
+
+    @property
+    def ledger(self) -> tuple[LedgerEntry, ...]:
+        shares = (1 - self.monte_carlo_share, self.monte_carlo_share)
+        return tuple(
+            LedgerEntry(what, round_down(self.delta * share))
+            for what, share in zip(GIBBS_EVENTS, shares, strict=True)
+        )
+
+    def bounder(
+        self, n: int, inequality: Inequality, variances: VarianceGrid, values: Sequence[float] = ()
+    ) -> Bounder:
+        """`values`, equally weighted, replace the inequality's own grid."""
+        pac_bayes, monte_carlo = self.ledger
+        weight, pairs = round_down(1 / len(self.ks)), inequality.grid(n)
+        budget = Budget(
+            n=n,
+            inequality=INEQUALITIES.name_of(inequality),
+            k_weight=weight,
+            pac_bayes_delta=pac_bayes.delta * weight,
+            monte_carlo_delta=monte_carlo.delta * weight,
+            holdout_delta=self.delta * weight,
+            variances=variances,
+            trade_offs=ListGrid.uniform(values)
+            if values
+            else ListGrid.of(pairs)
+            if pairs
+            else None,
+        )
+        return Bounder(inequality, budget)

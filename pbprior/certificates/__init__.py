@@ -1,0 +1,1 @@
+"""The stored records, their versions, and `verify`. Nothing here imports torch."""

@@ -1,0 +1,188 @@
+"""What certificate.json holds. docs/runs.md explains each field."""
+
+from dataclasses import asdict, dataclass
+from json import dumps
+from typing import Annotated, Any, Literal
+
+from annotated_types import MinLen
+from pydantic import ConfigDict, with_config
+from typing_extensions import TypedDict
+
+from pbprior.bounds.binomial import clopper_pearson
+from pbprior.bounds.deployable import Candidate, Deployable, Disagreement
+from pbprior.bounds.grids import Option
+from pbprior.bounds.ledger import Bounder, Budget, LedgerEntry
+from pbprior.bounds.monte_carlo import Counts, Estimator, risk_upper_bound
+from pbprior.bounds.ranges import Count, K, NonNegative, Probability, Sha256, Share, Size
+from pbprior.errors import require
+
+FORMAT: Literal[2] = 2
+Origin = Literal["drawn", "prior", "sgd", "own"]
+
+_STRICT = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class DataFacts(TypedDict):
+    """`sha256` covers the inputs and the labels, in their shuffled order."""
+
+    name: str
+    classes: list[str]
+    set_aside: Count
+    repeated_share: Share
+    sha256: Sha256
+    preprocessing_sha256: Sha256
+    fingerprints_sha256: Sha256
+
+
+class SGDFacts(TypedDict):
+    """The run on all of S. A user's own loop has no `epochs` or `training_error`."""
+
+    epochs: Count | None
+    training_error: Share | None
+    sha256: Sha256
+    has_buffers: bool
+    signature: list[float]
+
+
+class RowFiles(TypedDict):
+    prior: Sha256
+    posterior: Sha256
+
+
+class Seeds(TypedDict):
+    seed_everything: int
+    split_seed: Count
+
+
+class UnlabelledFacts(TypedDict):
+    name: str
+    inputs: Size
+    also_in_training_data: Count
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What was measured at one k. The rest of a row is arithmetic, or describes the weights."""
+
+    counts: Counts
+    kl: float
+    holdout_errors: int
+    test_error: float | None
+
+
+@dataclass(frozen=True)
+class Row:
+    """The guarantee at one k."""
+
+    k: K
+    n: Size
+    bound: Share
+    kl: NonNegative
+    empirical_risk: Share
+    empirical_risk_upper: Share
+    holdout_bound: Share
+    holdout_errors: Count
+    test_error: Share | None
+    distance_to_sgd: NonNegative
+    prior_distance_to_sgd: NonNegative
+    prior_variance: Option
+    trade_off: Option | None
+    estimator: Estimator
+    counts: Counts
+    budget: Budget
+    sha256: RowFiles
+
+    @classmethod
+    def from_evidence(
+        cls,
+        bounder: Bounder,
+        evidence: Evidence,
+        estimator: Estimator,
+        prior_variance: Option,
+        **described: Any,
+    ) -> "Row":
+        """Do the arithmetic. `described` holds the fields that take no part in it."""
+        budget, counts = bounder.budget, evidence.counts
+        require(counts.n == budget.n, f"{counts.n} examples were counted, but n is {budget.n}.")
+        risk_upper = risk_upper_bound(counts, estimator, budget.monte_carlo_delta)
+        bound, trade_off = bounder.bound(risk_upper, evidence.kl, prior_variance)
+        computed: dict[str, Any] = {
+            "n": budget.n,
+            "bound": bound,
+            "empirical_risk": counts.risk,
+            "empirical_risk_upper": risk_upper,
+            "holdout_bound": clopper_pearson(
+                evidence.holdout_errors, budget.n, budget.holdout_delta
+            ),
+            "prior_variance": prior_variance,
+            "trade_off": trade_off,
+            "estimator": estimator,
+            "budget": budget,
+        }
+        return cls(**(described | vars(evidence) | computed))
+
+
+@dataclass(frozen=True)
+class _Record:
+    format: Literal[2]
+    classifier: str
+    bound: Share
+    k: K
+    delta: Probability
+    m: Size
+    ledger: tuple[LedgerEntry, ...]
+    assumptions: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+    def to_json(self) -> str:
+        return dumps(asdict(self), indent=2, allow_nan=False) + "\n"
+
+
+@with_config(_STRICT)
+@dataclass(frozen=True)
+class RunRecord(_Record):
+    """With probability 1 − `delta`, the Gibbs error of every row is at most that row's bound."""
+
+    classifier: Literal["Gibbs"]
+    rows: Annotated[tuple[Row, ...], MinLen(1)]
+    prior: str
+    random_parameters: Annotated[tuple[str, ...], MinLen(1)]
+    data: DataFacts
+    sgd: SGDFacts
+    seeds: Seeds
+    split_order: Literal["hashed", "legacy"]
+    versions: dict[str, str]
+    pretrained: bool
+    deployable: Deployable
+
+    @property
+    def best(self) -> Row:
+        return min(self.rows, key=lambda row: row.bound)
+
+
+@with_config(_STRICT)
+@dataclass(frozen=True)
+class ExportRecord(_Record):
+    """With probability 1 − `delta`, the network with these weights errs at most `bound`.
+
+    `measured` is the network whose errors were counted, and `run` shows how δ was divided.
+    """
+
+    classifier: Literal["drawn network", "fixed network"]
+    origin: Origin
+    weights_sha256: Sha256
+    measured: Candidate
+    disagreement: Disagreement | None
+    unlabelled: UnlabelledFacts | None
+    run: RunRecord
+
+    @property
+    def data(self) -> DataFacts:
+        return self.run.data
+
+    @property
+    def candidates(self) -> tuple[Candidate, ...]:
+        return self.run.deployable.candidates
+
+
+Record = RunRecord | ExportRecord

@@ -1,0 +1,34 @@
+"""From the JSON of any released format to today's. A step only adds keys."""
+
+from collections.abc import Callable
+from typing import Any
+
+from pbprior.certificates.conditions import repeat_warnings
+from pbprior.certificates.records import FORMAT
+from pbprior.errors import require
+
+Json = dict[str, Any]
+
+
+def upgraded(stored: Json) -> Json:
+    found = stored.get("format")
+    require(type(found) is int and found >= 1, "it is malformed (no format number)")
+    require(
+        stored["format"] <= FORMAT,
+        f"it has format {found}, and this version reads up to format {FORMAT}. Upgrade pbprior",
+    )
+    for step in _STEPS[stored["format"] - 1 :]:
+        stored = step(stored) | {"format": stored["format"] + 1}
+    return stored
+
+
+def _from_1(stored: Json) -> Json:
+    """Format 1 had one split order, and stored no warnings. One of them can be recovered."""
+    if "run" in stored:
+        run = _from_1(stored["run"]) | {"format": 2}
+        return stored | {"run": run, "warnings": run["warnings"]}
+    warnings = repeat_warnings(stored["data"]["repeated_share"])
+    return stored | {"split_order": "legacy", "warnings": warnings}
+
+
+_STEPS: tuple[Callable[[Json], Json], ...] = (_from_1,)

@@ -1,0 +1,35 @@
+"""Checks a stored certificate without the data. It never imports what a file names."""
+
+from pathlib import Path
+
+from pbprior.base.files import CERTIFICATE
+from pbprior.certificates import arithmetic, weights
+from pbprior.certificates.findings import Findings
+from pbprior.certificates.reading import parse
+from pbprior.errors import PBPriorError, require
+
+_LARGEST_FILE = 64 * 2**20
+
+
+def verify(path: Path, missing_ok: bool = False) -> Findings:
+    """`path` is a certificate, or its folder. Raises PBPriorError, listing every fault."""
+    file = path / CERTIFICATE if path.is_dir() else path
+    require(file.is_file(), f"{file} does not exist. Give a certificate.json, or its folder.")
+    require(file.stat().st_size <= _LARGEST_FILE, f"{file} is too large to be a certificate.")
+    findings = verify_json(file.read_bytes(), str(file))
+    try:
+        weights.check(file.parent, findings, required=path.is_dir(), missing_ok=missing_ok)
+    except (PBPriorError, ArithmeticError) as error:
+        findings.faults.append(str(error))
+    findings.require_none(str(file))
+    return findings
+
+
+def verify_json(content: str | bytes, name: str = "The certificate") -> Findings:
+    findings = Findings(parse(content, name))
+    try:
+        arithmetic.check(findings)
+    except (PBPriorError, ArithmeticError) as error:
+        findings.faults.append(str(error))
+    findings.require_none(name)
+    return findings

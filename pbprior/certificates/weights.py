@@ -1,0 +1,173 @@
+"""The files beside a certificate: their hashes, and the KL that follows from the weights.
+
+The KL is computed with NumPy and in another way than `gaussian` does, so each checks the other.
+"""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, deserialize
+
+from pbprior.base import files
+from pbprior.base.seeds import drawn_noise
+from pbprior.bounds.deployable import Candidate
+from pbprior.certificates.findings import Findings
+from pbprior.certificates.records import ExportRecord, Record, Row, RunRecord
+from pbprior.errors import PBPriorError
+
+Stored = dict[str, dict[str, Any]]
+"""The dtype, shape and bytes of each tensor in a file."""
+
+
+def check(
+    folder: Path,
+    findings: Findings,
+    required: bool,
+    missing_ok: bool,
+) -> None:
+    """A certificate that was sent alone is accepted, unless the files are `required`."""
+    certificate = findings.certificate
+    hashes = _hashes(certificate)
+    if not (required or any((folder / name).exists() for name in hashes)):
+        findings.trusted.insert(
+            0, "The KLs, the hashes and m, since no weights lie beside this file."
+        )
+        return
+    missing = [name for name in hashes if not (folder / name).is_file()]
+    for name, sha256 in hashes.items():
+        if name in missing:
+            findings.expect(missing_ok, f"{name} is missing.")
+        elif hashlib.sha256((folder / name).read_bytes()).hexdigest() != sha256:
+            findings.faults.append(f"{name} is not the file that was certified.")
+    findings.checked.append(f"The {len(hashes)} files that it names have the stored hashes.")
+    if isinstance(certificate, ExportRecord):
+        findings.trusted.insert(0, "The KLs and m, which need the run's folder.")
+        findings.trusted.insert(1, f"{files.PROGRAM} computes what {files.WEIGHTS} does.")
+    elif not (findings.faults or missing):
+        inputs = _read(folder / files.FINGERPRINTS).get("exact", {}).get("shape")
+        findings.expect(
+            inputs == [certificate.m + certificate.data["set_aside"]],
+            f"m does not match the number of inputs in {files.FINGERPRINTS}.",
+        )
+        for row in certificate.rows:
+            _check_row(row, certificate, folder, findings)
+        findings.checked.append("Each KL follows from the weights, and m from the fingerprints.")
+        findings.checked.append("Each drawn network is the seed's draw, with that density ratio.")
+
+
+def _hashes(certificate: Record) -> dict[str, str]:
+    hashes = {files.PREPROCESSING: certificate.data["preprocessing_sha256"]}
+    if isinstance(certificate, ExportRecord):
+        return hashes | {files.WEIGHTS: certificate.weights_sha256}
+    hashes[files.FINGERPRINTS] = certificate.data["fingerprints_sha256"]
+    hashes[files.SGD] = certificate.sgd["sha256"]
+    for row in certificate.rows:
+        hashes |= {
+            files.weights_at(row.k, which): str(value) for which, value in row.sha256.items()
+        }
+    return hashes | {files.weights_at(c.k, "drawn"): c.sha256 for c in _drawn(certificate)}
+
+
+def _drawn(run: RunRecord) -> list[Candidate]:
+    return [c for c in run.deployable.candidates if c.origin == "drawn"]
+
+
+@dataclass(frozen=True)
+class _Prior:
+    """N(mean, diag(std²) + VᵀV), with V's columns in units of `std`."""
+
+    mean: np.ndarray
+    std: np.ndarray
+    directions: np.ndarray
+
+    def cross_entropy(self, mean: np.ndarray, std: np.ndarray) -> tuple[float, float]:
+        """−E ln P(w) for w ~ N(mean, std²), less ln(2π)/2 + ln(self.std) + 1/2 for each weight.
+
+        Also the size of the terms that cancel in it, which sets its rounding error.
+        """
+        shift, variance = (mean - self.mean) / self.std, (std / self.std) ** 2
+        _, singular, axes = np.linalg.svd(self.directions, full_matrices=False)
+        along = (axes @ shift) ** 2 + axes**2 @ variance
+        low_rank = np.log1p(singular**2).sum() - along @ (singular**2 / (1 + singular**2))
+        return float(np.sum(shift**2 + variance - 1) + low_rank) / 2, float(shift @ shift)
+
+
+def _check_row(row: Row, run: RunRecord, folder: Path, findings: Findings) -> None:
+    at, names = f"At k = {row.k:.15g},", run.random_parameters
+    prior_file, posterior_file, drawn_file = (
+        _read(folder / files.weights_at(row.k, which)) for which in ("prior", "posterior", "drawn")
+    )
+    try:
+        findings.expect(
+            set(posterior_file) == {f"{part}.{n}" for part in ("mean", "std") for n in names},
+            f"{at} the posterior has other parameters than random_parameters.",
+        )
+        findings.expect(
+            _differs_only_in(names, drawn_file, prior_file),
+            f"{at} the drawn network differs from the prior's outside the random parameters.",
+        )
+        prior = _read_prior(prior_file, names, row.prior_variance.value)
+        mean, std = (_vector(posterior_file, f"{part}.", names) for part in ("mean", "std"))
+        with np.errstate(all="ignore"):
+            log_ratio = np.log(std / prior.std)
+            cross, size = prior.cross_entropy(mean, std)
+            kl = cross - float(log_ratio.sum())
+            findings.same(f"{at} the KL", row.kl, kl, slack=1e-8 * (1 + abs(kl) + size))
+            for drawn in (c for c in _drawn(run) if c.k == row.k):
+                noise = drawn_noise(run.seeds["seed_everything"], row.k, len(mean))
+                draw = mean + std * noise
+                findings.expect(
+                    np.allclose(_vector(drawn_file, "", names), draw, rtol=2e-7, atol=1e-44),
+                    f"{at} the drawn network is not the draw that the seed gives.",
+                )
+                # Relative to Q's mean, so that a tiny step is not lost to rounding.
+                centred = _Prior(prior.mean - mean, prior.std, prior.directions)
+                cross, size = centred.cross_entropy(std * noise, np.zeros_like(std))
+                ratio = cross - float(np.sum(log_ratio + (noise**2 - 1) / 2))
+                slack = 1e-8 * (1 + size + float(np.abs(log_ratio).sum()))
+                stored = drawn.log_density_ratio or 0.0
+                findings.same(f"{at} the drawn network's log density ratio", stored, ratio, slack)
+    except (KeyError, ValueError) as error:
+        raise PBPriorError(f"{at} the weights cannot be read as a Gaussian: {error}") from error
+
+
+def _differs_only_in(names: Sequence[str], drawn: Stored, prior: Stored) -> bool:
+    """A tied parameter is stored under each of its names, and listed under one."""
+    network = {k.removeprefix("network."): t for k, t in prior.items() if k.startswith("network.")}
+    random = [(drawn[name], network[name]) for name in names]
+    return drawn.keys() == network.keys() and all(
+        drawn[name] == network[name] or (drawn[name], network[name]) in random for name in drawn
+    )
+
+
+def _read_prior(file: Stored, names: Sequence[str], variance: float) -> _Prior:
+    mean = _vector(file, "network.", names)
+    scale = _vector(file, "scale.", names) if f"scale.{names[0]}" in file else np.ones_like(mean)
+    directions = np.zeros((0, len(mean)))
+    if f"directions.{names[0]}" in file:
+        parts = _tensors(file, "directions.", names)
+        directions = np.hstack([part.reshape(len(part), -1) for part in parts])
+    return _Prior(mean, scale * math.sqrt(variance), directions / scale)
+
+
+def _read(path: Path) -> Stored:
+    try:
+        return dict(deserialize(path.read_bytes()))
+    except SafetensorError as error:
+        raise PBPriorError(f"{path} is not a safetensors file: {error}.") from error
+
+
+def _tensors(file: Stored, prefix: str, names: Sequence[str]) -> list[np.ndarray]:
+    parts = [file[prefix + name] for name in names]
+    if any(part["dtype"] != "F32" for part in parts):
+        raise ValueError("they are not float32")
+    return [np.frombuffer(p["data"], "<f4").reshape(p["shape"]).astype(np.float64) for p in parts]
+
+
+def _vector(file: Stored, prefix: str, names: Sequence[str]) -> np.ndarray:
+    return np.concatenate([part.ravel() for part in _tensors(file, prefix, names)])

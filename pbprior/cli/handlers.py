@@ -1,0 +1,152 @@
+"""From each command's parsed arguments to its flow, and from the result to the terminal."""
+
+import pickle
+import secrets
+import sys
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+import yaml
+from jsonargparse import ArgumentParser, Namespace
+from rich.console import Console
+from safetensors import SafetensorError
+
+from pbprior.base.files import write_whole
+from pbprior.commands import audit, compare, export, fit, predict, validate
+from pbprior.commands.job import Job
+from pbprior.data.module import SplitDataModule
+from pbprior.data.readers.sources import absolute_paths
+from pbprior.data.reading import Reading
+from pbprior.errors import PBPriorError, require
+from pbprior.networks.building import build_network, stored_network, with_weights
+from pbprior.report import comparison, text
+from pbprior.report.certificate import shown
+from pbprior.settings.sections import settings_from
+from pbprior.storage import claiming
+from pbprior.storage.resuming import ResumingTrainers
+from pbprior.storage.run_folder import RunFolder
+from pbprior.training.trainers import Trainers
+
+
+def run_fit(config: Namespace, parser: ArgumentParser) -> None:
+    """Train a network and certify it."""
+    require(
+        not (config.resume and isinstance(config.seed_everything, bool)),
+        "A run with a random seed resumes from its own settings: add --config RUN/config.yaml.",
+    )
+    job = _job(config, parser)
+    ranks = job.trainers.ranks
+    if config.run_dir:
+        run_dir = _path(config.run_dir)
+    else:
+        run_dir = ranks.on_first(lambda: claiming.default_folder(job.config, config.resume))
+
+    def say(message: str) -> None:
+        if ranks.is_first:
+            print(message, file=sys.stderr)
+
+    record = fit.fit(job, run_dir, config.resume, say)
+    if ranks.is_first:
+        print(f"{shown(record)}\nThe certificate, the weights and report.html are in {run_dir}.")
+
+
+def run_validate(config: Namespace, _: ArgumentParser) -> None:
+    """Certify a run's stored posteriors again, with fresh draws."""
+    moved = {name: value for name, value in config.data.items() if value is not None}
+    trainers = Trainers(config.trainer.as_dict())
+    stored, fresh = validate.validate(
+        _path(config.run_dir), moved, config.network, config.seed_everything, trainers
+    )
+    if trainers.ranks.is_first:
+        print(text.revalidation(stored, fresh))
+
+
+def run_audit(config: Namespace, parser: ArgumentParser) -> None:
+    """Build the priors again with the bound set replaced, and compare. Writes nothing."""
+    job = _job(config, parser)
+    found = audit.audit(job)
+    if job.trainers.ranks.is_first:
+        print(found)
+
+
+def run_export(config: Namespace, _: ArgumentParser) -> None:
+    """Write one network of a run, with a certificate for exactly its weights."""
+    run, fixed = RunFolder(_path(config.run_dir)), config.fixed
+    preprocessing, spec = run.preprocessing(), run.config()["network"]
+    architecture = stored_network(spec, preprocessing, config.network)
+    classifier = name = config.classifier
+    if fixed.weights:
+        require(classifier == "best", "Give either --classifier or --fixed.weights, not both.")
+        if fixed.network:
+            spec = {"class_path": fixed.network, "init_args": fixed.init_args}
+        network = stored_network(spec, preprocessing, fixed.network or config.network)
+        classifier, name = with_weights(network, _read_weights(_path(fixed.weights))), "own"
+    else:
+        require(not fixed.network, "--fixed.network needs its weights, in --fixed.weights.")
+    output = _path(config.output) if config.output else run.path / f"export-{name}"
+    record = export.export(
+        run, output, classifier, architecture, spec, config.unlabelled, _reading(config)
+    )
+    print(f"{shown(record)}\nThe network, its certificate and its report are in {output}.")
+
+
+def run_predict(config: Namespace, _: ArgumentParser) -> None:
+    """Classify new inputs with an exported network."""
+    output = _path(config.output) if config.output else None
+    require(not (output and output.exists()), f"{output} already exists. Give a new --output.")
+    table, rows = predict.predict(
+        _path(config.model_dir), _path(config.input), config.network, _reading(config)
+    )
+    if output is None:
+        sys.stdout.write(table)
+    else:
+        write_whole(output, table.encode())
+        print(f"{rows:,} predictions are in {output}.", file=sys.stderr)
+
+
+def run_compare(config: Namespace, _: ArgumentParser) -> None:
+    """Put several runs in one figure and one table."""
+    output = _path(config.output)
+    cells, verdict = compare.compare([_path(run) for run in config.runs], output)
+    Console().print(text.terminal_table(comparison.HEADERS, cells))
+    print(f"{verdict}\nThe figure and the table are in {output}.")
+
+
+def _job(config: Namespace, parser: ArgumentParser) -> Job:
+    settings = settings_from(config.as_dict())
+    trainers = ResumingTrainers(vars(parser.instantiate_classes(config).trainer))
+    if isinstance(config.seed_everything, bool):
+        settings.seed = trainers.ranks.first(secrets.randbelow(2**32))
+    data = SplitDataModule(**config.data.as_dict())
+
+    def build(seed: int) -> torch.nn.Module:
+        classes = len(data.loaded.classes)
+        return build_network(config.network.as_dict(), data.input_shape, classes, seed)
+
+    # In a form that can start another run, from any folder.
+    stored = yaml.safe_load(parser.dump(config, skip_none=False))
+    stored |= {"seed_everything": settings.seed, "run_dir": None, "resume": False}
+    stored["data"] |= absolute_paths(config.data.source, config.data.root)
+    return Job(stored, settings, trainers, data, build)
+
+
+def _path(given: str) -> Path:
+    return Path(given).expanduser()
+
+
+def _reading(config: Namespace) -> Reading:
+    return Reading(**config.data.as_dict(), show_progress=config.progress)
+
+
+def _read_weights(path: Path) -> dict[str, Any]:
+    try:
+        if path.suffix == ".safetensors":
+            return safetensors.torch.load(path.read_bytes())
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, LookupError) as error:
+        raise PBPriorError(
+            f"Cannot read {path} as weights. Save the network's state_dict, with safetensors or "
+            "with torch.save."
+        ) from error

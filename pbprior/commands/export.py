@@ -1,0 +1,155 @@
+"""`pbprior export` and `pbprior.export`: one network of a run, with its own certificate."""
+
+import copy
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from torch import nn
+
+from pbprior.base import files
+from pbprior.base.caveats import caveat, collecting
+from pbprior.bounds.deployable import Disagreement
+from pbprior.certificates.conditions import export_headline
+from pbprior.certificates.records import FORMAT, ExportRecord
+from pbprior.checks.architecture import require_deterministic, require_storable
+from pbprior.checks.probing import probe
+from pbprior.compute.inputs import example_like
+from pbprior.compute.signature import signature
+from pbprior.data.examples import Examples
+from pbprior.data.fingerprints import require_fresh
+from pbprior.data.module import SplitDataModule
+from pbprior.data.readers import new_inputs
+from pbprior.data.readers.sources import IN_MEMORY
+from pbprior.data.reading import Reading
+from pbprior.errors import PBPriorError, require
+from pbprior.gaussian.counting import predict
+from pbprior.report import figure, page
+from pbprior.storage import program
+from pbprior.storage.run_folder import RunFolder, serialise
+
+Choice = Literal["best", "drawn", "prior", "sgd"]
+_FILES = (files.WEIGHTS, files.PROGRAM, files.NETWORK, files.PREPROCESSING, files.REPORT)
+
+
+def export(
+    run: RunFolder,
+    output: Path,
+    classifier: Choice | nn.Module,
+    architecture: nn.Module,
+    spec: Mapping[str, Any],
+    unlabelled: Any,
+    reading: Reading,
+) -> ExportRecord:
+    """`architecture` is the run's network, and `spec` says how to build the exported one."""
+    destination = RunFolder(output)
+    _require_free(destination)
+    stored, preprocessing = run.certificate(), run.preprocessing()
+    origin: Any = "own" if isinstance(classifier, nn.Module) else classifier
+    require(
+        isinstance(classifier, nn.Module) or classifier in get_args(Choice),
+        f"classifier is {origin!r}. Give best, drawn, prior, sgd, or a network.",
+    )
+    require(
+        (origin in ("sgd", "own")) == (unlabelled is not None),
+        "The SGD solution and your own network are certified on unlabelled inputs, and only they. "
+        "Give both --classifier sgd (or --fixed.weights) and --unlabelled, or neither.",
+    )
+    network, gap, facts = copy.deepcopy(architecture).cpu(), None, None
+    with collecting() as warnings:
+        for warning in stored.warnings:
+            caveat(warning)
+        # The run may be older than these checks, or may have had another instance.
+        if signature(network, preprocessing["inputs"]):  # Unless it rejects made-up inputs.
+            require_storable(architecture, example_like(preprocessing["inputs"], rows=16))
+        if unlabelled is None:
+            measured = stored.deployable.best(None if origin == "best" else origin)
+            origin, network = measured.origin, run.load_candidate(measured, network)
+        else:
+            name, inputs = _unlabelled(unlabelled, run, reading)
+            facts = require_fresh(inputs, run.fingerprints(), name)
+            fixed = _fixed(classifier, copy.deepcopy(network), run, inputs)
+            gap = certify_fixed(fixed, network, inputs, run, reading.show_progress)
+            measured, network = gap.reference, fixed
+        weights, traced = (
+            serialise(network.state_dict()),
+            program.serialised(network, preprocessing),
+        )
+
+    record = ExportRecord(
+        format=FORMAT,
+        **export_headline(stored, origin, measured, gap),
+        warnings=tuple(warnings),
+        origin=origin,
+        weights_sha256=hashlib.sha256(weights).hexdigest(),
+        measured=measured,
+        disagreement=gap,
+        unlabelled=facts,
+        run=stored,
+    )
+    described = {**spec, "signature": signature(network, preprocessing["inputs"])}
+    contents = (
+        weights,
+        traced,
+        json.dumps(described, indent=2).encode(),
+        run.read(files.PREPROCESSING),
+        page.report(record, figure.network_bounds(record)),
+    )
+    _require_free(destination, weights)
+    # The weights come first and the certificate last, so they tell how far an export got.
+    for name, content in zip(_FILES, contents, strict=True):
+        if content is not None:
+            destination.write(name, content)
+    destination.write(files.CERTIFICATE, record.to_json().encode())
+    return record
+
+
+def certify_fixed(
+    fixed: nn.Module, architecture: nn.Module, unlabelled: Examples, run: RunFolder, progress: bool
+) -> Disagreement:
+    deployable, counts = run.certificate().deployable, []
+    answers = predict(fixed, unlabelled, "fixed network" if progress else None)
+    for candidate in deployable.candidates:
+        title = f"{candidate.origin} k={candidate.k:.15g}" if progress else None
+        theirs = predict(run.load_candidate(candidate, architecture), unlabelled, title)
+        counts.append(int((answers != theirs).sum()))
+    return deployable.through_disagreement(counts, len(unlabelled))
+
+
+def _fixed(classifier: Any, architecture: nn.Module, run: RunFolder, inputs: Examples) -> nn.Module:
+    is_own = isinstance(classifier, nn.Module)
+    fixed = copy.deepcopy(classifier).cpu() if is_own else run.load_sgd(architecture)
+    require_deterministic(fixed, inputs, len(run.preprocessing()["classes"]))
+    if is_own:
+        require_storable(classifier, probe(inputs), fixed=True)
+    return fixed
+
+
+def _require_free(folder: RunFolder, weights: bytes | None = None) -> None:
+    """It must be new, or hold only what a killed export of these weights left."""
+    found = {path.name for path in folder.path.glob("*")}
+    found -= {name + files.PARTIAL for name in (*_FILES, files.CERTIFICATE)}
+    unfinished = files.WEIGHTS in found and found <= set(_FILES)
+    if unfinished and weights in (None, folder.read(files.WEIGHTS)):
+        return
+    if found or not folder.path.is_dir():
+        folder.require_unused("--output")
+
+
+def _unlabelled(given: Any, run: RunFolder, reading: Reading) -> tuple[str, Examples]:
+    if isinstance(given, str) and given == "test":
+        options = run.config()["data"]
+        require(
+            options.get("source") != IN_MEMORY,
+            "A run keeps no data that was passed in from Python. Give the inputs as unlabelled.",
+        )
+        source = SplitDataModule.from_config(options).load(show_progress=reading.show_progress)
+        if source.test is None:
+            raise PBPriorError(f"{source.name} has no test split. Give --unlabelled a path.")
+        return f"the test split of {source.name}", source.test
+    if isinstance(given, str | Path):
+        path = Path(given).expanduser()
+        return path.name, new_inputs.read(path, run.preprocessing(), reading)[0]
+    return "the given array", new_inputs.from_memory(given, run.preprocessing())

@@ -1,0 +1,90 @@
+"""`pbprior fit` and `pbprior.certify`."""
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch.utils.tensorboard import SummaryWriter
+
+from pbprior.base.files import CERTIFICATE, CONFIG, REPORT
+from pbprior.certificates.records import RunRecord
+from pbprior.certificates.verification import verify
+from pbprior.commands.job import Job, load
+from pbprior.errors import PBPriorError, require
+from pbprior.networks.building import spec_for
+from pbprior.report import board, figure, page
+from pbprior.storage import claiming
+from pbprior.storage.run_folder import RunFolder
+from pbprior.storage.stages import StoredStages
+
+Say = Callable[[str], None]
+
+
+def fit(job: Job, run_dir: Path | None, resume: bool, say: Say = lambda _: None) -> RunRecord:
+    """With no `run_dir`, nothing is kept. `say` gets remarks on the run's course."""
+    ranks, data = job.trainers.ranks, job.data
+    require(run_dir is not None or not resume, "resume needs the run's folder. Give run_dir.")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = RunFolder(run_dir or Path(scratch), ranks)
+        ranks.on_first(lambda: claiming.require_available(folder, resume))
+        if resume and ranks.first((folder.path / CONFIG).exists()):
+            data.default_to_order(ranks.on_first(folder.config)["data"].get("split_order"))
+        load(data, job.trainers)
+        config = {"network": spec_for(job.untrained)} | job.config
+        config["data"] = config["data"] | {"split_order": data.split_order}
+        if resume and ranks.first(folder.is_finished):
+            finished = ranks.on_first(lambda: _finished(folder, config, job))
+            say("This run had already finished.")
+            return finished
+        return _run(job, folder, config, resume, say, keep=run_dir is not None)
+
+
+def _run(
+    job: Job, folder: RunFolder, config: dict[str, Any], resume: bool, say: Say, keep: bool
+) -> RunRecord:
+    data, trainers, ranks = job.data, job.trainers, job.trainers.ranks
+    assumed, warned = job.check()
+    stages = StoredStages(job.network(), data, job.settings, trainers, job.own_run(), folder=folder)
+    with claiming.claimed(stages, config, resume) as checkpoints:
+        if keep:
+            stages.checkpoints = trainers.checkpoints = checkpoints
+            trainers.log_dir = folder.tensorboard
+        where = trainers.device if ranks.size == 1 else f"{ranks.size} × {trainers.device.type}"
+        say(
+            f"{data.loaded.name}: {len(data.examples):,} examples, {len(data.loaded.classes)} "
+            f"classes. {type(stages.network).__name__} on {where}. Writing to {folder.path}."
+        )
+        try:
+            record = stages.certify()
+            assumptions, warnings = (*record.assumptions, *assumed), (*record.warnings, *warned)
+            record = replace(record, assumptions=assumptions, warnings=warnings)
+            if keep and ranks.is_first:
+                publish(record, folder)
+        except BaseException as error:
+            # Bad settings would only fail again.
+            hint = "" if isinstance(error, PBPriorError) else " To go on, add --resume."
+            say(f"No certificate was written. Finished work is in {folder.path}.{hint}")
+            raise
+    return record
+
+
+def publish(record: RunRecord, folder: RunFolder) -> None:
+    plot = figure.bound_versus_k(record)
+    figure.save(plot, folder.path / "figure")
+    folder.write(REPORT, page.report(record, plot))
+    with SummaryWriter(str(folder.tensorboard / "certificate")) as writer:
+        board.write(record, plot, writer)
+    folder.write(CERTIFICATE, record.to_json().encode())  # Last, so that it marks a whole run.
+
+
+def _finished(folder: RunFolder, config: dict[str, Any], job: Job) -> RunRecord:
+    claiming.require_same_settings(folder, config)
+    verify(folder.path)
+    record = folder.certificate()
+    require(
+        record.data["sha256"] == job.data.sha256,
+        f"{folder.path} certified other data. Give a new --run_dir.",
+    )
+    return record

@@ -1,0 +1,94 @@
+"""`pbprior validate`: a stored run's errors are counted again, with fresh draws."""
+
+import copy
+import secrets
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from pbprior.base.plugins import is_outside
+from pbprior.base.seeds import derive
+from pbprior.bounds.ledger import Bounder
+from pbprior.bounds.monte_carlo import Counts, risk_upper_bound
+from pbprior.bounds.rates import ERROR
+from pbprior.certificates.conditions import run_headline
+from pbprior.certificates.records import Row, RunRecord
+from pbprior.certificates.verification import verify
+from pbprior.commands.job import load
+from pbprior.data.module import SplitDataModule
+from pbprior.data.readers.image_folder import require_same_backbone
+from pbprior.errors import require
+from pbprior.gaussian.counting import near_ties, predict
+from pbprior.method.certifier import RowCertifier
+from pbprior.networks.building import stored_network
+from pbprior.settings.sections import MonteCarloSettings
+from pbprior.storage.run_folder import RunFolder
+from pbprior.training.trainers import Trainers
+
+
+def validate(
+    run_dir: Path, moved: dict[str, Any], network: str | None, seed: int | None, trainers: Trainers
+) -> tuple[RunRecord, RunRecord | None]:
+    """The stored certificate, and what `revalidate` makes of it. `moved` replaces data settings."""
+    folder = RunFolder(run_dir)
+    verify(run_dir)
+    stored, config = folder.certificate(), folder.config()
+    architecture = stored_network(config["network"], folder.preprocessing(), network)
+    no_root = {"root": None} if "source" in moved else {}
+    data = SplitDataModule.from_config(config["data"] | no_root | moved)
+    load(data, trainers)
+    seed = trainers.ranks.first(secrets.randbits(63) if seed is None else derive(seed, "validate"))
+    return stored, revalidate(folder, architecture, data, trainers, seed)
+
+
+def revalidate(
+    run: RunFolder, network: nn.Module, data: SplitDataModule, trainers: Trainers, seed: int
+) -> RunRecord | None:
+    """The certificate from the new counts. None if its inequality is outside code."""
+    stored = run.certificate()
+    require(
+        data.sha256 == stored.data["sha256"],
+        f"The data differs from the {stored.data['name']} that this run certified. "
+        "Point --data.root or --data.source at the same files.",
+    )
+    if fitted := run.preprocessing().get("backbone"):
+        require_same_backbone(fitted, data.loaded.preprocessing["backbone"])
+    rows = []
+    for row in stored.rows:
+        prior, posterior = run.load_distributions(row, copy.deepcopy(network))
+        passes, sets = row.counts.passes, (data.bound_set(row.k), data.loaded.test)
+        monte_carlo = MonteCarloSettings(
+            max_trials=passes * row.n, block_size=row.counts.block_size
+        )
+        fresh = RowCertifier(row.k, prior, *sets, monte_carlo, trainers, seed).measure(
+            posterior, passes
+        )
+        require(
+            _agree(row, fresh.counts),
+            f"At k = {row.k}, the posterior's error is now counted as {fresh.counts.risk:.5f}, "
+            f"and the certificate says {row.empirical_risk:.5f}. Do not trust this certificate.",
+        )
+        if not is_outside(row.budget.inequality):
+            rows.append(Row.from_evidence(Bounder.of(row.budget), fresh, **vars(row)))
+    for candidate in stored.deployable.candidates:
+        examples = data.bound_set(candidate.k)
+        answers = predict(run.load_candidate(candidate, network), examples)
+        errors = int(ERROR.count(answers, examples.labels)[0])
+        require(
+            abs(errors - candidate.errors) <= near_ties(len(examples)),
+            f"At k = {candidate.k}, the {candidate.origin} network makes {errors} errors, and the "
+            f"certificate says {candidate.errors}. Do not trust this certificate.",
+        )
+    return replace(stored, rows=tuple(rows), **run_headline(rows)) if rows else None
+
+
+def _agree(row: Row, fresh: Counts) -> bool:
+    """Two honest estimates are further apart only with a negligible probability."""
+    stored, ties = row.counts, near_ties(row.n)
+    slack = sum(risk_upper_bound(c, row.estimator, 1e-12) - c.risk for c in (stored, fresh))
+    return (
+        abs(fresh.mean_errors - stored.mean_errors) <= ties
+        and fresh.risk - stored.risk <= slack + ties / row.n
+    )

@@ -1,0 +1,1 @@
+"""How a network is called, copied and placed: inputs, precision, ranks and generators."""

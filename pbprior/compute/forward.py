@@ -1,0 +1,70 @@
+"""The one way in which any network is called, and its output read as class scores."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from pbprior.compute.inputs import Inputs, count
+from pbprior.errors import PBPriorError
+
+Weights = Mapping[str, Tensor] | None
+
+
+def logits(
+    network: nn.Module, inputs: Inputs, weights: Weights = None, fused: bool = False
+) -> Tensor:
+    """One row of class scores for each example. `weights` stand in for parameters, by name."""
+    return as_logits(output(network, inputs, weights, fused), count(inputs))
+
+
+def output(network: nn.Module, inputs: Inputs, weights: Weights = None, fused: bool = False) -> Any:
+    args, kwargs = arguments(network, inputs)
+    # The fused attention kernel of eval mode turns a float mask into NaN, and has no vmap rule.
+    previous = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(fused)
+    try:
+        if weights is None:
+            return network(*args, **kwargs)
+        return functional_call(network, dict(weights), args, kwargs, tie_weights=False)
+    finally:
+        torch.backends.mha.set_fastpath_enabled(previous)
+
+
+def arguments(network: nn.Module, inputs: Inputs) -> tuple[tuple, dict[str, Any]]:
+    """A dict is spread over forward's keywords if they fit, and a tuple over its positions."""
+    if not isinstance(inputs, Tensor):
+        spread = ((), inputs) if isinstance(inputs, dict) else (tuple(inputs), {})
+        try:
+            inspect.signature(network.forward).bind(*spread[0], **spread[1])
+        except TypeError:
+            pass
+        else:
+            return spread
+    return (inputs,), {}
+
+
+def scores_in(result: Any) -> Any:
+    if isinstance(result, Mapping):
+        return result.get("logits", result)
+    return getattr(result, "logits", result)
+
+
+def as_logits(result: Any, examples: int) -> Tensor:
+    """A single logit z becomes (0, z), so that z > 0 means class 1."""
+    scores = scores_in(result)
+    if not isinstance(scores, Tensor) or not scores.is_floating_point():
+        kind = scores.dtype if isinstance(scores, Tensor) else type(scores).__name__
+        raise PBPriorError(f"The output is a {kind}. Return a float tensor of class scores.")
+    shape = tuple(scores.shape)
+    if scores.dim() < 2 and (scores.numel() == examples or examples == 1):
+        scores = scores.reshape(examples, -1)
+    if scores.dim() != 2 or scores.shape[0] != examples:
+        raise PBPriorError(
+            f"For {examples} examples the output has the shape {shape}. Return one row of class "
+            f"scores for each example, ({examples}, classes), or one logit each for two classes."
+        )
+    return torch.cat([torch.zeros_like(scores), scores], dim=1) if scores.size(1) == 1 else scores

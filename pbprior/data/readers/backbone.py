@@ -1,0 +1,76 @@
+"""A frozen, pretrained trunk from timm."""
+
+import hashlib
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pbprior.compute.inputs import example_like
+from pbprior.compute.precision import full_precision
+from pbprior.errors import PBPriorError
+
+
+class Backbone(nn.Module):
+    """From RGB images in [0, 1] to features, with the trunk's own normalisation constants."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        try:
+            import timm
+        except ImportError as error:
+            raise PBPriorError(
+                'data.backbone needs timm. In the pbprior folder, run: pip install ".[timm]"'
+            ) from error
+        # timm's own models go by their short names, and other repositories by hf-hub:owner/name.
+        located = name.removeprefix("timm/")
+        located = f"hf-hub:{located}" if "/" in located and ":" not in located else located
+        try:
+            self.trunk = timm.create_model(located, pretrained=True, num_classes=0)
+        except Exception as error:  # timm and the hub client raise many kinds.
+            reason = str(error).strip().partition("\n")[0]
+            raise PBPriorError(
+                f"Cannot load the backbone {name} ({reason}). Check its name and the network, "
+                "or give a downloaded copy as local-dir:FOLDER."
+            ) from error
+        config = timm.data.resolve_model_data_config(self.trunk)
+        self.image_size: int = config["input_size"][-1]
+        self.register_buffer("mean", torch.tensor(config["mean"]).view(-1, 1, 1))
+        self.register_buffer("std", torch.tensor(config["std"]).view(-1, 1, 1))
+        self.eval().requires_grad_(False)
+        blank = torch.zeros(1, 3, self.image_size, self.image_size)
+        try:
+            self._staged = True
+            self.widths = [part.size(1) for part in self._parts(blank)]
+        except (AttributeError, AssertionError, TypeError):  # It does not show its stages.
+            self._staged = False
+            self.widths = [part.size(1) for part in self._parts(blank)]
+
+    def forward(self, images: Tensor) -> Tensor:
+        return torch.cat(self._parts(images), dim=1)
+
+    def _parts(self, images: Tensor) -> list[Tensor]:
+        """The pooled outputs of the last three stages. Together they transfer better."""
+        trunk: Any = self.trunk
+        scaled = ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+        if not self._staged:
+            return [trunk(scaled)]
+        final, stages = trunk.forward_intermediates(scaled, indices=3)
+        return [*(s.flatten(2).mean(2) for s in stages[:-1]), trunk.forward_head(final)]
+
+    def signature(self, size: int) -> list[float]:
+        """Random projections of the features of made-up images. They identify timm's code."""
+        images = example_like({"shape": [3, size, size], "dtype": "float32"}, rows=2)
+        with full_precision(self.mean.device):
+            features = self(images.to(self.mean.device)).cpu()
+        directions = example_like({"shape": [8], "dtype": "float32"}, rows=features.size(1)) - 0.5
+        return (features @ directions).nan_to_num(0, 0, 0).flatten().tolist()
+
+    def sha256(self) -> str:
+        digest = hashlib.sha256()
+        for tensor in self.state_dict().values():
+            digest.update(tensor.cpu().numpy().tobytes())
+        return digest.hexdigest()

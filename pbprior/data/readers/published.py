@@ -1,0 +1,128 @@
+"""MNIST, Fashion-MNIST and CIFAR-10: found under a root folder, or downloaded by torchvision."""
+
+import http.client
+import shutil
+import socket
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pbprior.base.caveats import caveat
+from pbprior.data.examples import Images, Source
+from pbprior.data.readers import idx
+from pbprior.errors import PBPriorError, require
+
+DOWNLOAD_TIMEOUT_SECONDS = 20
+DIGITS = tuple(str(digit) for digit in range(idx.CLASSES))
+_SAMPLE_HASHES = ("18cf686fe9683d1d", "ebc0518a5ab35f17")
+
+
+@dataclass(frozen=True)
+class _IdxDataSet:
+    title: str
+    torchvision_class: str
+    # The start of the SHA-256 of each unpacked file, in the order of idx.TRAIN + idx.TEST.
+    hashes: tuple[str, ...]
+
+
+IDX_DATA_SETS = {
+    "mnist": _IdxDataSet(
+        "MNIST",
+        "MNIST",
+        ("ba891046e6505d7a", "65a50cbbf4e906d7", "0fa7898d509279e4", "ff7bcfd416de3373"),
+    ),
+    "fashion-mnist": _IdxDataSet(
+        "Fashion-MNIST",
+        "FashionMNIST",
+        ("c59f468a2f672dc8", "bad3541b69d91243", "5b4141f0afbad91e", "0402a96d92fd2663"),
+    ),
+}
+
+
+def is_built_in(train_hashes: list[str]) -> bool:
+    """The training files of MNIST, Fashion-MNIST or the sample, under whatever name."""
+    known = [_SAMPLE_HASHES, *(data_set.hashes[:2] for data_set in IDX_DATA_SETS.values())]
+    return tuple(digest[:16] for digest in train_hashes) in known
+
+
+def load_idx_data_set(source: str, root: Path) -> Source:
+    wanted = IDX_DATA_SETS[source]
+    raw = root / wanted.torchvision_class / "raw"
+    folder = next((f for f in (raw, root / "raw", root) if idx.holds_any(f)), None)
+    if folder is None:
+        _download(wanted.torchvision_class, wanted.title, root)
+        folder = raw
+    train, train_hashes = idx.read_pair(folder, idx.TRAIN)
+    test, test_hashes = idx.read_pair(folder, idx.TEST)
+    hashes = tuple(digest[:16] for digest in train_hashes + test_hashes)
+    if hashes == wanted.hashes:
+        return Source(wanted.title, train, test, _class_names(source), built_in=True)
+
+    # The data sets share their file names, so only the content tells them apart.
+    for name, other in IDX_DATA_SETS.items():
+        require(
+            other is wanted or not set(hashes) & set(other.hashes),
+            f"{folder} holds files of {other.title}, but data.source is {source}. "
+            f"Pass --data.source {name}, or point --data.root at {wanted.title}.",
+        )
+    name = f"IDX files in {folder} (not the published {wanted.title})"
+    caveat(f"The files differ from the published {wanted.title}. The certificate is for them.")
+    return Source(name, train, test, DIGITS, built_in=is_built_in(train_hashes))
+
+
+def load_cifar10(root: Path) -> Source:
+    cifar = _torchvision("CIFAR10")
+    if root.name == cifar.base_folder:
+        root = root.parent
+    if not (root / cifar.base_folder).exists():
+        _download("CIFAR10", "CIFAR-10", root)
+    try:  # torchvision checks each file's MD5 before it unpickles it.
+        parts = [cifar(root, train=train) for train in (True, False)]
+    except RuntimeError as error:
+        raise PBPriorError(
+            f"A file of CIFAR-10 in {root / cifar.base_folder} is missing or damaged. "
+            "Delete that folder to download it again."
+        ) from error
+    train, test = (
+        Images(torch.from_numpy(p.data).permute(0, 3, 1, 2).contiguous(), torch.tensor(p.targets))
+        for p in parts
+    )
+    return Source("CIFAR-10", train, test, tuple(parts[0].classes), built_in=True)
+
+
+def _class_names(source: str) -> tuple[str, ...]:
+    return DIGITS if source == "mnist" else tuple(_torchvision("FashionMNIST").classes)
+
+
+def _torchvision(class_name: str) -> Any:
+    from torchvision import datasets  # Slow to import, and most runs do not need it.
+
+    return getattr(datasets, class_name)
+
+
+def _download(class_name: str, title: str, root: Path) -> None:
+    previous = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(DOWNLOAD_TIMEOUT_SECONDS)  # torchvision sets none.
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        # Through a side folder, so that a broken download leaves nothing that looks like data.
+        with tempfile.TemporaryDirectory(prefix=".download-", dir=root) as staging:
+            data_set = _torchvision(class_name)
+            archive = root / getattr(data_set, "filename", "")
+            if archive.is_file():
+                shutil.copy(archive, staging)
+            data_set(staging, download=True)
+            folder = getattr(data_set, "base_folder", class_name)
+            shutil.copytree(Path(staging, folder), root / folder, dirs_exist_ok=True)
+    except (RuntimeError, OSError, http.client.HTTPException) as error:
+        reason = str(error).strip().rpartition("\n")[2]
+        raise PBPriorError(
+            f"{title} is not in {root}, and the download failed ({reason}). Check the network, "
+            "or point --data.root at a folder that holds the files. "
+            "--data.source sample needs no network."
+        ) from error
+    finally:
+        socket.setdefaulttimeout(previous)

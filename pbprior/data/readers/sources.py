@@ -1,0 +1,76 @@
+"""From the value of --data.source to examples."""
+
+from pathlib import Path
+
+from pbprior.data import sample
+from pbprior.data.examples import Source
+from pbprior.data.readers import idx, image_folder, npz, published
+from pbprior.data.readers.backbone import Backbone
+from pbprior.data.reading import Reading
+from pbprior.errors import PBPriorError, require
+
+DEFAULT_ROOT = "data"
+IN_MEMORY = "<python>"
+DOWNLOADABLE = (*published.IDX_DATA_SETS, "cifar10")
+NAMED = ("sample", *DOWNLOADABLE)
+
+
+def load_source(source: str, reading: Reading) -> Source:
+    require(
+        source != IN_MEMORY,
+        "This run's data was passed in from Python, so the command line cannot read it. "
+        "Save it as an npz file with the arrays x and y, and pass that as --data.source.",
+    )
+    if source in DOWNLOADABLE:
+        reading.allow_only(source, "root")
+        folder = Path(reading.root or DEFAULT_ROOT).expanduser()
+        require(not folder.is_file(), f"data.root is the file {folder}. Give its folder.")
+        if source == "cifar10":
+            return published.load_cifar10(folder)
+        return published.load_idx_data_set(source, folder)
+    if source == "sample":
+        reading.allow_only(source)
+        return _load_idx_folder(Path(sample.__file__).parent, "MNIST sample")
+
+    path = Path(source).expanduser()
+    if path.is_dir() and idx.holds_any(path):
+        reading.allow_only(source)
+        return _load_idx_folder(path, f"IDX files in {path.resolve().name}")
+    if path.is_dir():
+        reading.allow_only(source, "image_size", "backbone", "standardise")
+        return image_folder.load(path, reading)
+    if not path.is_file():
+        raise PBPriorError(
+            f"data.source is {source}, and there is no such file or folder. "
+            f"Give a path, or one of {', '.join(NAMED)}."
+        )
+    if path.suffix.lower() == ".npz":
+        reading.allow_only(source, "standardise")
+        return npz.load(path, reading)
+    from pbprior.data.readers.tables import source as tables
+
+    reading.allow_only(
+        source, "label", "ignore", "categorical", "decimal", "encoding", "standardise"
+    )
+    return tables.load(path, reading)
+
+
+def absolute_paths(source: str, root: str | None) -> dict[str, str]:
+    """The setting that finds the same data from another folder."""
+    if source in DOWNLOADABLE:
+        return {"root": str(Path(root or DEFAULT_ROOT).expanduser().absolute())}
+    return {} if source in NAMED else {"source": str(Path(source).expanduser().absolute())}
+
+
+def _load_idx_folder(folder: Path, name: str) -> Source:
+    train, hashes = idx.read_pair(folder, idx.TRAIN)
+    test = idx.read_pair(folder, idx.TEST)[0] if idx.holds_any(folder, idx.TEST) else None
+    return Source(name, train, test, published.DIGITS, built_in=published.is_built_in(hashes))
+
+
+def download(source: str, reading: Reading) -> None:
+    """Fetch what reading this source would fetch, without decoding a folder of images."""
+    if source in DOWNLOADABLE:
+        load_source(source, reading)
+    elif reading.backbone and Path(source).expanduser().is_dir():
+        Backbone(reading.backbone)

@@ -1,1 +1,0 @@
-"""Single networks: certifying them, exporting them, and predicting with them."""

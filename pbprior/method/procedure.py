@@ -1,0 +1,48 @@
+"""The method, top to bottom. docs/method.md follows it."""
+
+from dataclasses import dataclass
+
+from pbprior.bounds.deployable import Candidate, Deployable, DeployableAccountant
+from pbprior.bounds.ledger import Accountant, LedgerEntry
+from pbprior.certificates.records import Row
+from pbprior.method.stages import FullRun, Stages
+
+
+@dataclass(frozen=True)
+class Result:
+    sgd: FullRun
+    ledger: tuple[LedgerEntry, ...]
+    rows: tuple[Row, ...]
+    deployable: Deployable
+
+
+def certify(stages: Stages) -> Result:
+    settings, data = stages.settings, stages.data
+    inequality, values = settings.bound.formula, settings.bound.trade_offs
+
+    # δ is divided before any example is seen.
+    gibbs = Accountant(settings.delta, settings.monte_carlo.share, settings.ks)
+    singles = DeployableAccountant(settings.delta, len(settings.ks))
+
+    # One run of SGD on all of S leaves a snapshot w_k at each k.
+    sgd = stages.run_sgd()
+
+    rows: list[Row] = []
+    networks: list[Candidate] = []
+    for k in settings.ks:
+        # The prior and the grids depend on S_k alone.
+        prior = stages.build_prior(k, sgd.snapshots[k], data.prior_set(k))
+        bound_set = data.bound_set(k)
+        bounder = gibbs.bounder(len(bound_set), inequality, prior.variances, values)
+
+        # The posterior may depend on everything. Its errors are then counted with new draws.
+        certifier = stages.certifier(k, prior, bound_set)
+        posterior, plan = stages.train_posterior(certifier, bounder, sgd)
+        evidence = stages.measure(certifier, posterior, plan)
+        rows.append(stages.row(certifier, bounder, posterior, plan, evidence, sgd))
+
+        # One draw from the posterior, and the prior's mean, get bounds of their own.
+        networks += stages.single_networks(certifier, posterior, rows[-1], singles)
+
+    deployable = Deployable(settings.delta, singles.ledger, tuple(networks))
+    return Result(sgd, gibbs.ledger, tuple(rows), deployable)

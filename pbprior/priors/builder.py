@@ -1,0 +1,79 @@
+"""What a prior is built from. It is handed S_k and the snapshot w_k, and never the bound set."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from pbprior.bounds.grids import PAPER_GRID, ListGrid, VarianceGrid
+from pbprior.data.examples import Examples
+from pbprior.gaussian.distributions import GaussianPrior
+from pbprior.gaussian.layout import Layout
+from pbprior.gaussian.prior import Prior
+from pbprior.networks.building import with_weights
+from pbprior.settings.sections import PriorSettings
+from pbprior.training.continuation import Continuation
+
+
+class PriorStart:
+    """All that the prior at one k may depend on.
+
+    Attributes:
+        examples: S_k, with `labels`, `inputs(positions)` and `in_order(batch_size)`.
+        settings: The section `prior` of the settings.
+        layout: The random parameters. `layout.flatten(state_dict)` makes one vector of them.
+        device: Where the run trains.
+    """
+
+    def __init__(self, examples: Examples, layout: Layout, continuation: Continuation) -> None:
+        self.examples, self.layout, self._continuation = examples, layout, continuation
+        self.settings: PriorSettings = continuation.settings
+        self.device: torch.device = continuation.trainers.device
+        self.batch_size, self.seed = continuation.batch_size, continuation.seed
+
+    def snapshot(self) -> nn.Module:
+        """A new copy of the network at w_k."""
+        return self._loaded(self._continuation.snapshot.weights)
+
+    def continued(self, runs: int = 1) -> list[nn.Module]:
+        """The ends of so many runs from w_k on S_k, each in its own order."""
+        if len(self.examples) == 0:
+            return [self.snapshot() for _ in range(runs)]
+        return [self._loaded(weights) for weights in self._continuation.run(self.examples, runs)]
+
+    def prior(
+        self,
+        network: nn.Module,
+        gaussian: GaussianPrior | None = None,
+        variances: Sequence[float] | VarianceGrid | None = None,
+    ) -> Prior:
+        """The prior whose mean, buffers and frozen parameters are those of `network`.
+
+        Args:
+            gaussian: Gives the shape of the covariance. By default it is λI.
+            variances: The values that λ may take. By default those of the settings.
+        """
+        network = self._loaded(network.state_dict())
+        mean = self.layout.flatten(network.state_dict())
+        shape = gaussian or GaussianPrior.isotropic(mean)
+        grid = variances or self.settings.variances or PAPER_GRID
+        return Prior(
+            network,
+            self.layout,
+            GaussianPrior(mean, shape.scale, shape.directions),
+            ListGrid.uniform(grid) if isinstance(grid, Sequence) else grid,
+        )
+
+    def _loaded(self, weights: dict[str, torch.Tensor]) -> nn.Module:
+        """From a `state_dict` alone, which is all that is stored."""
+        return with_weights(copy.deepcopy(self._continuation.architecture), weights)
+
+
+class PriorBuilder(ABC):
+    """A way to build the prior at each k. torch's generators are seeded while it runs."""
+
+    @abstractmethod
+    def build(self, start: PriorStart) -> Prior:
+        """Return `start.prior(…)`. No data but `start.examples` may be read."""

@@ -1,0 +1,11 @@
+"""N(w_k, λI): the prior of Dziugaite, Arpino and Roy."""
+
+from pbprior.gaussian.prior import Prior
+from pbprior.priors.builder import PriorBuilder, PriorStart
+
+
+class SnapshotPrior(PriorBuilder):
+    name = "snapshot"
+
+    def build(self, start: PriorStart) -> Prior:
+        return start.prior(start.snapshot())

@@ -1,0 +1,40 @@
+"""The certificates that users get: the stored records, which also print themselves."""
+
+from dataclasses import replace
+from typing import Any
+
+from pbprior.certificates.records import ExportRecord, Record, RunRecord
+from pbprior.certificates.verification import verify_json
+from pbprior.report import templating, text
+
+
+class Certificate(RunRecord):
+    """The certificate of a run. It covers the Gibbs classifier."""
+
+    def __repr__(self) -> str:
+        return text.plain(self)
+
+    def _repr_html_(self) -> str:
+        return templating.render("notebook.html", certificate=self)
+
+    @staticmethod
+    def from_json(text: str | bytes) -> Any:
+        """Open the certificate of a run or an export, of any format, and redo its arithmetic."""
+        return shown(verify_json(text).certificate)
+
+
+class NetworkCertificate(ExportRecord):
+    """The certificate of one exported network."""
+
+    @classmethod
+    def of(cls, record: ExportRecord) -> "NetworkCertificate":
+        return cls(**vars(replace(record, run=Certificate(**vars(record.run)))))
+
+    def __repr__(self) -> str:
+        return "\n".join([*text.network_notes(self), "", text.guarantee(self)])
+
+
+def shown(record: Record) -> Certificate | NetworkCertificate:
+    if isinstance(record, RunRecord):
+        return Certificate(**vars(record))
+    return NetworkCertificate.of(record)

@@ -1,0 +1,1 @@
+"""The settings, the presets, and how they are merged."""

@@ -1,0 +1,320 @@
+"""Every setting of the method, checked when it is made. The defaults are bare `pbprior fit`."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from pbprior.base.plugins import class_path
+from pbprior.bounds.inequalities import INEQUALITIES
+from pbprior.errors import require
+
+Schedule = Literal["constant", "one-cycle"]
+
+
+def _positive(name: str, value: float | None) -> None:
+    require(
+        value is None or 0 < value < math.inf,
+        f"{name} is {value}. Give a finite number above 0.",
+    )
+
+
+def _at_least(name: str, value: float, least: float) -> None:
+    require(least <= value < math.inf, f"{name} is {value}. Give a finite number from {least} up.")
+
+
+def _fraction(name: str, value: float | None) -> None:
+    require(value is None or 0 <= value < 1, f"{name} is {value}. Give a number in [0, 1).")
+
+
+def _variance(name: str, value: float) -> None:
+    require(1e-30 <= value <= 1e30, f"{name} is {value}. Give a number from 1e-30 to 1e30.")
+
+
+def _not_empty(name: str, values: list | None) -> None:
+    require(values is None or len(values) > 0, f"{name} is empty. Give at least one value.")
+
+
+@dataclass
+class AugmentSettings:
+    """Random changes to training images. Certified inputs are never changed.
+
+    Args:
+        shift: Largest shift, in pixels.
+        rotate: Largest rotation, in degrees.
+        scale: Largest relative change of size.
+        flip: Mirror half of the images left to right.
+    """
+
+    shift: int = 0
+    rotate: float = 0.0
+    scale: float = 0.0
+    flip: bool = False
+
+    def __post_init__(self) -> None:
+        _at_least("sgd.augment.shift", self.shift, 0)
+        _at_least("sgd.augment.rotate", self.rotate, 0)
+        _fraction("sgd.augment.scale", self.scale)
+
+
+@dataclass
+class SGDSettings:
+    """The run on all of S. Its budget is trainer.max_epochs.
+
+    Args:
+        optimizer: adamw needs less tuning than sgd on an unfamiliar network.
+        learning_rate: The constant rate, or the peak of the cycle.
+        momentum: Momentum.
+        nesterov: Use Nesterov's form of momentum.
+        weight_decay: L2 penalty.
+        label_smoothing: Label smoothing of the cross-entropy loss.
+        schedule: one-cycle rises linearly for the first 15 percent of the budget, then falls to 0.
+        target_error: Stop after the first epoch that ends at this training error or below.
+            With null, use the whole budget.
+    """
+
+    optimizer: Literal["sgd", "adamw"] = "sgd"
+    learning_rate: float = 0.05
+    momentum: float = 0.9
+    nesterov: bool = False
+    weight_decay: float = 0.0
+    label_smoothing: float = 0.0
+    schedule: Schedule = "constant"
+    target_error: float | None = 0.02
+    augment: AugmentSettings = field(default_factory=AugmentSettings)
+
+    def __post_init__(self) -> None:
+        _positive("sgd.learning_rate", self.learning_rate)
+        _fraction("sgd.momentum", self.momentum)
+        _at_least("sgd.weight_decay", self.weight_decay, 0)
+        _fraction("sgd.label_smoothing", self.label_smoothing)
+        _fraction("sgd.target_error", self.target_error)
+
+
+@dataclass
+class PriorSettings:
+    """The prior at each k. It sees S_k alone.
+
+    Args:
+        kind: snapshot is centred at w_k, continued at the end of a run resumed from w_k on S_k,
+            and ensemble has the mean and covariance of several such runs.
+            Or your own: its import path, or class_path and init_args.
+        variances: The values that λ may take, equally weighted. With null, the paper's grid.
+        epochs: Budget of each continued run. From a list, the one is taken that does best on the
+            last fifth of S_k after training on the rest of S_k.
+        min_steps: Add epochs until the budget has this many steps, for small data sets.
+        target_error: Stop a continued run at this error on S_k. With null, use the whole budget.
+        learning_rate: Rate of a continued run. With null, sgd.learning_rate.
+        schedule: Schedule of a continued run. With null, sgd.schedule.
+        order: fresh shuffles S_k for each epoch. mirrored repeats the full run's batches and
+            random draws, with examples of S_k in the places of the bound set's.
+        members: Number of runs in an ensemble.
+        rank: Leading directions that an ensemble's covariance keeps beside its diagonal.
+        floor: Added to each variance of an ensemble, as a multiple of their mean.
+    """
+
+    kind: str | dict[str, Any] = "snapshot"
+    variances: list[float] | None = None
+    epochs: int | list[int] = 20
+    min_steps: int = 0
+    target_error: float | None = None
+    learning_rate: float | None = None
+    schedule: Schedule | None = None
+    order: Literal["fresh", "mirrored"] = "fresh"
+    members: int = 4
+    rank: int = 0
+    floor: float = 1.0
+
+    def __post_init__(self) -> None:
+        _not_empty("prior.variances", self.variances)
+        for variance in self.variances or ():
+            _variance("A value of prior.variances", variance)
+        _not_empty("prior.epochs", self.budgets)
+        _at_least("prior.epochs", min(self.budgets), 1)
+        _at_least("prior.min_steps", self.min_steps, 0)
+        _fraction("prior.target_error", self.target_error)
+        _positive("prior.learning_rate", self.learning_rate)
+        _at_least("prior.members", self.members, 2)
+        _positive("prior.floor", self.floor)
+        require(
+            0 <= self.rank < self.members,
+            f"prior.rank is {self.rank}, but {self.members} runs span at most "
+            f"{self.members - 1} directions. Give a rank in that range, or raise prior.members.",
+        )
+
+    @property
+    def budgets(self) -> list[int]:
+        return [self.epochs] if isinstance(self.epochs, int) else sorted(set(self.epochs))
+
+
+@dataclass
+class PosteriorSettings:
+    """Training of the Gaussian posterior against the bound.
+
+    Args:
+        start: Where its mean starts: at the prior's mean, or at the SGD solution w_T.
+            Buffers, such as batch-norm statistics, are always the prior's.
+        train_mean: With false, the mean stays at the start and only the variances train.
+        steps: Optimiser steps at each k.
+        batch_size: Examples in a step.
+        learning_rate: Peak step, in standard deviations of the prior.
+        initial_variance: The prior's mean variance when training starts.
+        temperature: Width of the smoothed 0-1 loss, as a multiple of the mean margin.
+        parameters: Patterns such as head.* that name the random parameters. The others stay at
+            the prior's values. With null, every trainable parameter is random.
+    """
+
+    start: Literal["prior", "sgd"] = "prior"
+    train_mean: bool = True
+    steps: int = 600
+    batch_size: int = 250
+    learning_rate: float = 0.1
+    initial_variance: float = 3e-4
+    temperature: float = 0.15
+    parameters: list[str] | None = None
+
+    def __post_init__(self) -> None:
+        _at_least("posterior.steps", self.steps, 0)
+        _at_least("posterior.batch_size", self.batch_size, 1)
+        _positive("posterior.learning_rate", self.learning_rate)
+        _variance("posterior.initial_variance", self.initial_variance)
+        _positive("posterior.temperature", self.temperature)
+        _not_empty("posterior.parameters", self.parameters)
+
+
+@dataclass
+class BoundSettings:
+    """The PAC-Bayes inequality.
+
+    Args:
+        inequality: linear is the paper's, kl is Seeger's and Maurer's, catoni is Catoni's.
+            Or your own: its import path, or class_path and init_args.
+        tau: The value or values that τ may take in the linear inequality, equally weighted.
+            With null, a weighted grid that depends on n alone.
+        beta: The same for β in Catoni's inequality.
+    """
+
+    inequality: str | dict[str, Any] = "linear"
+    tau: float | list[float] | None = None
+    beta: float | list[float] | None = None
+
+    def __post_init__(self) -> None:
+        self.formula = INEQUALITIES.chosen(self.inequality)
+        taus, betas = _as_list(self.tau), _as_list(self.beta)
+        _not_empty("bound.tau", taus)
+        _not_empty("bound.beta", betas)
+        for tau in taus or ():
+            require(
+                0.5 < tau < math.inf,
+                f"bound.tau is {tau}, but the linear inequality holds only for τ > 1/2. "
+                "Give a finite value above 0.5, or null for the default grid.",
+            )
+        for beta in betas or ():
+            _positive("bound.beta", beta)
+
+    @property
+    def trade_offs(self) -> list[float]:
+        """The values that replace the inequality's own grid, if any."""
+        given = {"tau": self.tau, "beta": self.beta}
+        return _as_list(given.get(self.formula.parameter or "")) or []
+
+
+def _as_list(value: float | list[float] | None) -> list[float] | None:
+    return [value] if isinstance(value, int | float) else value
+
+
+@dataclass
+class MonteCarloSettings:
+    """The estimate of the Gibbs error.
+
+    Args:
+        slack: How far the upper bound on the Gibbs error may lie above its estimate.
+            A pilot sets the number of passes that this takes.
+        max_trials: Most predictions at each k, whatever the slack. Rounded up to whole passes.
+        share: The part of delta that the estimate may spend.
+        block_size: Examples that share a draw, where real weights must be drawn.
+    """
+
+    slack: float = 5e-4
+    max_trials: int = 500_000
+    share: float = 0.1
+    block_size: int = 1
+
+    def __post_init__(self) -> None:
+        _positive("monte_carlo.slack", self.slack)
+        _at_least("monte_carlo.max_trials", self.max_trials, 1)
+        _at_least("monte_carlo.block_size", self.block_size, 1)
+        require(
+            0 < self.share < 1,
+            f"monte_carlo.share is {self.share}. Give a number strictly between 0 and 1.",
+        )
+
+    def most_passes(self, n: int) -> int:
+        return math.ceil(self.max_trials / n)
+
+
+@dataclass
+class Settings:
+    """The run as a whole.
+
+    Args:
+        ks: The fractions of the data that the priors see. Each one costs a part of delta.
+        delta: The total probability that the bound is false.
+        seed: Drives the initial weights, training and the draws.
+        pretrained: Declares that the initial weights, or the backbone, were trained on other data.
+    """
+
+    ks: list[float] = field(default_factory=lambda: [0.0, 0.1, 0.25, 0.5, 0.75])
+    delta: float = 0.05
+    seed: int = 0
+    pretrained: bool = False
+    sgd: SGDSettings = field(default_factory=SGDSettings)
+    prior: PriorSettings = field(default_factory=PriorSettings)
+    posterior: PosteriorSettings = field(default_factory=PosteriorSettings)
+    bound: BoundSettings = field(default_factory=BoundSettings)
+    monte_carlo: MonteCarloSettings = field(default_factory=MonteCarloSettings)
+
+    def __post_init__(self) -> None:
+        _not_empty("ks", self.ks)
+        for k in self.ks:
+            require(
+                0 <= k < 1,
+                f"k = {k} is outside [0, 1). k is the fraction of the data that the prior sees, "
+                "and some must be left for the bound. Try 0.5.",
+            )
+        self.ks = sorted({abs(float(k)) for k in self.ks})
+        require(
+            0 < self.delta < 1,
+            f"delta is {self.delta}, but it is the probability that the bound fails. "
+            "Give a number strictly between 0 and 1, such as 0.05.",
+        )
+
+    def as_config(self) -> dict[str, Any]:
+        """With the keys of the command line. An object is recorded by its class."""
+        config = asdict(self)
+        for section, key in PLUGINS:
+            if not isinstance(config[section][key], str | dict):
+                config[section][key] = class_path(config[section][key])
+        return {"seed_everything": config.pop("seed")} | config
+
+
+PLUGINS = (("bound", "inequality"), ("prior", "kind"))
+SECTIONS: dict[str, type] = {
+    "sgd": SGDSettings,
+    "prior": PriorSettings,
+    "posterior": PosteriorSettings,
+    "bound": BoundSettings,
+    "monte_carlo": MonteCarloSettings,
+}
+
+
+def settings_from(config: Mapping[str, Any]) -> Settings:
+    """From nested dictionaries with the keys of the command line. Other keys are ignored."""
+    sections = {name: dict(config.get(name, {})) for name in SECTIONS}
+    sections["sgd"]["augment"] = AugmentSettings(**sections["sgd"].get("augment", {}))
+    top = {name: config[name] for name in ("ks", "delta", "pretrained") if name in config}
+    return Settings(
+        seed=config.get("seed_everything", 0),
+        **top,
+        **{name: SECTIONS[name](**values) for name, values in sections.items()},
+    )

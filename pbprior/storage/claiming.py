@@ -1,0 +1,167 @@
+"""Who may write to a run folder: one process, with the settings and data that it began with."""
+
+import copy
+import errno
+import hashlib
+import json
+import secrets
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from filelock import FileLock, Timeout
+
+from pbprior.base.files import CONFIG, PARTIAL
+from pbprior.compute.signature import has_signature, signature
+from pbprior.compute.uses import registered
+from pbprior.errors import PBPriorError, require
+from pbprior.settings.sections import Settings
+from pbprior.storage.checkpoints import Checkpoints
+from pbprior.storage.run_folder import RunFolder, serialise
+from pbprior.storage.stages import StoredStages
+
+Config = Mapping[str, Any]
+
+_RUNS, _CHECKPOINTS = Path("runs"), "checkpoints"
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)
+# The data and its order are known by their hash, and the progress bar changes no result.
+_FREE_TO_CHANGE = ("data.root", "data.source", "data.split_order", "trainer.enable_progress_bar")
+
+
+def default_folder(config: Config, resume: bool) -> Path:
+    """runs/<date and time>, or to resume, the latest run there with these settings."""
+    if resume and (earlier := list(_RUNS.glob(f"*/{CONFIG}"))):
+        for path in sorted(earlier, key=lambda path: path.stat().st_mtime, reverse=True):
+            with suppress(PBPriorError):  # That run has other settings, or is damaged.
+                require_same_settings(RunFolder(path.parent), config)
+                return path.parent
+        raise PBPriorError(f"No run in {_RUNS} has these settings. Name one with --run_dir.")
+    stem = datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
+    return _RUNS / (f"{stem}_{secrets.token_hex(2)}" if (_RUNS / stem).exists() else stem)
+
+
+def require_available(folder: RunFolder, resume: bool) -> None:
+    started = (folder.path / CONFIG).exists()
+    if resume and folder.path.is_dir():
+        found = {path.name for path in folder.path.iterdir()}
+        require(
+            started or found <= {_CHECKPOINTS, CONFIG + PARTIAL},
+            f"{folder.path} has no {CONFIG}, so it is not a run. Give another --run_dir.",
+        )
+    else:
+        can_resume = started and not folder.is_finished
+        hint = ", or add --resume (in Python, resume=True)" if can_resume else ""
+        folder.require_unused(f"--run_dir{hint}")
+
+
+def require_same_settings(folder: RunFolder, config: Config) -> None:
+    defaults = _flat(Settings().as_config())  # For settings that are newer than the run.
+    then, now = defaults | _flat(folder.config()), defaults | _flat(config)
+    changes = [
+        f"{key} was {then.get(key)} and is now {now.get(key)}"
+        for key in then | now
+        if then.get(key) != now.get(key)
+    ]
+    require(
+        not changes,
+        f"{folder.path} cannot be resumed with other settings: {'; '.join(changes)}. "
+        f"Use --config {folder.path / CONFIG}, or start again in a new --run_dir.",
+    )
+
+
+@contextmanager
+def claimed(stages: StoredStages, config: Config, resume: bool) -> Iterator[Checkpoints]:
+    """Holds the run's folder. A resumed run gets back the initial weights that it began with."""
+    folder, ranks, inputs = stages.folder, stages.folder.ranks, _inputs(stages)
+    described = json.dumps([_flat(config), inputs], sort_keys=True)
+    identity = hashlib.sha256(described.encode()).hexdigest()
+    require(
+        len(set(ranks.gather(identity))) == 1,
+        "The ranks differ in their settings or their version of pbprior. Run the same command on "
+        "every node.",
+    )
+    checkpoints = Checkpoints(folder.path / _CHECKPOINTS, identity, ranks)
+    with ExitStack() as held:
+        ranks.on_first(lambda: _take(folder, config, resume, held))
+        began = Checkpoints(checkpoints.folder, ranks=ranks).once("start", "", lambda: inputs)
+        changed = [name for name in inputs if began.get(name) != inputs[name]]
+        require(
+            not changed,
+            f"{folder.path} cannot be resumed, because of a change in {' and '.join(changed)}. "
+            "Undo that, or start again in a new --run_dir.",
+        )
+        _restore_network(stages, checkpoints)
+        yield checkpoints
+    checkpoints.discard()
+
+
+def _inputs(stages: StoredStages) -> dict[str, str]:
+    """What the run starts from, apart from its settings and any fresh weights."""
+    given = [registered(stages.network)] if stages.settings.pretrained else []
+    given += [s.weights for s in stages.own_run.snapshots.values()] if stages.own_run else []
+    return {
+        "the data": stages.data.sha256,
+        "the backbone": (stages.data.loaded.preprocessing.get("backbone") or {}).get("sha256", ""),
+        "the trained weights": hashlib.sha256(b"".join(map(serialise, given))).hexdigest(),
+        "the kind of device": stages.trainers.device.type,
+        "the number of ranks": str(stages.trainers.ranks.size),
+        "the version of pbprior": version("pbprior"),
+    }
+
+
+@torch.no_grad()
+def _restore_network(stages: StoredStages, checkpoints: Checkpoints) -> None:
+    network, spec = stages.network, stages.data.input_spec
+    tensors = registered(network)
+    initial, outputs = checkpoints.once(
+        "network", "", lambda: [tensors, signature(copy.deepcopy(network), spec)]
+    )
+    fits = [(n, t.shape) for n, t in initial.items()] == [(n, t.shape) for n, t in tensors.items()]
+    for name in tensors if fits else ():
+        tensors[name].copy_(initial[name])
+    require(
+        fits
+        and (
+            not stages.folder.ranks.is_first or has_signature(copy.deepcopy(network), spec, outputs)
+        ),
+        f"{type(network).__name__} no longer computes what it did when this run began. Undo the "
+        "change to its code, or start again in a new --run_dir.",
+    )
+
+
+def _take(folder: RunFolder, config: Config, resume: bool, held: ExitStack) -> None:
+    require_available(folder, resume)
+    (folder.path / _CHECKPOINTS).mkdir(parents=True, exist_ok=True)
+    try:  # The system releases this lock when its process dies, however that happens.
+        held.enter_context(FileLock(folder.path / _CHECKPOINTS / "lock", timeout=0))
+    except Timeout:
+        raise PBPriorError(
+            f"Another process is running in {folder.path}. Wait for it, or stop it."
+        ) from None
+    except (NotImplementedError, OSError) as error:
+        if isinstance(error, OSError) and error.errno not in _NO_LOCKS:
+            raise
+        message = f"{folder.path} is on a filesystem without locks. Start only one run in it."
+        warnings.warn(message, stacklevel=1)
+    require(not folder.is_finished, f"The run in {folder.path} has just finished. Look there.")
+    if (folder.path / CONFIG).exists():
+        require(resume, f"Another run has just taken {folder.path}. Give a new --run_dir.")
+        require_same_settings(folder, config)
+    else:
+        folder.write(CONFIG, yaml.safe_dump(config, sort_keys=False).encode())
+
+
+def _flat(config: Config, prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in config.items():
+        if isinstance(value, Mapping):
+            flat |= _flat(value, f"{prefix}{name}.")
+        elif f"{prefix}{name}" not in _FREE_TO_CHANGE:
+            flat[f"{prefix}{name}"] = value
+    return flat

@@ -1,0 +1,85 @@
+"""A network as a `torch.export` program, which runs with torch alone."""
+
+import io
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pbprior.base.caveats import caveat
+from pbprior.compute import forward
+from pbprior.compute.inputs import Inputs, each, example_like
+from pbprior.data.readers.image_folder import load_backbone
+
+
+class _Program(nn.Module):
+    """From preprocessed inputs, or from images if there is a backbone, to class scores."""
+
+    centre: Tensor
+    spread: Tensor
+
+    def __init__(self, network: nn.Module, preprocessing: dict[str, Any]) -> None:
+        super().__init__()
+        self.network, self.backbone = network, None
+        if fitted := preprocessing.get("backbone"):
+            self.backbone = load_backbone(preprocessing)
+            self.register_buffer("spread", torch.tensor(fitted["spread"]))
+            self.register_buffer("centre", torch.tensor(fitted["mean"]))
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        if self.backbone is not None:
+            inputs = (self.backbone(inputs) - self.centre) / self.spread
+        return forward.logits(self.network, inputs)
+
+
+def serialised(network: nn.Module, preprocessing: dict[str, Any]) -> bytes | None:
+    """The program's file, or None with a warning if torch cannot trace this network."""
+    program = _Program(network, preprocessing).eval()
+    spec = preprocessing["inputs"]
+    if program.backbone is not None:
+        spec = {"shape": [3, preprocessing["size"], preprocessing["size"]], "dtype": "float32"}
+    try:
+        content = _traced(program, spec, any_batch=True)
+    except Exception:  # Tracing runs the user's code, and fails in many ways.
+        try:
+            content = _traced(program, spec, any_batch=False)
+        except Exception as error:
+            reason = str(error).strip().partition("\n")[0]
+            message = f"torch.export cannot trace this network ({reason}). Use the weights instead."
+            caveat(message)
+            return None
+        caveat("The exported program takes one example at a time.")
+    return content
+
+
+def _traced(program: nn.Module, spec: dict[str, Any], any_batch: bool) -> bytes:
+    example = example_like(spec, rows=3 if any_batch else 1)
+    batch: Any = {0: torch.export.Dim.DYNAMIC}
+    shapes = (each(lambda _: batch, example),) if any_batch else None
+    file = io.BytesIO()
+    with _quiet_tracer(), torch.no_grad():
+        exported = torch.export.export(program, (example,), dynamic_shapes=shapes)
+        for rows in (1, 5) if any_batch else (1,):
+            other = example_like(spec, rows)
+            torch.testing.assert_close(
+                exported.module()(other), program(other), atol=1e-3, rtol=1e-3
+            )
+        torch.export.save(exported, file)
+    return file.getvalue()
+
+
+@contextmanager
+def _quiet_tracer() -> Iterator[None]:
+    """A failed trace prints pages of graph."""
+    previous = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(), redirect_stderr(io.StringIO()), torch.random.fork_rng([]):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(previous)

@@ -1,0 +1,151 @@
+"""Runs each stage in a Trainer of its own, with its own seed, callbacks and log."""
+
+import copy
+import logging
+import signal
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from lightning import Callback, LightningModule, Trainer
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from pbprior.base.seeds import derive
+from pbprior.callbacks.progress import StageProgress
+from pbprior.compute.generators import seeded
+from pbprior.compute.ranks import SOLO
+from pbprior.data.module import SplitDataModule
+from pbprior.data.orders import Loader
+from pbprior.errors import PBPriorError, require
+from pbprior.training import trainer_options
+from pbprior.training.launch import launch
+from pbprior.training.sgd import SGDModule
+
+
+class Trainers:
+    """Making one starts the other ranks, if `options` ask for several."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self.options = trainer_options.checked(options)
+        try:
+            with _quiet_lightning():
+                self.ranks, self.device, self._cluster = launch(self.options)
+                self._trainer(None, {"precision": None})
+        except (MisconfigurationException, TypeError, ValueError) as error:
+            raise PBPriorError(f"The trainer's settings cannot be used here: {error}") from error
+        wanted = self.options.get("enable_progress_bar") is not False
+        self.show_progress = wanted and self.ranks.is_first
+        self.log_dir: Path | None = None
+        precision = self.options.get("precision")
+        self.options["precision"] = trainer_options.precision_for(self.device, precision)
+
+    def fit(
+        self,
+        name: str,
+        module: LightningModule,
+        data: SplitDataModule | Loader,
+        seed: int,
+        **overrides: Any,
+    ) -> None:
+        # Under SLURM, a Trainer loads any hpc_ckpt_* file in its root folder, so that is empty.
+        with (
+            _quiet_lightning(),
+            seeded(seed),
+            _stopping_plainly(name),
+            TemporaryDirectory() as root,
+        ):
+            trainer = self._trainer(name, overrides | {"default_root_dir": root}, _Seeding(seed))
+            try:
+                data.ranks = self.ranks
+                trainer.fit(module, data)
+            finally:
+                data.ranks = SOLO
+
+    def fit_sgd(
+        self, name: str, module: SGDModule, data: SplitDataModule | Loader, seed: int, **limits: Any
+    ) -> None:
+        """Afterwards the module holds the first rank's weights, on every rank."""
+        self.fit(name, module, data, seed, **limits)
+        module.restore(self.ranks.first(module.finished_state()))
+
+    def _trainer(self, name: str | None, overrides: Mapping[str, Any], *own: Callback) -> Trainer:
+        logger: TensorBoardLogger | bool = False
+        callbacks = list(own)
+        if name and self.log_dir and self.options.get("logger") is not False:
+            folder = name.replace(" ", "_")
+            logger = TensorBoardLogger(self.log_dir, folder, version="", default_hp_metric=False)
+            callbacks += copy.deepcopy(self.options["callbacks"])
+        if name and self.show_progress:
+            callbacks.append(StageProgress(name))
+        # Buffers are shared once at the end of a stage, not in every step.
+        ddp: dict[str, Any] = {"find_unused_parameters": True, "broadcast_buffers": False}
+        fixed: dict[str, Any] = {
+            "logger": logger,
+            "callbacks": callbacks,
+            "enable_progress_bar": False,
+            "enable_checkpointing": False,
+            "enable_model_summary": False,
+            # Lightning's sampler would shuffle and pad. Our loader divides each batch instead.
+            "use_distributed_sampler": False,
+            "strategy": DDPStrategy(**ddp) if self.ranks.size > 1 else "auto",
+            "plugins": [self._cluster],
+        }
+        return Trainer(**(self.options | dict(overrides) | fixed))
+
+
+class _Seeding(Callback):
+    """The ranks order the examples by one seed, and then each draws its own noise."""
+
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        torch.manual_seed(self.seed)  # DDP has just reset the seed to that of `seed_everything`.
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.global_rank:
+            torch.manual_seed(derive(self.seed, "rank", trainer.global_rank))
+
+
+@contextmanager
+def _stopping_plainly(stage: str) -> Iterator[None]:
+    interrupt = signal.getsignal(signal.SIGINT)
+    try:
+        yield
+    except SIGTERMException:  # Lightning would exit with status 0.
+        raise SystemExit(128 + signal.SIGTERM) from None
+    except SystemExit as stop:  # Lightning turns Ctrl-C into this, and ignores it from then on.
+        if not isinstance(stop.__context__, KeyboardInterrupt):
+            raise
+        signal.signal(signal.SIGINT, interrupt)
+        raise KeyboardInterrupt from None
+    except ValueError as error:
+        require(
+            "more than 1 value per channel" not in str(error),
+            f"{stage}: batch norm cannot train on a batch of one example. "
+            "Raise data.batch_size, or the smallest k above 0.",
+        )
+        raise
+
+
+@contextmanager
+def _quiet_lightning() -> Iterator[None]:
+    """Lightning would repeat its hardware report and its hints for each of a dozen Trainers."""
+    loggers = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
+    levels = [logger.level for logger in loggers]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"lightning\.")
+        try:
+            for logger in loggers:
+                logger.setLevel(logging.WARNING)
+            yield
+        finally:
+            for logger, level in zip(loggers, levels, strict=True):
+                logger.setLevel(level)
