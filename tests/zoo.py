@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from pbprior.networks import CifarResNet, FullyConnected, LeNet5, SmallCNN
+from pbprior.networks import CifarResNet, FullyConnected, LeNet5, OrientedCNN, ShallowCNN, SmallCNN
 
 
 class Reuses(nn.Module):
@@ -137,6 +137,10 @@ NETWORKS = {
     "cnn": Case(lambda: SmallCNN((1, 6, 6), 3, [[3], [4]]), floats(1, 6, 6)),
     "lenet": Case(lambda: LeNet5((1, 12, 12), 3), floats(1, 12, 12), random=["body.0.*", "head.*"]),
     "resnet": Case(lambda: CifarResNet((3, 8, 8), 3, blocks=1, width=2), floats(3, 8, 8)),
+    "oriented": Case(
+        lambda: OrientedCNN((2, 6, 6), 3, 2, cell=3, bars=True, deskew=True), floats(2, 6, 6)
+    ),
+    "shallow": Case(lambda: ShallowCNN((1, 6, 6), 3, [(2, 3)]), floats(1, 6, 6)),
     "used twice": Case(lambda: Reuses("twice"), floats(4)),
     "used outside its layer": Case(lambda: Reuses("transposed"), floats(4)),
     "two rows an example": Case(lambda: Reuses("rows"), floats(4)),

@@ -44,6 +44,42 @@ class LeNet5(nn.Module):
         return self.head(self.body(images))
 
 
+class ShallowCNN(nn.Module):
+    """Unpadded convolutions, each with 2×2 max pooling, and a linear layer. It has few weights.
+
+    Args:
+        input_shape: Channels, height and width of one image.
+        classes: Number of classes.
+        layers: For each convolution, its channels and its side.
+        centre: Subtracted from each pixel.
+        gain: Multiplies each pixel after that.
+    """
+
+    def __init__(
+        self,
+        input_shape: Sequence[int],
+        classes: int,
+        layers: Sequence[tuple[int, int]] = ((6, 5), (10, 3)),
+        centre: float = 0.15,
+        gain: float = 3.0,
+    ) -> None:
+        super().__init__()
+        require(all(min(layer) > 0 for layer in layers), f"layers is {layers}. Give sizes above 0.")
+        smallest = 1
+        for _, side in reversed(layers):
+            smallest = 2 * smallest + side - 1
+        channels, height, width = image_shape(input_shape, smallest)
+        self.centre, self.gain, self.body = centre, gain, nn.Sequential()
+        for wider, side in layers:
+            self.body.extend([nn.Conv2d(channels, wider, side), nn.MaxPool2d(2), nn.ReLU()])
+            channels, height, width = wider, (height - side + 1) // 2, (width - side + 1) // 2
+        self.head = nn.Linear(channels * height * width, classes)
+        use_channels_last(self)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.body(self.gain * (images - self.centre)).flatten(1))
+
+
 class SmallCNN(nn.Module):
     """Stages of 3×3 convolutions with batch norm. Each stage halves the image.
 
