@@ -4,6 +4,7 @@ python -m benchmarks.coverage --runs 112
 """
 
 import argparse
+import copy
 import math
 import sys
 import tempfile
@@ -11,6 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import torch
 from scipy.stats import binom
@@ -30,6 +32,28 @@ from pbprior.storage.stages import StoredStages
 from pbprior.training.trainers import Trainers
 
 INEQUALITIES, PRIORS = ("linear", "kl", "catoni"), ("snapshot", "continued", "ensemble")
+# The other options, on a network with two random tensors. A family of 2 halves δ.
+VARIANTS: dict[str, dict[str, Any]] = {
+    "zero prior, λ for each tensor": {
+        "ks": [0],
+        "prior": {"kind": "zero", "variances": None, "grid": "short", "per_tensor": True},
+        "posterior": {
+            "start": "initial",
+            "steps": 40,
+            "learning_rate": 0.3,
+            "initial_variance": 0.01,
+            "warm_up": 0.2,
+            "cross_entropy": 0.5,
+        },
+        "bound": {"beta": 1.0},
+    },
+    "centred on w_T": {
+        "prior": {"order": "mirrored", "epochs": 3, "variances": [0.003, 0.03], "per_tensor": True},
+        "posterior": {"start": "sgd", "train_mean": False},
+        "bound": {"beta": 1.0},
+    },
+    "best of a family of 2": {"family_size": 2},
+}
 DELTA, _MONTE_CARLO_SHARE = 0.5, 0.2
 # Many features for few examples, so that a prior which saw the bound set would flatter itself.
 _FEATURES, _EXAMPLES, _UNLABELLED, _NOISE = 150, 400, 400, 0.1
@@ -72,6 +96,17 @@ def _error(says_one: Tensor, is_one: Tensor) -> float:
     return (says_one * (1 - is_one) + (1 - says_one) * is_one).mean().item()
 
 
+class TwoTensors(nn.Module):
+    """The same linear model, with its weights in two tensors."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.first, self.rest = (nn.Linear(n, 1, bias=False) for n in (5, _FEATURES - 5))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.first(inputs[:, :5]) + self.rest(inputs[:, 5:])
+
+
 class _Leaky(SplitDataModule):
     """The planted fault: the prior's run goes on over all of S."""
 
@@ -89,15 +124,12 @@ class Claim:
     truth: float
 
 
-def claims(
-    problem: Problem, inequality: str, prior: str, seed: int, leak: bool, delta: float
-) -> list[Claim]:
-    """One k, one λ and one τ or β, so that no union bound leaves room for a fault to hide."""
-    settings = settings_from(
-        {
+def setups() -> dict[str, dict[str, Any]]:
+    """The first nine have one k, λ and τ or β, so that no union bound can hide a fault."""
+
+    def plain(inequality: str, prior: str) -> dict[str, Any]:
+        return {
             "ks": [0.5],
-            "delta": delta,
-            "seed_everything": seed,
             "sgd": {"target_error": None, "learning_rate": 0.1},
             "prior": {"kind": prior, "epochs": 10, "members": 2, "rank": 1}
             | {"variances": [0.05 if prior == "ensemble" else 1e-3]},
@@ -105,17 +137,37 @@ def claims(
             "bound": {"inequality": inequality, "tau": 5.0, "beta": 0.25},
             "monte_carlo": {"share": _MONTE_CARLO_SHARE, "slack": 0.01},
         }
-    )
+
+    found = {", ".join(pair): plain(*pair) for pair in product(INEQUALITIES, PRIORS)}
+    for name, changes in VARIANTS.items():
+        found[name] = config = plain("catoni", "continued")
+        for key, value in changes.items():
+            config[key] = config[key] | value if isinstance(value, dict) else value
+    return found
+
+
+def claims(problem: Problem, config: dict[str, Any], seed: int, leak: bool) -> list[Claim]:
+    """Of a family, the member with the lowest bound is reported. They differ in their seed."""
     with seeded(seed):
-        network = nn.Linear(_FEATURES, 1, bias=False)
+        network = (
+            TwoTensors()
+            if config["prior"].get("per_tensor")
+            else nn.Linear(_FEATURES, 1, bias=False)
+        )
         data = (_Leaky if leak else SplitDataModule).from_dataset(problem.sample(_EXAMPLES))
         unlabelled = Tensors(*problem.sample(_UNLABELLED))
     trainers = Trainers({"accelerator": "cpu", "max_epochs": 3, "enable_progress_bar": False})
-    with tempfile.TemporaryDirectory() as folder:
-        run = RunFolder(Path(folder))
-        record = StoredStages(network, data, settings, trainers, folder=run).certify()
-        run.write(CERTIFICATE, record.to_json().encode())
-        return list(_read_claims(problem, run, network, data, unlabelled))
+    family = []
+    for member in range(config.get("family_size", 1)):
+        settings = settings_from(config | {"seed_everything": seed + member * 10**6})
+        with tempfile.TemporaryDirectory() as folder:
+            run = RunFolder(Path(folder))
+            record = StoredStages(network, data, settings, trainers, folder=run).certify()
+            run.write(CERTIFICATE, record.to_json().encode())
+            family.append(
+                list(_read_claims(problem, run, copy.deepcopy(network), data, unlabelled))
+            )
+    return min(family, key=lambda found: found[0].bound)
 
 
 def _read_claims(
@@ -131,12 +183,15 @@ def _read_claims(
     yield Claim("Gibbs", certificate.delta, row.bound, problem.gibbs_risk(posterior))
     inputs, labels = data.bound_set(row.k).batch(torch.arange(row.n))
     exact = _error(_says_one(posterior, inputs), labels.double())
-    yield Claim("Monte Carlo", row.budget.monte_carlo_delta, row.empirical_risk_upper, exact)
+    family = certificate.family_size  # Its members' chances of failure add up.
+    yield Claim(
+        "Monte Carlo", family * row.budget.monte_carlo_delta, row.empirical_risk_upper, exact
+    )
     singles = certificate.deployable
     for candidate in singles.candidates:
         truth = problem.risk(run.load_candidate(candidate, network))
-        yield Claim(f"{candidate.origin} network", candidate.delta, candidate.bound, truth)
-    solution = run.load_sgd(nn.Linear(_FEATURES, 1, bias=False))
+        yield Claim(f"{candidate.origin} network", singles.ledger[0].delta, candidate.bound, truth)
+    solution = run.load_sgd(copy.deepcopy(network))
     bound = certify_fixed(solution, network, unlabelled, run, progress=False).bound
     yield Claim("SGD solution", singles.delta, bound, problem.risk(solution))
 
@@ -159,13 +214,13 @@ class Tally:
 
 
 def experiment(runs: int, leak: bool = False, delta: float = DELTA) -> list[Tally]:
-    """`runs` for each inequality and prior, each on a new sample."""
+    """`runs` for each setup, each on a new sample."""
     problem = Problem.made()
     cases: dict[str, list[Claim]] = {}
-    setups = [("catoni", "continued")] if leak else list(product(INEQUALITIES, PRIORS))
-    for seed, ((inequality, prior), _) in enumerate(product(setups, range(runs))):
-        for claim in claims(problem, inequality, prior, seed, leak, delta):
-            name = f"Gibbs, {inequality}, {prior}" if claim.kind == "Gibbs" else claim.kind
+    chosen = {n: c for n, c in setups().items() if not leak or n == "catoni, continued"}
+    for seed, (setup, _) in enumerate(product(chosen, range(runs))):
+        for claim in claims(problem, chosen[setup] | {"delta": delta}, seed, leak):
+            name = f"Gibbs, {setup}" if claim.kind == "Gibbs" else claim.kind
             cases.setdefault(f"Planted leak: {name}" if leak else name, []).append(claim)
     return [
         Tally(
@@ -181,7 +236,7 @@ def experiment(runs: int, leak: bool = False, delta: float = DELTA) -> list[Tall
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=112, help="For each of the nine setups.")
+    parser.add_argument("--runs", type=int, default=112, help="For each setup.")
     runs = parser.parse_args().runs
     torch.set_num_threads(1)
     honest, leaky = experiment(runs), experiment(runs, leak=True)

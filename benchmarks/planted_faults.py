@@ -24,6 +24,7 @@ class Fault:
 _LEAK = "training/test_priors.py::test_the_prior_ignores_the_bound_set"
 _EVIDENCE = "training/test_evidence.py"
 _SHARING = "api/test_sharing.py"
+_LARGE_KL = "training/test_large_kl.py"
 _BUILD = "prior = stages.build_prior(k, sgd.snapshots[k], data.prior_set(k))"
 _NEXT = "\n        "
 
@@ -309,5 +310,26 @@ FAULTS = (
         "warnings=tuple(warnings)",
         "warnings=()",
         "cli/test_own_data.py::test_warnings_stay_with_the_certificate_wherever_it_is_shown",
+    ),
+    Fault(
+        "Tuning is declared and not paid for",
+        "pbprior/bounds/ledger.py",
+        "weight / self.family_size",
+        "weight",
+        _LARGE_KL,
+    ),
+    Fault(
+        "Only one of the tensors' λs is paid for",
+        "pbprior/bounds/grids.py",
+        "math.prod(option.weight for option in options)",
+        "options[0].weight",
+        _LARGE_KL,
+    ),
+    Fault(
+        "The drawn network's β is not paid for",
+        "pbprior/bounds/deployable.py",
+        "round_down(delta * beta.weight)",
+        "delta",
+        _LARGE_KL,
     ),
 )

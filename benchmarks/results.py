@@ -13,15 +13,14 @@ from pbprior.report import text
 from pbprior.report.certificate import Certificate
 
 _MNIST = "--data.root {data}/mnist"
-# Variants of the paper preset, since the presets that were tuned inside S_k allow no small k.
-_DISTANCE = (
-    f"--config paper {_MNIST} --ks [0.25,0.5,0.75] --sgd.learning_rate 0.01 "
-    "--posterior.start sgd --posterior.train_mean false --posterior.steps 300 "
-    "--bound.inequality catoni "
-    "--prior.order mirrored --prior.epochs 100 --prior.target_error 0.02 --prior.members 2"
+_FASHION = "--data.root {data}/fashion-mnist"
+_CENTRED_BY_K = (
+    f"--config sgd-centred-cnn {_MNIST} --ks [0,0.1,0.25,0.5,0.75] --posterior.steps 400 "
+    "--monte_carlo.max_trials 200000"
 )
 # These presets were tuned on the first examples of this order.
 _TUNED = "--data.split_order legacy"
+# A variant of paper, since the presets that were tuned inside S_k allow no small k.
 _SMALL_K = (
     f"--config paper {_MNIST} --ks [0.001,0.005,0.02,0.1] --prior.kind continued "
     "--prior.min_steps 300 --bound.inequality catoni --posterior.steps 600"
@@ -31,13 +30,27 @@ EXPERIMENTS = {
     "sample": "",
     **{
         preset: f"--config {preset} {_MNIST}"
-        for preset in ("paper", "mnist-mlp", "mnist-cnn", "sgd-centred", "sgd-plain")
+        for preset in (
+            "data-free-mnist",
+            "sgd-centred-cnn",
+            "paper",
+            "mnist-mlp",
+            "mnist-cnn",
+            "sgd-centred",
+            "sgd-plain",
+        )
     },
-    "fashion-cnn": "--config fashion-cnn --data.root {data}/fashion-mnist",
+    **{
+        preset: f"--config {preset} {_FASHION}"
+        for preset in ("data-free-fashion", "sgd-centred-fashion", "fashion-cnn")
+    },
+    "data-free-learned": f"--config data-free-mnist {_MNIST} --network ShallowCNN "
+    "--monte_carlo.max_trials 1200000",
+    "paper-short-grid": f"--config paper {_MNIST} --prior.grid short",
     "spambase": f"--config table --data.source {{data}}/spambase.csv --data.label type {_TUNED}",
     "letter": f"--config table --data.source {{data}}/letter.csv --data.label lettr {_TUNED}",
     "images": f"--config images --data.source {{data}}/cifar10-sample {_TUNED}",
-    **{kind: f"{_DISTANCE} --prior.kind {kind}" for kind in ("snapshot", "continued", "ensemble")},
+    **{kind: f"{_CENTRED_BY_K} --prior.kind {kind}" for kind in ("snapshot", "continued")},
     "small-k": _SMALL_K,
     "small-k-head": f"{_SMALL_K} --posterior.parameters [head.*]",
 }

@@ -27,7 +27,7 @@ RUNS, DELTA = 5, 0.1
 
 def test_no_kind_of_certificate_is_false_too_often():
     tallies = experiment(RUNS, delta=DELTA)
-    assert len(tallies) == 9 + 4
+    assert len(tallies) == 12 + 4
     for tally in tallies:
         assert tally.violations <= tally.allowed < tally.runs, tally
         assert tally.mean_gap > 0, tally

@@ -10,19 +10,32 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pbprior.bounds.binomial import clopper_pearson, round_down, round_up
+from pbprior.bounds.grids import Option
+from pbprior.bounds.inequalities.catoni import Catoni
 from pbprior.bounds.inequalities.kl import KL
-from pbprior.bounds.ledger import LedgerEntry
+from pbprior.bounds.ledger import Budget, LedgerEntry
 from pbprior.bounds.ranges import Count, K, Probability, Sha256, Share, Size
 from pbprior.errors import require
 
 NETWORK_EVENTS = ("drawn networks", "hold-out bounds of the priors", "disagreement of a network")
 
 
-def drawn_bound(risk: float, log_density_ratio: float, n: int, delta: float) -> float:
-    """For one h ~ Q: the kl inequality with ln(dQ/dP)(h) for KL (Rivasplata et al. 2020)."""
-    require(not math.isnan(log_density_ratio), "The log density ratio is NaN.")
-    # It can be negative. Raising it to 0 only loosens the bound.
-    return KL().bound(risk, max(log_density_ratio, 0.0), n, delta)
+def drawn_bound(risk: float, log_ratio: float, n: int, delta: float, beta: Option | None) -> float:
+    """For one h ~ Q, with ln(dQ/dP)(h) in place of the KL (Rivasplata et al. 2020).
+
+    It is Catoni's inequality at `beta`, whose weight is charged here, or else the kl inequality.
+    """
+    require(not math.isnan(log_ratio), "The log density ratio is NaN.")
+    nats = max(log_ratio, 0.0)  # It can be negative. Raising it to 0 only loosens the bound.
+    if beta is None:
+        return KL().bound(risk, nats, n, delta)
+    return Catoni().bound(risk, nats, n, round_down(delta * beta.weight), beta.value)
+
+
+def drawn_betas(budget: Budget) -> tuple[Option | None, ...]:
+    """A run that uses Catoni's inequality uses it, with the same grid, for its drawn networks."""
+    is_catoni = budget.inequality == Catoni.name
+    return budget.trade_offs.options if is_catoni and budget.trade_offs else (None,)
 
 
 @dataclass(frozen=True)
@@ -34,6 +47,7 @@ class Candidate:
     n: Size
     errors: Count
     log_density_ratio: float | None
+    trade_off: Option | None
     delta: Probability
     bound: Share
     test_error: Share | None
@@ -57,6 +71,7 @@ class Disagreement:
 class DeployableAccountant:
     delta: float
     ks: int
+    family_size: int = 1
 
     @property
     def ledger(self) -> tuple[LedgerEntry, ...]:
@@ -64,17 +79,27 @@ class DeployableAccountant:
         return tuple(LedgerEntry(what, third) for what in NETWORK_EVENTS)
 
     def drawn(
-        self, k: float, n: int, errors: int, log_ratio: float, weight: float, test: float | None
+        self,
+        k: float,
+        budget: Budget,
+        errors: int,
+        log_ratio: float,
+        weight: float,
+        test: float | None,
     ) -> Candidate:
         """`weight` is that of the chosen λ, and `test` the test error."""
-        delta = round_down(self.ledger[0].delta / self.ks * weight)
-        bound = drawn_bound(errors / n, log_ratio, n, delta)
-        return Candidate("drawn", k, n, errors, log_ratio, delta, bound, test, "", [])
+        n, delta = budget.n, round_down(self._part(0) * weight)
+        bounds = {b: drawn_bound(errors / n, log_ratio, n, delta, b) for b in drawn_betas(budget)}
+        beta = min(bounds, key=bounds.__getitem__)
+        return Candidate("drawn", k, n, errors, log_ratio, beta, delta, bounds[beta], test, "", [])
 
     def prior(self, k: float, n: int, errors: int, test: float | None) -> Candidate:
-        delta = round_down(self.ledger[1].delta / self.ks)
+        delta = round_down(self._part(1))
         bound = clopper_pearson(errors, n, delta)
-        return Candidate("prior", k, n, errors, None, delta, bound, test, "", [])
+        return Candidate("prior", k, n, errors, None, None, delta, bound, test, "", [])
+
+    def _part(self, event: int) -> float:
+        return self.ledger[event].delta / self.ks / self.family_size
 
 
 @dataclass(frozen=True)
@@ -89,12 +114,14 @@ class Deployable:
         matching = (c for c in self.candidates if origin in (None, c.origin))
         return min(matching, key=lambda candidate: candidate.bound)
 
-    def through_disagreement(self, counts: Sequence[int], inputs: int) -> Disagreement:
+    def through_disagreement(
+        self, counts: Sequence[int], inputs: int, family_size: int = 1
+    ) -> Disagreement:
         """The best bound on a fixed network that differs from each candidate on so many inputs.
 
         Each input is one trial. The choice of the candidate is paid for.
         """
-        delta = round_down(self.ledger[2].delta / len(self.candidates))
+        delta = round_down(self.ledger[2].delta / len(self.candidates) / family_size)
         options = []
         for candidate, count in zip(self.candidates, counts, strict=True):
             rate = clopper_pearson(count, inputs, delta)

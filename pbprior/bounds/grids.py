@@ -77,3 +77,17 @@ VarianceGrid = ListGrid | GeometricGrid
 
 PAPER_GRID = GeometricGrid(c=0.1, b=100.0)
 MULTIPLIER_GRID = GeometricGrid(c=10_000.0, b=3.0)
+SHORT_GRID = ListGrid.uniform([10 ** (-j / 2) for j in range(16)])
+NAMED_GRIDS: dict[str, VarianceGrid] = {"paper": PAPER_GRID, "short": SHORT_GRID}
+
+
+def combined(options: Sequence[Option], sizes: Sequence[int]) -> Option:
+    """For a λ for each tensor: their mean over the weights, and the price of choosing them all."""
+    mean = math.fsum(option.value * size for option, size in zip(options, sizes, strict=True))
+    weight = round_down(math.prod(option.weight for option in options))
+    require(
+        weight > 1e-150,
+        f"A λ for each of {len(options)} tensors costs too much. Use prior.grid short, name fewer "
+        "in posterior.parameters, or turn prior.per_tensor off.",
+    )
+    return Option(mean / sum(sizes), weight)

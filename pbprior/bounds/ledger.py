@@ -79,11 +79,15 @@ class Bounder:
 
 @dataclass(frozen=True)
 class Accountant:
-    """Splits δ between the two events that can fail, and each share equally between the ks."""
+    """Splits δ between the two events that can fail, and each share equally between the ks.
+
+    Every part is also divided by `family_size`, which pays for tuning.
+    """
 
     delta: float
     monte_carlo_share: float
     ks: Sequence[float]
+    family_size: int = 1
 
     @property
     def ledger(self) -> tuple[LedgerEntry, ...]:
@@ -99,13 +103,14 @@ class Accountant:
         """`values`, equally weighted, replace the inequality's own grid."""
         pac_bayes, monte_carlo = self.ledger
         weight, pairs = round_down(1 / len(self.ks)), inequality.grid(n)
+        part = weight / self.family_size
         budget = Budget(
             n=n,
             inequality=INEQUALITIES.name_of(inequality),
             k_weight=weight,
-            pac_bayes_delta=pac_bayes.delta * weight,
-            monte_carlo_delta=monte_carlo.delta * weight,
-            holdout_delta=self.delta * weight,
+            pac_bayes_delta=pac_bayes.delta * part,
+            monte_carlo_delta=monte_carlo.delta * part,
+            holdout_delta=self.delta * part,
             variances=variances,
             trade_offs=ListGrid.uniform(values)
             if values

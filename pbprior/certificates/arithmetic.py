@@ -6,7 +6,7 @@ from fractions import Fraction
 
 from pbprior.base.plugins import is_outside
 from pbprior.bounds.binomial import clopper_pearson
-from pbprior.bounds.deployable import NETWORK_EVENTS, Candidate, drawn_bound
+from pbprior.bounds.deployable import NETWORK_EVENTS, Candidate, drawn_betas, drawn_bound
 from pbprior.bounds.grids import GeometricGrid, ListGrid, Option
 from pbprior.bounds.ledger import GIBBS_EVENTS, Bounder, LedgerEntry
 from pbprior.bounds.monte_carlo import risk_upper_bound
@@ -49,6 +49,9 @@ def _check_run(run: RunRecord, findings: Findings) -> None:
         *([] if findings.unchecked else ["Each row's bound follows from its inequality."]),
         "The hold-out bounds and the single networks' bounds follow from their counts.",
     ]
+    if run.family_size > 1:
+        findings.checked.append("Every δ is divided by the size of the family of configurations.")
+        findings.trusted.append("That family was fixed in advance, and holds this configuration.")
     findings.trusted += [
         "The counts of errors. With the run folder and the data, pbprior validate counts again.",
         "Each prior saw only S_k. With the data, pbprior audit tests that.",
@@ -79,7 +82,7 @@ def _check_export(network: ExportRecord, findings: Findings) -> None:
     if gap and network.unlabelled and len(run.deployable.ledger) == len(NETWORK_EVENTS):
         findings.expect(gap.reference == measured, "The disagreement is with another network.")
         findings.same("The number of inputs", gap.inputs, network.unlabelled["inputs"])
-        share = run.deployable.ledger[2].delta / len(network.candidates)
+        share = run.deployable.ledger[2].delta / len(network.candidates) / run.family_size
         findings.same("The disagreement's δ", gap.delta, share)
         rate = clopper_pearson(gap.disagreements, gap.inputs, share)
         findings.same("The disagreement's upper bound", gap.rate_upper, rate)
@@ -126,11 +129,16 @@ def _check_shares(row: Row, run: RunRecord, findings: Findings) -> None:
         f"{row.counts.n}.",
     )
     findings.same(f"{at} the weight of k", budget.k_weight, weight)
-    findings.same(f"{at} the inequality's δ", budget.pac_bayes_delta, run.ledger[0].delta * weight)
-    monte_carlo = run.ledger[1].delta * weight
-    findings.same(f"{at} the Monte Carlo's δ", budget.monte_carlo_delta, monte_carlo)
-    findings.same(f"{at} the hold-out bound's δ", budget.holdout_delta, run.delta * weight)
-    _check_choice(f"{at} λ", row.prior_variance, budget.variances, findings)
+    part = weight / run.family_size
+    findings.same(f"{at} the inequality's δ", budget.pac_bayes_delta, run.ledger[0].delta * part)
+    findings.same(f"{at} the Monte Carlo's δ", budget.monte_carlo_delta, run.ledger[1].delta * part)
+    findings.same(f"{at} the hold-out bound's δ", budget.holdout_delta, run.delta * part)
+    for variance in row.tensor_variances or [row.prior_variance]:
+        _check_choice(f"{at} λ", variance, budget.variances, findings)
+    if (each := row.tensor_variances) is not None:
+        findings.same(f"{at} the number of λs", len(each), len(run.random_parameters))
+        product = math.prod(variance.weight for variance in each)
+        findings.same(f"{at} the weight of all the λs", row.prior_variance.weight, product)
     needs_one = budget.trade_offs is not None
     if not is_outside(budget.inequality):
         needs_one = bool(Bounder.of(budget).inequality.grid(n))
@@ -184,11 +192,17 @@ def _check_single_networks(run: RunRecord, findings: Findings) -> None:
     if [(c.origin, c.k, c.n) for c in singles.candidates] != expected:
         findings.faults.append("Each row must have one drawn and one prior network, with its n.")
         return
-    drawn_share, prior_share = (entry.delta / len(run.rows) for entry in singles.ledger[:2])
+    drawn_share, prior_share = (
+        entry.delta / len(run.rows) / run.family_size for entry in singles.ledger[:2]
+    )
     pairs = zip(run.rows, singles.candidates[::2], singles.candidates[1::2], strict=True)
     for row, drawn, prior in pairs:
         _check_candidate(drawn, drawn_share * row.prior_variance.weight, findings)
         _check_candidate(prior, prior_share, findings)
+        findings.expect(
+            drawn.trade_off in (None, *drawn_betas(row.budget)) and prior.trade_off is None,
+            f"At k = {row.k:.15g}, a single network's β is not on the row's grid.",
+        )
         findings.expect(
             (prior.errors, prior.sha256) == (row.holdout_errors, row.sha256["prior"]),
             f"At k = {row.k:.15g}, the prior network's errors or hash differ from the row's.",
@@ -202,5 +216,5 @@ def _check_candidate(network: Candidate, delta: float, findings: Findings) -> No
         bound = clopper_pearson(network.errors, network.n, delta)
     else:
         ratio = math.nan if network.log_density_ratio is None else network.log_density_ratio
-        bound = drawn_bound(network.errors / network.n, ratio, network.n, delta)
+        bound = drawn_bound(network.errors / network.n, ratio, network.n, delta, network.trade_off)
     findings.same(f"{name} bound", network.bound, bound)

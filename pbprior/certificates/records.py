@@ -86,6 +86,7 @@ class Row:
     distance_to_sgd: NonNegative
     prior_distance_to_sgd: NonNegative
     prior_variance: Option
+    tensor_variances: tuple[Option, ...] | None
     trade_off: Option | None
     estimator: Estimator
     counts: Counts
@@ -153,6 +154,7 @@ class RunRecord(_Record):
     split_order: Literal["hashed", "legacy"]
     versions: dict[str, str]
     pretrained: bool
+    family_size: Size
     deployable: Deployable
 
     @property
@@ -179,6 +181,10 @@ class ExportRecord(_Record):
     @property
     def data(self) -> DataFacts:
         return self.run.data
+
+    @property
+    def family_size(self) -> int:
+        return self.run.family_size
 
     @property
     def candidates(self) -> tuple[Candidate, ...]:

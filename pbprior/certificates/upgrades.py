@@ -23,12 +23,30 @@ def upgraded(stored: Json) -> Json:
 
 
 def _from_1(stored: Json) -> Json:
-    """Format 1 had one split order, and stored no warnings. One of them can be recovered."""
+    """Format 1 had one split order, one λ, no payment for tuning, and only kl for a drawn network.
+
+    It stored no warnings, but one of them can be recovered.
+    """
+
+    def network(candidate: Json) -> Json:
+        return candidate | {"trade_off": None}
+
     if "run" in stored:
-        run = _from_1(stored["run"]) | {"format": 2}
-        return stored | {"run": run, "warnings": run["warnings"]}
-    warnings = repeat_warnings(stored["data"]["repeated_share"])
-    return stored | {"split_order": "legacy", "warnings": warnings}
+        run, gap = _from_1(stored["run"]) | {"format": 2}, stored["disagreement"]
+        return stored | {
+            "run": run,
+            "warnings": run["warnings"],
+            "measured": network(stored["measured"]),
+            "disagreement": gap and gap | {"reference": network(gap["reference"])},
+        }
+    singles = stored["deployable"]
+    return stored | {
+        "split_order": "legacy",
+        "family_size": 1,
+        "warnings": repeat_warnings(stored["data"]["repeated_share"]),
+        "rows": [row | {"tensor_variances": None} for row in stored["rows"]],
+        "deployable": singles | {"candidates": [network(c) for c in singles["candidates"]]},
+    }
 
 
 _STEPS: tuple[Callable[[Json], Json], ...] = (_from_1,)

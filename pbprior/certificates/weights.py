@@ -4,7 +4,6 @@ The KL is computed with NumPy and in another way than `gaussian` does, so each c
 """
 
 import hashlib
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -111,7 +110,11 @@ def _check_row(row: Row, run: RunRecord, folder: Path, findings: Findings) -> No
             _differs_only_in(names, drawn_file, prior_file),
             f"{at} the drawn network differs from the prior's outside the random parameters.",
         )
-        prior = _read_prior(prior_file, names, row.prior_variance.value)
+        sizes = [part.size for part in _tensors(prior_file, "network.", names)]
+        each = row.tensor_variances or [row.prior_variance] * len(names)
+        variances = np.repeat([option.value for option in each], sizes)
+        findings.same(f"{at} the mean λ", row.prior_variance.value, float(variances.mean()))
+        prior = _read_prior(prior_file, names, variances)
         mean, std = (_vector(posterior_file, f"{part}.", names) for part in ("mean", "std"))
         with np.errstate(all="ignore"):
             log_ratio = np.log(std / prior.std)
@@ -145,14 +148,14 @@ def _differs_only_in(names: Sequence[str], drawn: Stored, prior: Stored) -> bool
     )
 
 
-def _read_prior(file: Stored, names: Sequence[str], variance: float) -> _Prior:
+def _read_prior(file: Stored, names: Sequence[str], variances: np.ndarray) -> _Prior:
     mean = _vector(file, "network.", names)
     scale = _vector(file, "scale.", names) if f"scale.{names[0]}" in file else np.ones_like(mean)
     directions = np.zeros((0, len(mean)))
     if f"directions.{names[0]}" in file:
         parts = _tensors(file, "directions.", names)
         directions = np.hstack([part.reshape(len(part), -1) for part in parts])
-    return _Prior(mean, scale * math.sqrt(variance), directions / scale)
+    return _Prior(mean, scale * np.sqrt(variances), directions / scale)
 
 
 def _read(path: Path) -> Stored:

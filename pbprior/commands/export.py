@@ -115,7 +115,7 @@ def certify_fixed(
         title = f"{candidate.origin} k={candidate.k:.15g}" if progress else None
         theirs = predict(run.load_candidate(candidate, architecture), unlabelled, title)
         counts.append(int((answers != theirs).sum()))
-    return deployable.through_disagreement(counts, len(unlabelled))
+    return deployable.through_disagreement(counts, len(unlabelled), run.certificate().family_size)
 
 
 def _fixed(classifier: Any, architecture: nn.Module, run: RunFolder, inputs: Examples) -> nn.Module:

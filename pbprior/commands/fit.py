@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -47,10 +48,14 @@ def _run(
     data, trainers, ranks = job.data, job.trainers, job.trainers.ranks
     assumed, warned = job.check()
     stages = StoredStages(job.network(), data, job.settings, trainers, job.own_run(), folder=folder)
-    with claiming.claimed(stages, config, resume) as checkpoints:
+    with claiming.claimed(stages, config, resume) as checkpoints, ExitStack() as held:
+        writer = None
         if keep:
             stages.checkpoints = trainers.checkpoints = checkpoints
             trainers.log_dir = folder.tensorboard
+        if keep and ranks.is_first:
+            writer = held.enter_context(SummaryWriter(str(folder.tensorboard / "certificate")))
+            stages.on_row = lambda row: board.write_row(row, job.settings.ks, writer)
         where = trainers.device if ranks.size == 1 else f"{ranks.size} × {trainers.device.type}"
         say(
             f"{data.loaded.name}: {len(data.examples):,} examples, {len(data.loaded.classes)} "
@@ -60,8 +65,8 @@ def _run(
             record = stages.certify()
             assumptions, warnings = (*record.assumptions, *assumed), (*record.warnings, *warned)
             record = replace(record, assumptions=assumptions, warnings=warnings)
-            if keep and ranks.is_first:
-                publish(record, folder)
+            if writer:
+                publish(record, config, folder, writer)
         except BaseException as error:
             # Bad settings would only fail again.
             hint = "" if isinstance(error, PBPriorError) else " To go on, add --resume."
@@ -70,12 +75,17 @@ def _run(
     return record
 
 
-def publish(record: RunRecord, folder: RunFolder) -> None:
+def publish(
+    record: RunRecord, config: dict[str, Any], folder: RunFolder, writer: SummaryWriter
+) -> None:
     plot = figure.bound_versus_k(record)
     figure.save(plot, folder.path / "figure")
     folder.write(REPORT, page.report(record, plot))
-    with SummaryWriter(str(folder.tensorboard / "certificate")) as writer:
-        board.write(record, plot, writer)
+    board.write(record, plot, writer)
+    board.write_settings(
+        record, claiming.flat_settings(config) | {"data": record.data["name"]}, writer
+    )
+    writer.flush()
     folder.write(CERTIFICATE, record.to_json().encode())  # Last, so that it marks a whole run.
 
 

@@ -1,6 +1,5 @@
 """Counting errors exactly: integers, every example once a pass, in full precision."""
 
-import copy
 import math
 from collections.abc import Callable
 
@@ -11,7 +10,6 @@ from pbprior.base.progress import tracking
 from pbprior.bounds.monte_carlo import Counts
 from pbprior.bounds.rates import ERROR
 from pbprior.compute import forward
-from pbprior.compute.inputs import each
 from pbprior.compute.precision import full_precision
 from pbprior.compute.ranks import SOLO, Ranks
 from pbprior.compute.uses import Uses
@@ -56,20 +54,27 @@ def count_errors(
 
 
 def count_loaded_errors(
-    gibbs: GibbsClassifier, weights: Tensor, examples: Examples, ranks: Ranks = SOLO
+    network: nn.Module,
+    originals: Examples,
+    gibbs: GibbsClassifier,
+    weights: Tensor,
+    examples: Examples,
+    ranks: Ranks,
 ) -> int:
-    """Errors of a network that really holds these weights, which must agree with swapping them in.
+    """Errors of `network`, which really holds these weights, on the `originals` of `examples`.
 
+    It must agree with `gibbs`, which swaps the weights in and may start from features.
     The checks before training see a few inputs. This sees every branch that the examples take.
     """
     weights = weights.to(gibbs.device)
     tallies = torch.zeros(3, dtype=torch.long, device=gibbs.device)
     errors, differing, foreign = tallies
     with full_precision(gibbs.device):
-        network = gibbs.layout.load(copy.deepcopy(gibbs.network), weights)
-        for batch in examples.in_order(_BATCH_SIZE, ranks.share(len(examples))):
-            inputs, labels = batch.to(gibbs.device)
-            swapped = gibbs.logits_at(weights, each(Tensor.clone, inputs)).nan_to_num(0, 0, 0)
+        network.to(gibbs.device)
+        batches = (e.in_order(_BATCH_SIZE, ranks.share(len(e))) for e in (originals, examples))
+        for original, batch in zip(*batches, strict=True):
+            inputs, labels = original.to(gibbs.device)
+            swapped = gibbs.logits_at(weights, batch.to(gibbs.device).inputs).nan_to_num(0, 0, 0)
             with Uses.foreign_to(network) as uses:
                 loaded = forward.logits(network, inputs)
             errors += ERROR.count(predictions(loaded), labels)[0]

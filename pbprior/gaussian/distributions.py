@@ -8,6 +8,9 @@ from torch import Tensor, nn
 
 from pbprior.errors import TUNING, require
 
+Variance = float | Tensor
+"""λ, or a float64 vector with the λ of each weight."""
+
 
 @dataclass(frozen=True)
 class DiagonalGaussian:
@@ -43,13 +46,13 @@ class GaussianPrior:
         variance = components[rank:].square().sum(0) + floor * deviations.square().sum(0).mean()
         return cls(mean.float(), variance.sqrt().float(), components[:rank].float())
 
-    def diagonal_part(self, variance: float) -> DiagonalGaussian:
+    def diagonal_part(self, variance: Variance) -> DiagonalGaussian:
         """The prior itself, if it is diagonal."""
-        return DiagonalGaussian(self.mean, self.scale * math.sqrt(variance))
+        return DiagonalGaussian(self.mean, self.scale * _root(variance, self.scale))
 
-    def kl_from(self, posterior: DiagonalGaussian, variance: float) -> float:
+    def kl_from(self, posterior: DiagonalGaussian, variance: Variance) -> float:
         """KL(Q‖P) in float64, from exactly the numbers that are stored, rounded up."""
-        std = self.scale.double() * math.sqrt(variance)
+        std = self.scale.double() * _root(variance, self.scale.double())
         shift = (posterior.mean.cpu().double() - self.mean.double()) / std
         log_ratio = (posterior.std.cpu().double() / std).log()
         kl = WhitenedKL(self)(shift, log_ratio).item()
@@ -62,13 +65,13 @@ class GaussianPrior:
         return max(kl, 0.0) + 1e-9 * (1 + abs(kl) + shift.square().sum().item())
 
     def draw_from(
-        self, posterior: DiagonalGaussian, noise: Tensor, variance: float
+        self, posterior: DiagonalGaussian, noise: Tensor, variance: Variance
     ) -> tuple[Tensor, float]:
         """h = mean + std·noise as float32 weights, and ln(dQ/dP)(h), rounded up.
 
         The ratio is that of the float64 draw. Rounding it to float32 is part of the classifier.
         """
-        std = self.scale.double() * math.sqrt(variance)
+        std = self.scale.double() * _root(variance, self.scale.double())
         step = posterior.std.double() * noise
         whitened = (posterior.mean.double() - self.mean.double() + step) / std
         prior = WhitenedKL(self)
@@ -77,6 +80,10 @@ class GaussianPrior:
         twice = diagonal - (prior.projection @ whitened).square().sum() + prior.log_determinant
         margin = 1e-9 * (1 + whitened.square().sum() + log_ratio.abs().sum())
         return (posterior.mean.double() + step).float(), (twice / 2 + margin).item()
+
+
+def _root(variance: Variance, like: Tensor) -> Tensor | float:
+    return variance.sqrt().to(like) if isinstance(variance, Tensor) else math.sqrt(variance)
 
 
 class WhitenedKL(nn.Module):

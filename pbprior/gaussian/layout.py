@@ -31,7 +31,11 @@ class Layout:
 
     @property
     def size(self) -> int:
-        return sum(shape.numel() for shape in self.shapes.values())
+        return sum(self.sizes)
+
+    @property
+    def sizes(self) -> list[int]:
+        return [shape.numel() for shape in self.shapes.values()]
 
     def flatten(self, named: Mapping[str, Tensor], leading: tuple[int, ...] = ()) -> Tensor:
         parts = [named[name].detach().reshape(*leading, -1) for name in self.shapes]
@@ -39,7 +43,7 @@ class Layout:
 
     def unflatten(self, vectors: Tensor, prefix: str = "") -> dict[str, Tensor]:
         """Cut the last dimension into named parameters."""
-        parts = vectors.split([shape.numel() for shape in self.shapes.values()], dim=-1)
+        parts = vectors.split(self.sizes, dim=-1)
         return {
             prefix + name: part.reshape((*vectors.shape[:-1], *shape))
             for (name, shape), part in zip(self.shapes.items(), parts, strict=True)

@@ -3,10 +3,11 @@
 import copy
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
 from pbprior.bounds.grids import Option, VarianceGrid
-from pbprior.gaussian.distributions import DiagonalGaussian, GaussianPrior
+from pbprior.gaussian.distributions import DiagonalGaussian, GaussianPrior, Variance
 from pbprior.gaussian.layout import Layout
 
 
@@ -18,6 +19,7 @@ class Prior:
     layout: Layout
     gaussian: GaussianPrior
     variances: VarianceGrid
+    per_tensor: bool = False
 
     def tensors(self) -> dict[str, Tensor]:
         tensors = {f"network.{name}": t for name, t in self.network.state_dict().items()}
@@ -34,7 +36,19 @@ class Prior:
 
 @dataclass(frozen=True)
 class Posterior:
-    """Q, and the prior's λ that its KL is measured against."""
+    """Q, and the prior's λ that its KL is measured against.
+
+    With a λ for each tensor, `prior_variance` is their summary, which carries their total price.
+    """
 
     gaussian: DiagonalGaussian
     prior_variance: Option
+    tensor_variances: tuple[Option, ...] | None = None
+
+    def variance(self, layout: Layout) -> Variance:
+        if self.tensor_variances is None:
+            return self.prior_variance.value
+        values = torch.tensor(
+            [option.value for option in self.tensor_variances], dtype=torch.double
+        )
+        return values.repeat_interleave(torch.tensor(layout.sizes))

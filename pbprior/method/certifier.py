@@ -16,6 +16,7 @@ from pbprior.data.resident import resident
 from pbprior.errors import TUNING, require
 from pbprior.gaussian.counting import count_errors, count_loaded_errors
 from pbprior.gaussian.estimation import MonteCarlo
+from pbprior.gaussian.features import Split
 from pbprior.gaussian.gibbs import GibbsClassifier
 from pbprior.gaussian.prior import Posterior, Prior
 from pbprior.settings.sections import MonteCarloSettings, PosteriorSettings
@@ -47,21 +48,24 @@ class RowCertifier:
         seed: int,
     ) -> None:
         self.k, self.prior, self.trainers, self.ranks = k, prior, trainers, trainers.ranks
-        self.bound_set, self.test_set = resident(bound_set, trainers.device), test_set
+        split, self.originals = (
+            Split.of(prior.network, prior.layout, bound_set, trainers.device),
+            bound_set,
+        )
+        self.bound_set = resident(split.features(bound_set), trainers.device)
+        self.test_set = split.features(test_set) if test_set else None
         self.run_seed, self.seed, self.name = seed, derive(seed, "row", k), f"k={k:.15g}"
         self.gibbs = GibbsClassifier(
-            prior.network, prior.layout, self.bound_set, trainers.device, monte_carlo.block_size
+            split.upper, prior.layout, self.bound_set, trainers.device, monte_carlo.block_size
         )
         title = self.name if trainers.show_progress else None
         self.monte_carlo = MonteCarlo(self.gibbs, monte_carlo, self.seed, self.ranks, title)
 
     def train(
-        self, bounder: Bounder, settings: PosteriorSettings, sgd_solution: Tensor
+        self, bounder: Bounder, settings: PosteriorSettings, start: Tensor
     ) -> list[Posterior]:
-        """The trained posterior, and the simple ones that it has to beat."""
-        module = PosteriorModule(
-            self.gibbs, self.prior.gaussian, sgd_solution, bounder, settings, self.ranks
-        )
+        """The trained posterior, and the simple ones that it has to beat. Q starts at `start`."""
+        module = PosteriorModule(self.gibbs, self.prior, start, bounder, settings, self.ranks)
         if settings.steps:
             n, seed = len(self.bound_set), derive(self.seed, "posterior")
             size = min(settings.batch_size, n)
@@ -104,11 +108,14 @@ class RowCertifier:
     def draw(self, posterior: Posterior) -> tuple[Tensor, float]:
         """The run's one draw h from Q, and ln(dQ/dP)(h)."""
         noise = torch.from_numpy(drawn_noise(self.run_seed, self.k, self.prior.layout.size))
-        variance = posterior.prior_variance.value
+        variance = posterior.variance(self.prior.layout)
         return self.ranks.first(self.prior.gaussian.draw_from(posterior.gaussian, noise, variance))
 
     def loaded_errors(self, weights: Tensor) -> int:
-        return count_loaded_errors(self.gibbs, weights, self.bound_set, self.ranks)
+        network = self.prior.network_with(weights)
+        return count_loaded_errors(
+            network, self.originals, self.gibbs, weights, self.bound_set, self.ranks
+        )
 
     def test_error(self, weights: Tensor) -> float | None:
         if not self.test_set:
@@ -131,4 +138,6 @@ class RowCertifier:
         return first
 
     def _kl(self, posterior: Posterior) -> float:
-        return self.prior.gaussian.kl_from(posterior.gaussian, posterior.prior_variance.value)
+        return self.prior.gaussian.kl_from(
+            posterior.gaussian, posterior.variance(self.prior.layout)
+        )

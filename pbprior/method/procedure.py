@@ -21,8 +21,10 @@ def certify(stages: Stages) -> Result:
     inequality, values = settings.bound.formula, settings.bound.trade_offs
 
     # δ is divided before any example is seen.
-    gibbs = Accountant(settings.delta, settings.monte_carlo.share, settings.ks)
-    singles = DeployableAccountant(settings.delta, len(settings.ks))
+    gibbs = Accountant(
+        settings.delta, settings.monte_carlo.share, settings.ks, settings.family_size
+    )
+    singles = DeployableAccountant(settings.delta, len(settings.ks), settings.family_size)
 
     # One run of SGD on all of S leaves a snapshot w_k at each k.
     sgd = stages.run_sgd()

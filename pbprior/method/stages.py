@@ -113,10 +113,9 @@ class Stages:
     def train_posterior(
         self, certifier: RowCertifier, bounder: Bounder, sgd: FullRun
     ) -> tuple[Posterior, Plan]:
-        solution = self.layout.flatten(sgd.trained.state_dict())
-        return certifier.choose(
-            certifier.train(bounder, self.settings.posterior, solution), bounder
-        )
+        starts = {"prior": certifier.prior.network, "sgd": sgd.trained, "initial": self.network}
+        start = self.layout.flatten(starts[self.settings.posterior.start].state_dict())
+        return certifier.choose(certifier.train(bounder, self.settings.posterior, start), bounder)
 
     def measure(self, certifier: RowCertifier, posterior: Posterior, plan: Plan) -> Evidence:
         return certifier.measure(posterior, plan.passes)
@@ -137,6 +136,7 @@ class Stages:
             plan.estimator,
             posterior.prior_variance,
             k=certifier.k,
+            tensor_variances=posterior.tensor_variances,
             distance_to_sgd=_distance(sgd.trained, prior, mean),
             prior_distance_to_sgd=_distance(sgd.trained, prior, {}),
             sha256={},
@@ -150,7 +150,7 @@ class Stages:
         return [
             singles.drawn(
                 row.k,
-                row.n,
+                row.budget,
                 errors,
                 log_ratio,
                 row.prior_variance.weight,

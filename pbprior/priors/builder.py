@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from pbprior.bounds.grids import PAPER_GRID, ListGrid, VarianceGrid
+from pbprior.bounds.grids import NAMED_GRIDS, ListGrid, VarianceGrid
 from pbprior.data.examples import Examples
 from pbprior.gaussian.distributions import GaussianPrior
 from pbprior.gaussian.layout import Layout
@@ -58,12 +58,13 @@ class PriorStart:
         network = self._loaded(network.state_dict())
         mean = self.layout.flatten(network.state_dict())
         shape = gaussian or GaussianPrior.isotropic(mean)
-        grid = variances or self.settings.variances or PAPER_GRID
+        grid = variances or self.settings.variances or NAMED_GRIDS[self.settings.grid]
         return Prior(
             network,
             self.layout,
             GaussianPrior(mean, shape.scale, shape.directions),
             ListGrid.uniform(grid) if isinstance(grid, Sequence) else grid,
+            self.settings.per_tensor,
         )
 
     def _loaded(self, weights: dict[str, torch.Tensor]) -> nn.Module:

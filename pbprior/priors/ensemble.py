@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from pbprior.base.seeds import derive
-from pbprior.bounds.grids import MULTIPLIER_GRID, PAPER_GRID
+from pbprior.bounds.grids import MULTIPLIER_GRID, NAMED_GRIDS
 from pbprior.compute import forward
 from pbprior.compute.generators import seeded
 from pbprior.data import orders
@@ -20,13 +20,13 @@ class EnsemblePrior(PriorBuilder):
         settings = start.settings
         # With no covariance to scale, the multipliers in prior.variances would mean nothing.
         if len(start.examples) == 0:
-            return start.prior(start.snapshot(), variances=PAPER_GRID)
+            return start.prior(start.snapshot(), variances=NAMED_GRIDS[settings.grid])
         members = start.continued(settings.members)
         samples = torch.stack([start.layout.flatten(member.state_dict()) for member in members])
         gaussian = GaussianPrior.fitted(samples, settings.rank, settings.floor)
         network = _average(members, start)
         if not gaussian.scale.all():
-            return start.prior(network, variances=PAPER_GRID)
+            return start.prior(network, variances=NAMED_GRIDS[settings.grid])
         return start.prior(network, gaussian, settings.variances or MULTIPLIER_GRID)
 
 

@@ -1,6 +1,6 @@
 """The certificate in TensorBoard. The stages write their own training curves beside it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -8,14 +8,29 @@ from matplotlib.figure import Figure
 from pbprior.certificates.records import Row, RunRecord
 from pbprior.report import text
 
+# Each `writer` is a SummaryWriter, which the caller imports from torch.
+
+
+def write_row(row: Row, ks: Sequence[float], writer: Any) -> None:
+    scale = _steps_per_unit(ks)
+    for name, value in _scalars(row).items():
+        writer.add_scalar(f"by_k_times_{scale}/{name}", value, round(row.k * scale))
+    writer.flush()
+
+
+def write_settings(certificate: RunRecord, settings: Mapping[str, Any], writer: Any) -> None:
+    """One line of the HParams table, which compares the runs under one folder."""
+    shown = {
+        n: v if isinstance(v, bool | float) or (isinstance(v, int) and abs(v) < 2**53) else str(v)
+        for n, v in settings.items()
+    }
+    best = {f"best/{name}": value for name, value in _scalars(certificate.best).items()}
+    writer.add_hparams(shown, best | {"best/k": certificate.k}, run_name=".")
+
 
 def write(certificate: RunRecord, figure: Figure, writer: Any) -> None:
-    """`writer` is a SummaryWriter, which the caller imports from torch."""
     scale = _steps_per_unit([row.k for row in certificate.rows])
     group = f"by_k_times_{scale}"
-    for row in certificate.rows:
-        for name, value in _scalars(row).items():
-            writer.add_scalar(f"{group}/{name}", value, round(row.k * scale))
     # Margin charts are not smoothed, so they show the true minimum over k.
     charts = {
         f"{title}, against k × {scale}": ["Margin", [f"{group}/{name}" for name in names]]

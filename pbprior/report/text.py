@@ -88,6 +88,14 @@ def ledger_rows(certificate: Record) -> list[list[str]]:
     return [[entry.what, chance(entry.delta)] for entry in certificate.ledger]
 
 
+def tuning(certificate: Record) -> str:
+    size = certificate.family_size
+    if size == 1:
+        return "no setting was tuned on the bound set"
+    count = f"{size:,}" if size < 10**7 else f"about {size:.1e}"
+    return f"its settings come from a family of {count} that was fixed in advance"
+
+
 def guarantee(certificate: Record) -> str:
     origin = certificate.origin if isinstance(certificate, ExportRecord) else "Gibbs"
     classifier = _CLASSIFIERS[origin].format(k=certificate.k)
@@ -95,7 +103,7 @@ def guarantee(certificate: Record) -> str:
         f"With probability at least {confidence(certificate.delta)}, {classifier} is wrong on at "
         f"most {percent(certificate.bound)} of new examples, provided that they and the "
         f"{certificate.m:,} examples of {certificate.data['name']} are drawn independently from "
-        "one distribution, and that no setting was tuned on the bound set."
+        f"one distribution, and that {tuning(certificate)}."
     )
     if certificate.bound >= 1:
         claim += f" That says nothing: use more data, or a better prior. {TUNING}"

@@ -97,9 +97,12 @@ class PriorSettings:
 
     Args:
         kind: snapshot is centred at w_k, continued at the end of a run resumed from w_k on S_k,
-            and ensemble has the mean and covariance of several such runs.
+            and ensemble has the mean and covariance of several such runs. zero is centred at 0.
             Or your own: its import path, or class_path and init_args.
-        variances: The values that λ may take, equally weighted. With null, the paper's grid.
+        variances: The values that λ may take, equally weighted. With null, prior.grid.
+        grid: paper is the paper's grid of λ, whose values cost 11 to 15 nats. short has 16 values
+            from 3e-8 to 1, which cost 2.8 nats.
+        per_tensor: Give each random tensor a λ of its own. Each pays for the grid.
         epochs: Budget of each continued run. From a list, the one is taken that does best on the
             last fifth of S_k after training on the rest of S_k.
         min_steps: Add epochs until the budget has this many steps, for small data sets.
@@ -124,6 +127,8 @@ class PriorSettings:
     members: int = 4
     rank: int = 0
     floor: float = 1.0
+    grid: Literal["paper", "short"] = "paper"
+    per_tensor: bool = False
 
     def __post_init__(self) -> None:
         _not_empty("prior.variances", self.variances)
@@ -152,7 +157,8 @@ class PosteriorSettings:
     """Training of the Gaussian posterior against the bound.
 
     Args:
-        start: Where its mean starts: at the prior's mean, or at the SGD solution w_T.
+        start: Where its mean starts: at the prior's mean, at the SGD solution w_T, or at the
+            initial weights w_0.
             Buffers, such as batch-norm statistics, are always the prior's.
         train_mean: With false, the mean stays at the start and only the variances train.
         steps: Optimiser steps at each k.
@@ -162,9 +168,12 @@ class PosteriorSettings:
         temperature: Width of the smoothed 0-1 loss, as a multiple of the mean margin.
         parameters: Patterns such as head.* that name the random parameters. The others stay at
             the prior's values. With null, every trainable parameter is random.
+        warm_up: The part of the steps over which the weight of the KL rises from 0 to 1.
+        cross_entropy: The part of the steps over which the loss moves from cross-entropy to the
+            smoothed 0-1 loss. For a start that is far from a good network.
     """
 
-    start: Literal["prior", "sgd"] = "prior"
+    start: Literal["prior", "sgd", "initial"] = "prior"
     train_mean: bool = True
     steps: int = 600
     batch_size: int = 250
@@ -172,6 +181,8 @@ class PosteriorSettings:
     initial_variance: float = 3e-4
     temperature: float = 0.15
     parameters: list[str] | None = None
+    warm_up: float = 0.0
+    cross_entropy: float = 0.0
 
     def __post_init__(self) -> None:
         _at_least("posterior.steps", self.steps, 0)
@@ -180,6 +191,8 @@ class PosteriorSettings:
         _variance("posterior.initial_variance", self.initial_variance)
         _positive("posterior.temperature", self.temperature)
         _not_empty("posterior.parameters", self.parameters)
+        _fraction("posterior.warm_up", self.warm_up)
+        _fraction("posterior.cross_entropy", self.cross_entropy)
 
 
 @dataclass
@@ -262,6 +275,8 @@ class Settings:
         delta: The total probability that the bound is false.
         seed: Drives the initial weights, training and the draws.
         pretrained: Declares that the initial weights, or the backbone, were trained on other data.
+        family_size: Pays for tuning. It is the number of configurations in a family, fixed before
+            any result was seen, from which this one was picked. Every δ is divided by it.
     """
 
     ks: list[float] = field(default_factory=lambda: [0.0, 0.1, 0.25, 0.5, 0.75])
@@ -273,6 +288,7 @@ class Settings:
     posterior: PosteriorSettings = field(default_factory=PosteriorSettings)
     bound: BoundSettings = field(default_factory=BoundSettings)
     monte_carlo: MonteCarloSettings = field(default_factory=MonteCarloSettings)
+    family_size: int = 1
 
     def __post_init__(self) -> None:
         _not_empty("ks", self.ks)
@@ -287,6 +303,10 @@ class Settings:
             0 < self.delta < 1,
             f"delta is {self.delta}, but it is the probability that the bound fails. "
             "Give a number strictly between 0 and 1, such as 0.05.",
+        )
+        require(
+            1 <= self.family_size <= 10**100,
+            f"family_size is {self.family_size}. Give a count from 1 to 1e100.",
         )
 
     def as_config(self) -> dict[str, Any]:
@@ -312,7 +332,11 @@ def settings_from(config: Mapping[str, Any]) -> Settings:
     """From nested dictionaries with the keys of the command line. Other keys are ignored."""
     sections = {name: dict(config.get(name, {})) for name in SECTIONS}
     sections["sgd"]["augment"] = AugmentSettings(**sections["sgd"].get("augment", {}))
-    top = {name: config[name] for name in ("ks", "delta", "pretrained") if name in config}
+    top = {
+        name: config[name]
+        for name in ("ks", "delta", "pretrained", "family_size")
+        if name in config
+    }
     return Settings(
         seed=config.get("seed_everything", 0),
         **top,

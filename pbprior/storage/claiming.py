@@ -61,8 +61,8 @@ def require_available(folder: RunFolder, resume: bool) -> None:
 
 
 def require_same_settings(folder: RunFolder, config: Config) -> None:
-    defaults = _flat(Settings().as_config())  # For settings that are newer than the run.
-    then, now = defaults | _flat(folder.config()), defaults | _flat(config)
+    defaults = flat_settings(Settings().as_config())  # For settings that are newer than the run.
+    then, now = defaults | flat_settings(folder.config()), defaults | flat_settings(config)
     changes = [
         f"{key} was {then.get(key)} and is now {now.get(key)}"
         for key in then | now
@@ -79,7 +79,7 @@ def require_same_settings(folder: RunFolder, config: Config) -> None:
 def claimed(stages: StoredStages, config: Config, resume: bool) -> Iterator[Checkpoints]:
     """Holds the run's folder. A resumed run gets back the initial weights that it began with."""
     folder, ranks, inputs = stages.folder, stages.folder.ranks, _inputs(stages)
-    described = json.dumps([_flat(config), inputs], sort_keys=True)
+    described = json.dumps([flat_settings(config), inputs], sort_keys=True)
     identity = hashlib.sha256(described.encode()).hexdigest()
     require(
         len(set(ranks.gather(identity))) == 1,
@@ -157,11 +157,12 @@ def _take(folder: RunFolder, config: Config, resume: bool, held: ExitStack) -> N
         folder.write(CONFIG, yaml.safe_dump(config, sort_keys=False).encode())
 
 
-def _flat(config: Config, prefix: str = "") -> dict[str, Any]:
+def flat_settings(config: Config, prefix: str = "") -> dict[str, Any]:
+    """By dotted key, without those that may change when a run is resumed."""
     flat: dict[str, Any] = {}
     for name, value in config.items():
         if isinstance(value, Mapping):
-            flat |= _flat(value, f"{prefix}{name}.")
+            flat |= flat_settings(value, f"{prefix}{name}.")
         elif f"{prefix}{name}" not in _FREE_TO_CHANGE:
             flat[f"{prefix}{name}"] = value
     return flat

@@ -124,7 +124,7 @@ class RunFolder:
         trained = DiagonalGaussian(layout.flatten(means), layout.flatten(_under("std", posterior)))
         return (
             Prior(network.eval(), layout, gaussian, row.budget.variances),
-            Posterior(trained, row.prior_variance),
+            Posterior(trained, row.prior_variance, row.tensor_variances),
         )
 
     def write(self, name: str, content: bytes) -> str:

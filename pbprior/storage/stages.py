@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from importlib.metadata import version
@@ -29,6 +30,7 @@ from pbprior.storage.run_folder import RunFolder
 class StoredStages(Stages):
     folder: RunFolder
     checkpoints: Checkpoints = field(default_factory=Checkpoints)
+    on_row: Callable[[Row], None] = field(default=lambda _: None)
     _hashes: dict[str, str] = field(default_factory=dict)
     """Of the files of SGD and of the current row."""
 
@@ -62,6 +64,7 @@ class StoredStages(Stages):
             split_order=data.split_order,
             versions={name: version(name) for name in ("pbprior", "torch", "lightning")},
             pretrained=settings.pretrained,
+            family_size=settings.family_size,
             deployable=result.deployable,
         )
 
@@ -101,6 +104,7 @@ class StoredStages(Stages):
         row = replace(super().row(*args, **kwargs), sha256=hashes)
         content = json.dumps(asdict(row), indent=2).encode()
         self.folder.write(f"{files.folder_at(row.k)}/row.json", content)
+        self.on_row(row)
         return row
 
     def single_networks(

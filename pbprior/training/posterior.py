@@ -6,16 +6,17 @@ from typing import Any
 import torch
 from lightning import LightningModule
 from torch import Tensor, nn
+from torch.nn import functional
 
-from pbprior.bounds.grids import Option
+from pbprior.bounds.grids import Option, combined
 from pbprior.bounds.ledger import Bounder
 from pbprior.bounds.rates import ERROR
 from pbprior.compute.ranks import SOLO, Ranks
 from pbprior.data.examples import Batch
 from pbprior.errors import TUNING, require
-from pbprior.gaussian.distributions import DiagonalGaussian, GaussianPrior, WhitenedKL
+from pbprior.gaussian.distributions import DiagonalGaussian, WhitenedKL
 from pbprior.gaussian.gibbs import GibbsClassifier
-from pbprior.gaussian.prior import Posterior
+from pbprior.gaussian.prior import Posterior, Prior
 from pbprior.settings.sections import PosteriorSettings
 
 _REPRICE_EVERY = 20
@@ -55,34 +56,42 @@ class PosteriorModule(LightningModule):
     def __init__(
         self,
         gibbs: GibbsClassifier,
-        prior: GaussianPrior,
-        sgd_solution: Tensor,
+        prior: Prior,
+        start: Tensor,
         bounder: Bounder,
         settings: PosteriorSettings,
         ranks: Ranks = SOLO,
     ) -> None:
         super().__init__()
         self.automatic_optimization, self.ranks = False, ranks
-        self.gibbs, self.prior, self.settings = gibbs, prior, settings
-        self.bounder, self.budget = bounder, bounder.budget
-        relative = settings.initial_variance / prior.scale.square().mean().item()
-        self.initial_variance = self.budget.variances.nearest(relative)
-        start = sgd_solution if settings.start == "sgd" else prior.mean
+        self.gibbs, self.prior, self.settings = gibbs, prior.gaussian, settings
+        self.bounder, self.grid = bounder, bounder.budget.variances
+        mean, scale = self.prior.mean, self.prior.scale
+        self.initial_variance = self.grid.nearest(
+            settings.initial_variance / scale.square().mean().item()
+        )
+        # A single λ follows its gradient. Those of the tensors have a closed form.
+        self.per_tensor = prior.per_tensor
+        self.sizes = gibbs.layout.sizes if prior.per_tensor else [len(mean)]
         # A fixed mean is not rebuilt from a shift, so it stays at the start bit for bit.
-        anchor = prior.mean if settings.train_mean else start
-        shift = (start - anchor) / (prior.scale * math.sqrt(self.initial_variance.value))
+        anchor = mean if settings.train_mean else start
+        shift = (start - anchor) / (scale * math.sqrt(self.initial_variance.value))
         self.register_buffer("anchor", anchor)
-        self.register_buffer("scale", prior.scale[0] if prior.scale.eq(1).all() else prior.scale)
+        self.register_buffer("scale", scale[0] if scale.eq(1).all() else scale)
         # Reused by every step, since allocating vectors of this size costs more than filling them.
         self.register_buffer("scratch", anchor.new_empty(3, len(anchor)), persistent=False)
-        self.register_buffer("offset", (anchor - prior.mean) / prior.scale)
+        self.register_buffer("offset", (anchor - mean) / scale)
         self.shift = nn.Parameter(shift, requires_grad=settings.train_mean)
         self.log_ratio = nn.Parameter(torch.zeros_like(shift))
-        self.log_variance = nn.Parameter(torch.tensor(math.log(self.initial_variance.value)))
-        self.kl = WhitenedKL(prior).float()
+        log_variance = math.log(self.initial_variance.value)
+        self.log_variance = nn.Parameter(
+            torch.full([len(self.sizes)], log_variance), requires_grad=not prior.per_tensor
+        )
+        self.kl = WhitenedKL(self.prior).float()
         self.recent_errors: list[Tensor] = []
         self._widths_every = _WIDTHS_EVERY if settings.train_mean else 1
         self.price, self._variance_is_current = 0.0, False
+        self.kl_weight, self.cross_entropy = 1.0, 0.0
         self.status = ""
 
     def configure_optimizers(self) -> Any:
@@ -105,12 +114,20 @@ class PosteriorModule(LightningModule):
         return optimizer
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
-        lowest, highest = self.budget.variances.limits
+        settings, (lowest, highest) = self.settings, self.grid.limits
+        done = (batch_idx + 1) / settings.steps
+        self.kl_weight = min(1.0, done / settings.warm_up) if settings.warm_up else 1.0
+        self.cross_entropy = (
+            max(0.0, 1 - done / settings.cross_entropy) if settings.cross_entropy else 0.0
+        )
         with torch.no_grad():
             self.log_variance.clamp_(math.log(lowest), math.log(highest))
-            if batch_idx == (int(_FREE_VARIANCE * self.settings.steps) if lowest < highest else 0):
-                self.log_variance.fill_(math.log(self._grid_variance().value))
-                self.log_variance.requires_grad_(False)
+            rounding = int(_FREE_VARIANCE * settings.steps) if lowest < highest else 0
+            if self.per_tensor and batch_idx < rounding and batch_idx % _WIDTHS_EVERY == 0:
+                self._refit_variances()
+            if batch_idx == rounding:
+                rounded = [math.log(option.value) for option in self._grid_variances()]
+                self.log_variance.copy_(torch.tensor(rounded)).requires_grad_(False)
 
     def training_step(self, batch: Batch, batch_idx: int) -> None:
         widths = batch_idx % self._widths_every == 0
@@ -122,7 +139,7 @@ class PosteriorModule(LightningModule):
 
     @torch.no_grad()
     def set_gradients(self, batch: Batch, reprice: bool, widths: bool = True) -> None:
-        root = (self.log_variance / 2).exp()
+        root = self.spread((self.log_variance / 2).exp())
         unit, free = self.scale * root, self.settings.train_mean
         ratio, variance, mean = self.scratch
         if not self._variance_is_current:
@@ -134,15 +151,15 @@ class PosteriorModule(LightningModule):
 
         means = _leaves(self.gibbs.layout.unflatten(mean), free)
         variances = _leaves(self.gibbs.layout.unflatten(variance), widths)
-        risk = self._smoothed_error(batch, means, variances)
+        risk = self._surrogate(batch, means, variances)
         if reprice:
             self._reprice(shift, risk)
         if risk.requires_grad:  # Unless the output ignores every random parameter.
-            nats = self.price * self.budget.n * batch.weight / self.ranks.size
+            nats = self.price * self.bounder.budget.n * batch.weight / self.ranks.size
             risk.backward(torch.full_like(risk, nats))
 
         # From here on, the scratch vectors hold gradients.
-        kl_by_shift = self.kl.shift_gradient(shift)
+        kl_by_shift = self._warmed(self.kl.shift_gradient(shift))
         if free:
             for part in means.values():
                 part.zero_() if part.grad is None else part.copy_(part.grad)
@@ -156,34 +173,71 @@ class PosteriorModule(LightningModule):
             # Raising λ widens every variance. It also stretches a free mean, whose KL it leaves
             # alone, or shortens a held mean's shift.
             stretch = (mean.dot(shift) if free else 0) - kl_by_shift.dot(shift)
-            self.log_variance.grad = by_log_variance.sum() + stretch / 2
-        self.log_ratio.grad = self.kl.log_ratio_gradient(ratio).add_(by_log_variance, alpha=2)
+            self.log_variance.grad = (by_log_variance.sum() + stretch / 2).view(1)
+        self.log_ratio.grad = self._warmed(self.kl.log_ratio_gradient(ratio)).add_(
+            by_log_variance, alpha=2
+        )
 
     @torch.enable_grad()
-    def _smoothed_error(
+    def _surrogate(
         self, batch: Batch, means: dict[str, Tensor], variances: dict[str, Tensor]
     ) -> Tensor:
         logits = self.gibbs.training_logits(means, variances, batch.inputs)
         self.recent_errors.append(ERROR.event(logits.argmax(1), batch.labels).float().mean())
-        return smoothed_error(logits, batch.labels, self.settings.temperature)
+        smoothed = smoothed_error(logits, batch.labels, self.settings.temperature)
+        if not self.cross_entropy:
+            return smoothed
+        # Halved, since near the optimum it is about twice the error.
+        return smoothed.lerp(functional.cross_entropy(logits, batch.labels) / 2, self.cross_entropy)
+
+    def _warmed(self, kl_gradient: Tensor) -> Tensor:
+        return kl_gradient if self.kl_weight == 1 else kl_gradient * self.kl_weight
+
+    def _refit_variances(self) -> None:
+        """Set each tensor's λ to its best value, the mean of (μ − μ₀)² + σ². Q stays the same."""
+        free, before = self.settings.train_mean, self.log_variance.clone()
+        shift = self.shift if free else self.offset / self.spread((before / 2).exp())
+        moments = (shift.square() + (2 * self.log_ratio).exp()).split(self.sizes)
+        self.log_variance.add_(torch.stack([moment.mean() for moment in moments]).log())
+        self.log_variance.clamp_(*map(math.log, self.grid.limits))
+        change = self.spread((before - self.log_variance) / 2)
+        self.shift.mul_(change.exp())
+        self.log_ratio.add_(change)
+        self._variance_is_current = False
+
+    def spread(self, values: Tensor) -> Tensor:
+        """From a value for each λ to one for each weight. A single one is broadcast."""
+        if len(values) == 1:
+            return values[0]
+        return torch.cat([v.expand(size) for v, size in zip(values, self.sizes, strict=True)])
 
     def candidates(self) -> list[Posterior]:
         """The trained posterior and, if its mean was free, Q = P at a few values of λ."""
-        variance = self._grid_variance()
+        chosen = self._grid_variances()
         with torch.no_grad():
-            unit = self.scale * math.sqrt(variance.value)
+            roots = self.scale.new_tensor([math.sqrt(option.value) for option in chosen])
+            unit = self.scale * self.spread(roots)
             mean = self.anchor + unit * self.shift if self.settings.train_mean else self.anchor
             std = unit * self.log_ratio.exp()
-        found = [Posterior(DiagonalGaussian(mean.cpu(), std.cpu()), variance)]
+        found = [self._posterior(DiagonalGaussian(mean.cpu(), std.cpu()), chosen)]
         if self.settings.train_mean:
-            narrowest = self.budget.variances.nearest(self.budget.variances.limits[0])
-            options = dict.fromkeys((variance, self.initial_variance, narrowest))
-            found += [Posterior(self.prior.diagonal_part(o.value), o) for o in options]
+            narrowest = self.grid.nearest(self.grid.limits[0])
+            for option in dict.fromkeys((chosen[0], self.initial_variance, narrowest)):
+                prior = self.prior.diagonal_part(option.value)
+                found.append(self._posterior(prior, [option] * len(chosen)))
         return found
 
-    def _grid_variance(self) -> Option:
-        self._require_finite(self.log_variance.item())
-        return self.budget.variances.nearest(math.exp(self.log_variance.item()))
+    def _posterior(self, gaussian: DiagonalGaussian, variances: list[Option]) -> Posterior:
+        each = tuple(variances) if len(variances) > 1 else None
+        return Posterior(gaussian, self._summary(variances), each)
+
+    def _summary(self, variances: list[Option]) -> Option:
+        return combined(variances, self.sizes) if len(variances) > 1 else variances[0]
+
+    def _grid_variances(self) -> list[Option]:
+        logs = self.log_variance.tolist()
+        self._require_finite(sum(logs))
+        return [self.grid.nearest(math.exp(log)) for log in logs]
 
     def _reprice(self, shift: Tensor, risk: Tensor) -> None:
         mine = torch.stack([torch.stack(self.recent_errors).mean(), risk])
@@ -192,7 +246,7 @@ class PosteriorModule(LightningModule):
         kl = self.kl(shift, self.log_ratio).item()
         self._require_finite(kl + smoothed)
         kl = max(kl, 0.0)
-        variance = self._grid_variance()
+        variance = self._summary(self._grid_variances())
         self.price = self.bounder.nats_per_error(error, kl, variance)
         estimate = self.bounder.bound(error, kl, variance)[0]
         self.status = f"bound ≈ {estimate:.4f}, KL {kl:.1f}"

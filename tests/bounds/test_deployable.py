@@ -5,10 +5,19 @@ import pytest
 from scipy.stats import beta, entropy
 
 from pbprior.bounds.deployable import Deployable, DeployableAccountant
+from pbprior.bounds.grids import PAPER_GRID
+from pbprior.bounds.inequalities.kl import KL
+from pbprior.bounds.ledger import Accountant
+
+
+def budget(inequality, values=()):
+    return Accountant(0.05, 0.1, [0.5]).bounder(2000, inequality, PAPER_GRID, values).budget
 
 
 def candidates(accountant):
-    return accountant.drawn(0.5, 2000, 40, 3.5, 0.25, None), accountant.prior(0.5, 2000, 60, None)
+    return accountant.drawn(0.5, budget(KL()), 40, 3.5, 0.25, None), accountant.prior(
+        0.5, 2000, 60, None
+    )
 
 
 def test_each_single_network_pays_its_part_of_one_delta():

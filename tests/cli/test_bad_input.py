@@ -16,6 +16,8 @@ from pbprior.training.sgd import SGDModule
         ("--delta 1", "strictly between 0 and 1"),
         ("--bound.tau 0.5", "τ > 1/2"),
         ("--bound.tau [2,0.1]", "τ > 1/2"),
+        ("--family_size 0", "family_size is 0"),
+        ("--posterior.warm_up 1", "posterior.warm_up"),
         ("--bound.beta 0", "bound.beta"),
         ("--bound.inequality pinsker", "pinsker"),
         ("--prior.rank 4", "prior.members"),

@@ -6,6 +6,7 @@ import pytest
 import yaml
 from scipy.stats import beta
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
 from pbprior.bounds.monte_carlo import Counts, risk_upper_bound
 from pbprior.report import text
@@ -61,6 +62,19 @@ def test_tensorboard_has_the_bound_by_k_and_each_stages_curves(finished):
     assert "certificate/text_summary" in summary.Tags()["tensors"]
     assert events("SGD").Scalars("sgd/training_error")[-1].value <= 0.2
     assert len(events("posterior_k=0.5").Scalars("posterior/kl")) > 1
+
+
+def test_tensorboard_has_the_settings_and_shows_each_row_at_once(finished, quick, cli, tmp_path):
+    def events(folder):
+        return EventAccumulator(str(folder / "tensorboard/certificate")).Reload()
+
+    start = events(finished).PluginTagToContent("hparams")["_hparams_/session_start_info"]
+    settings = HParamsPluginData.FromString(start).session_start_info.hparams
+    assert settings["bound.inequality"].string_value == "linear"
+    assert events(finished).Scalars("best/bound")[0].value == pytest.approx(read(finished)["bound"])
+    fails_later = "--prior.kind continued --prior.epochs 1 --prior.target_error 0 --run_dir run"
+    assert cli(*quick, *fails_later.split())[0] == 2
+    assert [p.step for p in events(tmp_path / "run").Scalars("by_k_times_1000/bound")] == [0]
 
 
 def test_the_stored_config_repeats_the_run_and_the_sentence_states_it(finished, cli, tmp_path):

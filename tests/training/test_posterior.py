@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch.distributions import Normal, kl_divergence
+from torch.nn import functional
 
 from pbprior.bounds.grids import PAPER_GRID
 from pbprior.bounds.inequalities.kl import KL
@@ -15,6 +16,7 @@ from pbprior.gaussian import estimation
 from pbprior.gaussian.distributions import GaussianPrior
 from pbprior.gaussian.gibbs import GibbsClassifier
 from pbprior.gaussian.layout import Layout
+from pbprior.gaussian.prior import Prior
 from pbprior.method import certifier
 from pbprior.networks import FullyConnected, SmallCNN
 from pbprior.settings.sections import PosteriorSettings
@@ -122,13 +124,16 @@ def test_no_draws_are_used_twice(digits, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("rank", [0, 2])
 @pytest.mark.parametrize("train_mean", [True, False])
-@pytest.mark.parametrize("name", ["mlp", "cnn"])
-def test_the_written_out_gradient_is_autograds(name, train_mean, rank):
-    module, batch = posterior_module(name, train_mean, rank)
+@pytest.mark.parametrize(("name", "large_kl"), [("mlp", False), ("cnn", False), ("cnn", True)])
+def test_the_written_out_gradient_is_autograds(name, large_kl, train_mean, rank):
+    module, batch = posterior_module(name, train_mean, rank, per_tensor=large_kl)
+    if large_kl:
+        module.log_variance.data.add_(torch.randn_like(module.log_variance))
+        module.kl_weight, module.cross_entropy = 0.5, 0.25
     trained = [p for p in module.parameters() if p.requires_grad]
     with seeded(1):
         module.set_gradients(batch, reprice=True)
-    root = (module.log_variance / 2).exp()
+    root = (module.log_variance / 2).exp().repeat_interleave(torch.tensor(module.sizes))
     shift = module.shift if train_mean else module.offset / root
     mean = module.prior.mean + module.scale * root * shift
     variance = (module.scale * root * module.log_ratio.exp()) ** 2
@@ -137,12 +142,14 @@ def test_the_written_out_gradient_is_autograds(name, train_mean, rank):
             *map(module.gibbs.layout.unflatten, (mean, variance)), batch.inputs
         )
     risk = smoothed_error(logits, batch.labels, module.settings.temperature)
-    loss = module.price * 1000 * risk + module.kl(shift, module.log_ratio)
+    if large_kl:
+        risk = 0.75 * risk + 0.25 * functional.cross_entropy(logits, batch.labels) / 2
+    loss = module.price * 1000 * risk + module.kl_weight * module.kl(shift, module.log_ratio)
     for parameter, expected in zip(trained, torch.autograd.grad(loss, trained), strict=True):
         assert torch.allclose(parameter.grad, expected, rtol=1e-2, atol=1e-3 * expected.abs().max())
 
 
-def posterior_module(name, train_mean=True, rank=0, device=CPU):
+def posterior_module(name, train_mean=True, rank=0, device=CPU, per_tensor=False):
     network, examples = NETWORKS[name].network(), Tensors(NETWORKS[name].inputs(16), None)
     examples.labels = torch.randint(3, (16,))
     layout = Layout.of(network)
@@ -151,7 +158,13 @@ def posterior_module(name, train_mean=True, rank=0, device=CPU):
     budget = Accountant(0.05, 0.1, [0.5]).bounder(1000, KL(), PAPER_GRID)
     settings = PosteriorSettings("sgd", train_mean)
     gibbs = GibbsClassifier(network, layout, examples, device)
-    module = PosteriorModule(gibbs, prior, mean + 0.02 * torch.randn_like(mean), budget, settings)
+    module = PosteriorModule(
+        gibbs,
+        Prior(network, layout, prior, PAPER_GRID, per_tensor),
+        mean + 0.02 * torch.randn_like(mean),
+        budget,
+        settings,
+    )
     module.log_ratio.data.normal_(std=0.3)
     return module.to(device), examples.batch(torch.arange(16)).to(device)
 

@@ -27,6 +27,7 @@ K, M = 0.55, 400
 AUGMENT = {"shift": 1, "rotate": 10, "scale": 0.1}
 PRIORS = {
     "snapshot": {"kind": "snapshot"},
+    "zero": {"kind": "zero", "grid": "short", "per_tensor": True},
     "continued": {"kind": "continued", "epochs": 2, "schedule": "one-cycle"},
     "stopping rule": {"kind": "continued", "epochs": 40, "target_error": 0.3},
     "mirrored": {"kind": "continued", "epochs": 40, "target_error": 0.3, "order": "mirrored"},

@@ -19,6 +19,8 @@ FIT = (
     "--prior.variances null --prior.epochs 10 --sgd.learning_rate 0.03 --trainer.accelerator cpu "
     "--posterior.initial_variance 0.01 --monte_carlo.slack 0.005"
 )
+# What a format added is in its fixture.
+ADDED = {1: "", 2: " --family_size 3 --prior.per_tensor true"}
 
 
 def write_table(path, rows, seed):
@@ -36,7 +38,7 @@ def make():
     write_table("table.csv", 600, seed=0)
     write_table("new.csv", 200, seed=1)
     for command in (
-        FIT,
+        FIT + ADDED[FORMAT],
         "export --run_dir run --output drawn --classifier drawn",
         "export --run_dir run --output sgd --classifier sgd --unlabelled new.csv",
         "predict --model_dir sgd --input new.csv --output predictions.csv",

@@ -10,7 +10,7 @@ from pbprior import PBPriorError
 from pbprior.certificates.records import FORMAT
 from pbprior.report.certificate import Certificate
 from tests.verification.conftest import FORMATS
-from tests.verification.make_fixture import FIT
+from tests.verification.make_fixture import ADDED, FIT
 
 
 def test_every_format_has_a_fixture():
@@ -84,7 +84,10 @@ def test_a_stored_config_keeps_its_split(stored, cli):
 
 
 def test_a_finished_run_resumes_in_its_own_order(stored, cli):
-    code, _, err = cli(*FIT.split(), "--resume")
+    code, _, err = cli(
+        *(FIT + ADDED[json.loads((stored / "run/certificate.json").read_text())["format"]]).split(),
+        "--resume",
+    )
     assert (code, "had already finished" in err) == (0, True), err
 
 

@@ -62,7 +62,10 @@ def test_an_edit_to_any_one_number_is_caught(stored, name):
                 continue
             missed.append((path, value, changed))
     assert len(found) > 12
-    # The bound takes a negative density ratio as 0, so only the weights can show an edit to one.
+    # Only the weights show an edit to the mean of several λs, or to a negative density ratio,
+    # which the bound takes as 0.
+    if record.get("rows", [{}])[0].get("tensor_variances"):
+        missed = [m for m in missed if m[0][-2:] != ("prior_variance", "value")]
     assert [m for m in missed if not (m[0][-1] == "log_density_ratio" and m[1] < 0)] == []
 
 

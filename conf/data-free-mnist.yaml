@@ -1,0 +1,32 @@
+# No data is held out: every example of MNIST both trains and certifies.
+ks: [0]
+family_size: 340282366920938463463374607431768211456  # 2^128. See docs/results.md.
+data:
+  source: mnist
+  batch_size: 250
+network:
+  class_path: pbprior.networks.OrientedCNN
+  init_args: {channels: 8, cell: 5, deskew: true, sharpen: 1.0}
+sgd:
+  learning_rate: 0.02
+  target_error: null
+prior:
+  kind: zero
+  grid: short
+  per_tensor: true
+posterior:
+  start: initial
+  steps: 24000
+  batch_size: 250
+  learning_rate: 0.04
+  initial_variance: 3.0e-3
+  temperature: 0.1
+  warm_up: 0.1
+  cross_entropy: 0.15
+bound:
+  inequality: catoni
+monte_carlo:
+  slack: 4.0e-4
+  max_trials: 4000000
+trainer:
+  max_epochs: 1  # w_T serves only for the distance in the table.
