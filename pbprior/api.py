@@ -157,6 +157,11 @@ def _job(
     settings = settings_from(values)
     if isinstance(dataset, SplitDataModule):
         require(test is None, "Give the test set to SplitDataModule.from_dataset, not to certify.")
+        for name in ("split_seed", "split_order", "limit"):
+            require(
+                values["data"].get(name) in (None, dataset.options[name]),
+                f"data.{name} differs from your SplitDataModule's. Give it to the DataModule.",
+            )
     else:
         dataset = SplitDataModule.from_dataset(dataset, test, **values["data"])
     trainers = ResumingTrainers(

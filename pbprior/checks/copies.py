@@ -114,8 +114,9 @@ def _lost_views(original: nn.Module, inputs: Inputs) -> Iterator[Fault]:
     network = perturbed_copy(original)
     expected = outputs(network, inputs)
     with _briefly_loaded(original, perturbed(original)):
-        found, stale = outputs(original, inputs), _differing_arrays(network, original)
-    if not close(expected, found):
+        same = close(expected, outputs(original, inputs))
+        stale = set() if same else _differing_arrays(network, original)
+    if not same:
         originals = {id(module) for module in original.modules()}
         yield from _blamed(network, stale or originals, _ALIAS if stale else _REACHES)
 
@@ -145,7 +146,8 @@ def unregistered_arrays(network: nn.Module) -> dict[int, Any]:
 
 def _differing_arrays(network: nn.Module, other: nn.Module) -> set[int]:
     pairs = zip(*(unregistered_arrays(n).values() for n in (network, other)), strict=False)
-    return {id(mine) for mine, theirs in pairs if mine.tolist() != theirs.tolist()}
+    dense = (pair for pair in pairs if not any(getattr(x, "is_sparse", False) for x in pair))
+    return {id(mine) for mine, theirs in dense if mine.tolist() != theirs.tolist()}
 
 
 def _blamed(network: nn.Module, targets: Collection[int], problem: str) -> list[Fault]:
@@ -156,13 +158,13 @@ def _blamed(network: nn.Module, targets: Collection[int], problem: str) -> list[
 @contextmanager
 def _briefly_loaded(network: nn.Module, weights: Mapping[str, Tensor]) -> Iterator[None]:
     """In eval mode. Afterwards the network is as it was, down to its plain attributes."""
-    kept = {name: tensor.detach().clone() for name, tensor in registered(network).items()}
+    kept = {name: tensor.detach().clone() for name, tensor in network.state_dict().items()}
     variables = [(module, vars(module).copy()) for module in network.modules()]
     try:
         load(network.eval(), weights)
         yield
     finally:
-        for name, tensor in registered(network).items():
+        for name, tensor in network.state_dict().items():
             tensor.data.copy_(kept[name])
         for module, before in variables:
             vars(module).clear()

@@ -14,6 +14,7 @@ from pbprior.checks.probing import Fault, close, outputs, perturbed_copy
 from pbprior.compute import forward
 from pbprior.compute.generators import seeded
 from pbprior.compute.inputs import Inputs, each, split
+from pbprior.compute.uses import Uses
 
 Build = Callable[[int], nn.Module]
 """From a seed to a new instance."""
@@ -25,7 +26,7 @@ def faults(original: nn.Module, inputs: Inputs, build: Build | None) -> Iterator
     Without `build`, only modules whose constructors need no arguments can be made again. The
     others get a warning if they hold arrays that are not stored.
     """
-    state = perturbed_copy(original).cpu().state_dict()
+    loaded = perturbed_copy(original).cpu()
     old: list[str] = []
     twins = []
     for seed in (1, 2):
@@ -35,18 +36,22 @@ def faults(original: nn.Module, inputs: Inputs, build: Build | None) -> Iterator
                 twin = _renewed(copy.deepcopy(original), "", old)
         # A copy, since a constructor may take in a module that the user still holds.
         twins.append(copy.deepcopy(twin).cpu().eval())
-        twins[-1].load_state_dict(state)
+        twins[-1].load_state_dict(loaded.state_dict())
     try:
-        agree = close(outputs(twins[0], inputs), outputs(twins[1], inputs), 1e-5)
+        first, second = (outputs(twin, inputs) for twin in twins)
+        agree, like_ours = close(first, second, 1e-5), close(first, outputs(loaded, inputs))
     except Exception:  # The default arguments do not suit these inputs.
-        agree, old = True, [name for name, _ in original.named_modules()]
+        agree, like_ours = True, False
+    if not like_ours:  # It was built with other arguments, so the twins say nothing about it.
+        old = [name for name, _ in original.named_modules()]
     if not agree:
         problem = (
             "{} differs from one instance to the next and is not in the state_dict, so the stored "
-            "weights would not give the certified network. Store it with register_buffer."
+            "weights would not give the certified network. Store it with register_buffer. If "
+            "your arguments fix it, pass a function that builds the model."
         )
         yield from ((name, problem.format(what)) for name, what in _differences(*twins))
-    elif unstored := [place for name, place in _unstored(original) if name in old]:
+    elif unstored := [place for name, place in _unstored(loaded, inputs) if name in old]:
         caveat(
             f"The network's state_dict lacks {', '.join(unstored[:5])}. The bound holds only for "
             "an instance that has the same values there. If they are random or fitted, store them "
@@ -70,13 +75,15 @@ def _renewed(module: nn.Module, name: str, old: list[str]) -> nn.Module:
     return module
 
 
-def _unstored(network: nn.Module) -> Iterator[tuple[str, str]]:
-    """Each array outside the `state_dict`: its submodule's name, and its own full name."""
-    stored = network.state_dict()
-    for place, _ in network.named_buffers():
-        if place not in stored:
-            yield place.rpartition(".")[0], place
-    for name, what in holders(network, unregistered_arrays(network)):
+def _unstored(network: nn.Module, inputs: Inputs) -> Iterator[tuple[str, str]]:
+    """Each array in use outside the `state_dict`: its submodule's name, and its own full name."""
+    stored, arrays = network.state_dict(), unregistered_arrays(network)
+    buffers = {id(t): place for place, t in network.named_buffers() if place not in stored}
+    with Uses(lambda tensor: id(tensor) in arrays or id(tensor) in buffers) as uses:
+        outputs(network, inputs)
+    yield from ((p.rpartition(".")[0], p) for key, p in buffers.items() if key in uses.found)
+    used = {key for key, x in arrays.items() if key in uses.found or not isinstance(x, Tensor)}
+    for name, what in holders(network, used):
         if what.startswith("its attribute"):
             yield name, f"{name}.{what.split()[-1]}".lstrip(".")
 

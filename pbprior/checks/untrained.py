@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from pbprior.checks.copies import unregistered_arrays
 from pbprior.checks.instances import Build
 from pbprior.compute import forward
 from pbprior.compute.generators import seeded
+from pbprior.compute.uses import registered
 from pbprior.data.examples import Examples, Subset
 from pbprior.errors import PBPriorError
 
@@ -30,15 +32,25 @@ class _Performance(NamedTuple):
 
 
 def builds_fresh(network: nn.Module, build: Build) -> bool:
-    """Does another seed change every parameter that is not a constant, such as a bias of 0?
+    """Does another seed change every tensor that is not a constant, such as a bias of 0?
 
-    A function that loads a checkpoint, or returns the same model each time, fails this.
+    A function that loads a checkpoint, or fills a buffer from the data, fails this.
     """
-    others = dict(build(1).named_parameters())
-    return not any(
-        name in others and torch.equal(mine.cpu(), others[name].cpu()) and mine.unique().numel() > 1
-        for name, mine in network.named_parameters()
-    )
+    if type(network).__module__.startswith("pbprior.networks."):
+        tensors = dict(network.named_parameters())  # Our buffers hold only formulas.
+    else:
+        tensors = registered(network)
+    others = registered(build(1))
+    same = [
+        t
+        for n, t in tensors.items()
+        if n in others and _varies(t) and torch.equal(t.cpu(), others[n].cpu())
+    ]
+    return not (same or unregistered_arrays(network)) and any(map(_varies, network.parameters()))
+
+
+def _varies(tensor: Tensor) -> bool:
+    return not tensor.is_sparse and bool((tensor != tensor.flatten()[:1]).any())
 
 
 def require_untrained(network: nn.Module, examples: Examples) -> None:
@@ -51,7 +63,9 @@ def require_untrained(network: nn.Module, examples: Examples) -> None:
     sample = Subset(examples, torch.arange(max(0, len(examples) - _SAMPLE), len(examples)))
     own = _performance(network, sample)
     noise = math.sqrt(own.chance * (1 - own.chance) / len(sample))
-    if own.lead <= max(0.1 * (1 - own.chance), 3 * noise) or _is_luck(own, network, sample):
+    if own.lead <= max(0.1 * (1 - own.chance), 3 * noise) or (
+        not _rests_on_buffers(own, network, sample) and _is_luck(own, network, sample)
+    ):
         return
     raise PBPriorError(
         f"Before any training, this network is right on {own.accuracy:.0%} of your examples, where "
@@ -60,6 +74,18 @@ def require_untrained(network: nn.Module, examples: Examples) -> None:
         "that builds the model. If it was trained on other data only, declare that with "
         "pretrained=True (--pretrained true)."
     )
+
+
+def _rests_on_buffers(own: _Performance, network: nn.Module, sample: Examples) -> bool:
+    """A fitted buffer stays under fresh weights, so most of those are as far from chance."""
+    if not (any(map(_varies, network.buffers())) or unregistered_arrays(network)):
+        return False
+    alike = 0
+    with seeded(1):
+        for _ in range(_FEWEST_RIVALS):
+            _initialise(network, wide=False)
+            alike += abs(_performance(network, sample).lead) >= 0.9 * own.lead
+    return alike >= 0.75 * _FEWEST_RIVALS
 
 
 def _is_luck(own: _Performance, network: nn.Module, sample: Examples) -> bool:

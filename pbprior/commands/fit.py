@@ -36,7 +36,8 @@ def fit(job: Job, run_dir: Path | None, resume: bool, say: Say = lambda _: None)
         config = {"network": spec_for(job.untrained)} | job.config
         config["data"] = config["data"] | {"split_order": data.split_order}
         if resume and ranks.first(folder.is_finished):
-            finished = ranks.on_first(lambda: _finished(folder, config, job))
+            stages = job.stages(folder)
+            finished = ranks.on_first(lambda: _finished(stages, config))
             say("This run had already finished.")
             return finished
         return _run(job, folder, config, resume, say, keep=run_dir is not None)
@@ -47,7 +48,7 @@ def _run(
 ) -> RunRecord:
     data, trainers, ranks = job.data, job.trainers, job.trainers.ranks
     assumed, warned = job.check()
-    stages = StoredStages(job.network(), data, job.settings, trainers, job.own_run(), folder=folder)
+    stages = job.stages(folder)
     with claiming.claimed(stages, config, resume) as checkpoints, ExitStack() as held:
         writer = None
         if keep:
@@ -89,12 +90,14 @@ def publish(
     folder.write(CERTIFICATE, record.to_json().encode())  # Last, so that it marks a whole run.
 
 
-def _finished(folder: RunFolder, config: dict[str, Any], job: Job) -> RunRecord:
+def _finished(stages: StoredStages, config: dict[str, Any]) -> RunRecord:
+    folder = stages.folder
     claiming.require_same_settings(folder, config)
     verify(folder.path)
     record = folder.certificate()
     require(
-        record.data["sha256"] == job.data.sha256,
+        record.data["sha256"] == stages.data.sha256,
         f"{folder.path} certified other data. Give a new --run_dir.",
     )
+    claiming.require_same_network(stages)
     return record

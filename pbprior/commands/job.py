@@ -23,6 +23,8 @@ from pbprior.method.stages import FullRun
 from pbprior.priors import PRIORS
 from pbprior.settings.sections import Settings
 from pbprior.storage.resuming import ResumingTrainers
+from pbprior.storage.run_folder import RunFolder
+from pbprior.storage.stages import StoredStages
 from pbprior.training.trainers import Trainers
 
 _MANY_RANDOM_WEIGHTS = 5_000_000
@@ -75,7 +77,11 @@ class Job:
         self.trainers.ranks.copy_from_first([*network.parameters(), *network.buffers()])
         return network
 
-    def own_run(self) -> FullRun | None:
+    def stages(self, folder: RunFolder) -> StoredStages:
+        terms = self.data, self.settings, self.trainers, self._own_run()
+        return StoredStages(self.network(), *terms, folder=folder)
+
+    def _own_run(self) -> FullRun | None:
         if self.own_loop is None or self.own_loop.network is None:
             return None
         # A continued prior uses our optimiser, which cannot load the state of theirs.

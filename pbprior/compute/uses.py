@@ -1,5 +1,6 @@
 """Which tensors a network computes with, as opposed to those that it registers."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,11 @@ from torch.overrides import TorchFunctionMode
 from pbprior.compute.inputs import tensors
 
 METADATA = (torch.dtype, torch.device, torch.Size)
+_READS_NO_VALUES = re.compile(
+    r"size|dim|numel|stride|data_ptr|__len__|is_(floating_point|contiguous|complex)|"
+    r"new_(zeros|ones|empty|full|tensor)|\w+_like|_cudnn_rnn_flatten_weight"
+)
+_READS_ONLY_ITS_FIRST = ("to", "type_as", "expand_as", "view_as", "reshape_as")
 
 
 def registered(network: nn.Module) -> dict[str, Tensor]:
@@ -40,6 +46,9 @@ class Uses(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        if not isinstance(result, METADATA):
-            self.found |= {id(t): t for t in tensors((args, kwargs)) if self.watched(t)}
+        name = getattr(func, "__name__", "")
+        is_property = name == "__get__" and not isinstance(result, Tensor)
+        if not (is_property or isinstance(result, METADATA) or _READS_NO_VALUES.fullmatch(name)):
+            read = args[:1] if name in _READS_ONLY_ITS_FIRST else (args, kwargs)
+            self.found |= {id(t): t for t in tensors(read) if self.watched(t)}
         return result

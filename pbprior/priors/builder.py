@@ -58,12 +58,13 @@ class PriorStart:
         network = self._loaded(network.state_dict())
         mean = self.layout.flatten(network.state_dict())
         shape = gaussian or GaussianPrior.isotropic(mean)
-        grid = variances or self.settings.variances or NAMED_GRIDS[self.settings.grid]
+        default = self.settings.variances or NAMED_GRIDS[self.settings.grid]
+        grid = default if variances is None else variances
         return Prior(
             network,
             self.layout,
             GaussianPrior(mean, shape.scale, shape.directions),
-            ListGrid.uniform(grid) if isinstance(grid, Sequence) else grid,
+            grid if isinstance(grid, VarianceGrid) else ListGrid.uniform(grid),
             self.settings.per_tensor,
         )
 

@@ -313,8 +313,8 @@ class Settings:
         """With the keys of the command line. An object is recorded by its class."""
         config = asdict(self)
         for section, key in PLUGINS:
-            if not isinstance(config[section][key], str | dict):
-                config[section][key] = class_path(config[section][key])
+            if not isinstance(choice := getattr(getattr(self, section), key), str | dict):
+                config[section][key] = class_path(choice)
         return {"seed_everything": config.pop("seed")} | config
 
 

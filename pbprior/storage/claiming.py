@@ -16,6 +16,7 @@ from typing import Any
 import torch
 import yaml
 from filelock import FileLock, Timeout
+from torch import Tensor, nn
 
 from pbprior.base.files import CONFIG, PARTIAL
 from pbprior.compute.signature import has_signature, signature
@@ -29,6 +30,7 @@ from pbprior.storage.stages import StoredStages
 Config = Mapping[str, Any]
 
 _RUNS, _CHECKPOINTS = Path("runs"), "checkpoints"
+_GIVEN = "trained-weights.sha256"
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)
 # The data and its order are known by their hash, and the progress bar changes no result.
 _FREE_TO_CHANGE = ("data.root", "data.source", "data.split_order", "trainer.enable_progress_bar")
@@ -97,34 +99,59 @@ def claimed(stages: StoredStages, config: Config, resume: bool) -> Iterator[Chec
             "Undo that, or start again in a new --run_dir.",
         )
         _restore_network(stages, checkpoints)
+        if stages.settings.pretrained or stages.own_run:
+            folder.write(_GIVEN, inputs["the trained weights"].encode())
         yield checkpoints
     checkpoints.discard()
 
 
 def _inputs(stages: StoredStages) -> dict[str, str]:
     """What the run starts from, apart from its settings and any fresh weights."""
-    given = [registered(stages.network)] if stages.settings.pretrained else []
-    given += [s.weights for s in stages.own_run.snapshots.values()] if stages.own_run else []
     return {
         "the data": stages.data.sha256,
         "the backbone": (stages.data.loaded.preprocessing.get("backbone") or {}).get("sha256", ""),
-        "the trained weights": hashlib.sha256(b"".join(map(serialise, given))).hexdigest(),
+        "the trained weights": _trained_weights(stages),
         "the kind of device": stages.trainers.device.type,
         "the number of ranks": str(stages.trainers.ranks.size),
         "the version of pbprior": version("pbprior"),
     }
 
 
+def _trained_weights(stages: StoredStages) -> str:
+    given = [_plain_tensors(stages.network)] if stages.settings.pretrained else []
+    given += [s.weights for s in stages.own_run.snapshots.values()] if stages.own_run else []
+    return hashlib.sha256(b"".join(map(serialise, given))).hexdigest()
+
+
+def _plain_tensors(network: nn.Module) -> dict[str, Tensor]:
+    """Those that safetensors can hold."""
+    return {n: t for n, t in registered(network).items() if not (t.is_complex() or t.is_sparse)}
+
+
+def require_same_network(stages: StoredStages) -> None:
+    """For a finished run, whose checkpoints are gone. Format 1 has no hash of given weights."""
+    folder = stages.folder
+    try:
+        folder.load_sgd(copy.deepcopy(stages.network))
+        same = not (folder.path / _GIVEN).exists() or folder.read(
+            _GIVEN
+        ).decode() == _trained_weights(stages)
+    except PBPriorError:
+        same = False
+    require(same, f"{folder.path} certified another network. Give a new --run_dir.")
+
+
 @torch.no_grad()
 def _restore_network(stages: StoredStages, checkpoints: Checkpoints) -> None:
     network, spec = stages.network, stages.data.input_spec
-    tensors = registered(network)
+    tensors = _plain_tensors(network)
     initial, outputs = checkpoints.once(
         "network", "", lambda: [tensors, signature(copy.deepcopy(network), spec)]
     )
     fits = [(n, t.shape) for n, t in initial.items()] == [(n, t.shape) for n, t in tensors.items()]
     for name in tensors if fits else ():
-        tensors[name].copy_(initial[name])
+        if not torch.equal(tensors[name], initial[name]):
+            tensors[name].copy_(initial[name])
     require(
         fits
         and (

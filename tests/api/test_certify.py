@@ -173,6 +173,14 @@ def test_an_interrupted_run_resumes_to_the_same_certificate(certify, tmp_path, m
     monkeypatch.setattr(Trainers, "fit", None)
     for _ in range(2):  # A script that is run again initialises its model again.
         assert certify(nn.Linear(4, 2), data, run_dir=tmp_path, resume=True) == unbroken
+    with pytest.raises(PBPriorError, match="certified another network"):
+        certify(nn.Linear(4, 3), data, run_dir=tmp_path, resume=True)
+
+
+def test_a_split_in_the_settings_cannot_be_overruled_silently(certify):
+    data = pbprior.SplitDataModule.from_dataset(noise())
+    with pytest.raises(PBPriorError, match="Give it to the DataModule"):
+        certify(nn.Linear(4, 2), data, config={"data": {"split_order": "legacy"}})
 
 
 def test_oversampled_rows_get_a_warning(certify):

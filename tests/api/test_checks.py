@@ -198,3 +198,22 @@ def test_a_function_that_returns_trained_weights_is_still_checked(certify):
     assert same_tensors(model.state_dict(), before)
     with pytest.raises(PBPriorError, match="a function that returns one"):
         certify(lambda: 3, examples)
+
+
+def test_a_buffer_that_was_fitted_to_the_data_is_not_taken_for_luck(certify):
+    inputs, labels = torch.randn(200, 1000), torch.arange(200) % 2
+
+    class Prototypes(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale = nn.Parameter(torch.ones(1))
+            self.register_buffer(
+                "means", torch.stack([inputs[labels == c].mean(0) for c in (0, 1)])
+            )
+
+        def forward(self, x):
+            return self.scale * (x @ self.means.T)
+
+    for model in (Prototypes, Prototypes()):
+        with pytest.raises(PBPriorError, match="Before any training"):
+            certify(model, (inputs, labels))

@@ -116,6 +116,19 @@ class Constant(Block):
         return self.layer(x - self.offset)
 
 
+class ReadsNoValues(Block):
+    def prepare(self):
+        self.rnn = nn.GRU(4, 4, batch_first=True)
+        self.cast = lambda x: x.type_as(self.layer.weight)
+        self.graph = torch.eye(4).to_sparse()
+        self.register_buffer("steps", torch.arange(4.0).expand(2, 4), persistent=False)
+        self.register_buffer("phase", torch.ones(1, dtype=torch.complex128), persistent=False)
+
+    def step(self, x):
+        self.rnn.flatten_parameters()
+        return self.layer(self.rnn(self.cast(x)[:, None])[0][:, 0] + self.steps[0])
+
+
 class Closure(Block):
     def prepare(self):
         self.step = lambda x: self.layer(x)
@@ -265,6 +278,7 @@ def errors(network, weights, examples):
     st.integers(0, 3),
 )
 @example(SOUND, None, 0)
+@example([ReadsNoValues], None, 0)
 @example([Tie], None, 0)
 @example([Loop], None, 0)
 @example([Vmap], None, 0)
@@ -360,6 +374,15 @@ class NeedsArguments(RandomTensor):
         super().__init__()
 
 
+class Optional(nn.Linear):
+    def __init__(self, project=False):
+        super().__init__(4, 2)
+        self.projection, self.unused = torch.randn(4, 4) if project else torch.eye(4), torch.ones(3)
+
+    def forward(self, x):
+        return super().forward(x @ self.projection)
+
+
 def test_state_that_cannot_be_tested_is_a_stored_warning_unless_a_function_tests_it(certify):
     def build():
         return nn.Sequential(NeedsArguments(4), nn.Linear(4, 2))
@@ -367,7 +390,8 @@ def test_state_that_cannot_be_tested_is_a_stored_warning_unless_a_function_tests
     assert "state_dict lacks 0.projection" in certify(build(), noise()).warnings[0]
     with pytest.raises(PBPriorError, match=UNSOUND[RandomTensor]):
         certify(build, noise())
-    assert certify(stack([Constant]), noise()).warnings == ()
+    assert "lacks" not in str(certify(stack([Constant]), noise()))
+    assert "state_dict lacks projection" in str(certify(Optional(project=True), noise()))
 
 
 class Padded(nn.Module):
