@@ -130,6 +130,7 @@ def setups() -> dict[str, dict[str, Any]]:
     def plain(inequality: str, prior: str) -> dict[str, Any]:
         return {
             "ks": [0.5],
+            "claims": ["error"],
             "sgd": {"target_error": None, "learning_rate": 0.1},
             "prior": {"kind": prior, "epochs": 10, "members": 2, "rank": 1}
             | {"variances": [0.05 if prior == "ensemble" else 1e-3]},

@@ -32,8 +32,8 @@ FAULTS = (
     Fault(
         "n counts the prior's examples",
         "pbprior/data/module.py",
-        "torch.arange(self.prior_size(k), len(self.examples))",
-        "torch.arange(len(self.examples))",
+        "self.units.starts[self._prior_units(k) : -1]",
+        "self.units.starts[:-1]",
         "data/test_split.py",
     ),
     Fault(
@@ -193,7 +193,7 @@ FAULTS = (
     Fault(
         "Batch means are averaged",
         "pbprior/gaussian/counting.py",
-        "errors += ERROR.count(predictions(gibbs.logits_at(weights, inputs)), labels)[0]",
+        "errors += ERROR.count(predictions(gibbs.logits_at(weights, inputs)), labels)",
         "rate = (predictions(gibbs.logits_at(weights, inputs)) != labels).double().mean()\n"
         "            errors += round(rate.item() * len(examples) / -(-len(examples) // 500))",
         _EVIDENCE,
@@ -229,8 +229,8 @@ FAULTS = (
     Fault(
         "Tuning with data.limit sees the bound set",
         "pbprior/data/reading.py",
-        "order[: self.limit]",
-        "order[-(self.limit or 0) :]",
+        "hashed_order(self.seed, count)[: self.limit]",
+        "hashed_order(self.seed, count)[-(self.limit or 0) :]",
         "data/test_split.py",
     ),
     Fault(
@@ -299,9 +299,9 @@ FAULTS = (
     Fault(
         "A stored number is repeated without being verified",
         "pbprior/storage/run_folder.py",
-        "return verify(self.path, missing_ok=True).certificate",
+        "record = verify(self.path, missing_ok=True).certificate",
         f"from pbprior.certificates.reading import parse{_NEXT}"
-        "return parse(self.read(CERTIFICATE), CERTIFICATE)",
+        "record = parse(self.read(CERTIFICATE), CERTIFICATE)",
         "verification/test_formats.py::test_no_command_repeats_an_edited_number",
     ),
     Fault(
@@ -331,5 +331,26 @@ FAULTS = (
         "round_down(delta * beta.weight)",
         "delta",
         _LARGE_KL,
+    ),
+    Fault(
+        "Rows of one group fall on both sides of the split",
+        "pbprior/data/module.py",
+        "replace(self.reading.shuffle, groups=source.groups)",
+        "self.reading.shuffle",
+        "cli/test_claims.py::test_no_group_falls_on_both_sides_or_counts_twice",
+    ),
+    Fault(
+        "A threshold from a grid is not paid for",
+        "pbprior/bounds/claims.py",
+        "share / grid_size",
+        "share",
+        "bounds/test_claims.py::test_a_threshold_from_a_grid_pays_for_the_grid",
+    ),
+    Fault(
+        "Class weights come from all the labels",
+        "pbprior/method/stages.py",
+        "self.data.prior_set(min(self.settings.ks)).labels",
+        "self.data.examples.labels",
+        "cli/test_claims.py::test_balanced_weights_come_from_s_k_and_raise_the_recall",
     ),
 )

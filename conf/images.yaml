@@ -1,6 +1,7 @@
 # A certified head on a frozen trunk, for a folder of images: --data.source FOLDER. Needs timm.
 ks: [0.5]
 pretrained: true  # The trunk was trained on ImageNet, which must not hold your images.
+headline: network
 data:
   backbone: timm/resnet18.a1_in1k
   image_size: 160

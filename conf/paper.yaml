@@ -1,6 +1,7 @@
 # The protocol of Dziugaite, Arpino and Roy, on all of MNIST.
 ks: [0, 0.1, 0.25, 0.5, 0.75]
 delta: 0.05
+claims: [error]
 data:
   source: mnist
   batch_size: 100

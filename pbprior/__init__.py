@@ -11,6 +11,7 @@ from pbprior.errors import PBPriorError
 if TYPE_CHECKING:
     from pbprior.api import audit, certify, export
     from pbprior.bounds.inequality import Inequality
+    from pbprior.commands.evaluate import evaluate
     from pbprior.data.module import SplitDataModule
     from pbprior.priors.builder import PriorBuilder
     from pbprior.report.certificate import Certificate
@@ -23,6 +24,7 @@ __all__ = [
     "SplitDataModule",
     "audit",
     "certify",
+    "evaluate",
     "export",
 ]
 
@@ -30,6 +32,7 @@ __all__ = [
 _HOMES = {
     "audit": "pbprior.api",
     "certify": "pbprior.api",
+    "evaluate": "pbprior.commands.evaluate",
     "export": "pbprior.api",
     "Certificate": "pbprior.report.certificate",
     "Inequality": "pbprior.bounds.inequality",

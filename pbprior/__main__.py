@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from pbprior.cli import light
 from pbprior.errors import PBPriorError
 
 
@@ -36,11 +37,9 @@ def main(args: Sequence[str] | None = None) -> int:
 
 
 def _run(args: list[str]) -> None:
-    # Late, because Lightning takes seconds to import and verify does without it.
-    if args[:1] == ["verify"]:
-        from pbprior.cli import verify
-
-        verify.run(args[1:])
+    # Late, because Lightning takes seconds to import and some commands do without it.
+    if args and args[0] in light.SUMMARIES:
+        light.run(args[0], args[1:])
     else:
         from pbprior.cli.parser import PBPriorCLI
 

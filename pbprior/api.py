@@ -36,6 +36,7 @@ def certify(
     seed: int | None = None,
     *,
     test: Any = None,
+    group: Any = None,
     pretrained: bool | None = None,
     parameters: Sequence[str] | None = None,
     config: str | Path | Mapping[str, Any] | None = None,
@@ -56,6 +57,7 @@ def certify(
         delta: The probability that the guarantee fails. By default 0.05.
         seed: Drives training and the Monte Carlo. By default 0.
         test: Data in the same form, on which the error is reported but nothing is chosen.
+        group: For each example, its patient, customer or speaker. A group counts as one example.
         pretrained: Declares that `model` was trained on other data, and on none of `dataset`.
         parameters: Patterns such as "head.*" that name the random parameters. By default, all.
         config: Settings that replace those of the preset "general": nested dicts with the keys
@@ -78,7 +80,7 @@ def certify(
     }
     given["posterior"] = None if parameters is None else {"parameters": parameters}
     own_loop = {"ks": snapshots.ks, "prior": {"kind": "snapshot"}} if snapshots else {}
-    job = _job(model, dataset, test, [own_loop, config or {}, given], progress, snapshots)
+    job = _job(model, dataset, test, [own_loop, config or {}, given], progress, snapshots, group)
     return Certificate(**vars(fit(job, Path(run_dir).expanduser() if run_dir else None, resume)))
 
 
@@ -90,6 +92,7 @@ def audit(
     *,
     config: str | Path | Mapping[str, Any] | None = None,
     train: Loop | None = None,
+    group: Any = None,
     progress: bool = True,
 ) -> str:
     """Build the priors again with the bound set replaced, and require that they stay the same.
@@ -107,7 +110,7 @@ def audit(
         PBPriorError: If the bound set leaks into a prior, or training is not repeatable.
     """
     layers = [config or {}, {"ks": ks, "seed_everything": seed}]
-    return auditing.audit(_job(model, dataset, None, layers, progress), train)
+    return auditing.audit(_job(model, dataset, None, layers, progress, group=group), train)
 
 
 def export(
@@ -151,19 +154,23 @@ def _job(
     layers: Sequence[Layer],
     progress: bool,
     own_loop: SnapshotCallback | None = None,
+    group: Any = None,
 ) -> Job:
     require(callable(model), f"model is a {type(model).__name__}. {_GIVE_MODEL}")
     values = merged("general", *layers)
     settings = settings_from(values)
     if isinstance(dataset, SplitDataModule):
-        require(test is None, "Give the test set to SplitDataModule.from_dataset, not to certify.")
+        require(
+            test is None and group is None,
+            "Give test and group to SplitDataModule.from_dataset, not to certify.",
+        )
         for name in ("split_seed", "split_order", "limit"):
             require(
                 values["data"].get(name) in (None, dataset.options[name]),
                 f"data.{name} differs from your SplitDataModule's. Give it to the DataModule.",
             )
     else:
-        dataset = SplitDataModule.from_dataset(dataset, test, **values["data"])
+        dataset = SplitDataModule.from_dataset(dataset, test, group=group, **values["data"])
     trainers = ResumingTrainers(
         values["trainer"] | ({} if progress else {"enable_progress_bar": False})
     )

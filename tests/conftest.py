@@ -1,7 +1,9 @@
 import pytest
 import torch
 from hypothesis import settings
+from matplotlib.figure import Figure
 
+from pbprior.report import figure
 from tests.support import sample_arrays, write_idx_folder
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -19,6 +21,14 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded_torch():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def blank_figures(monkeypatch):
+    """Figures are built, but rendering them is slow. Fixtures of a wider scope render real ones."""
+    for name in ("bound_versus_k", "network_bounds"):
+        real = getattr(figure, name)
+        monkeypatch.setattr(figure, name, lambda c, real=real: real(c) and Figure((0.1, 0.1)))
 
 
 @pytest.fixture(scope="session")

@@ -21,8 +21,8 @@ def test_the_closed_form_is_the_risk_of_drawing_weights_and_examples():
     assert problem.gibbs_risk(posterior) == pytest.approx(sum(errors) / 400, abs=0.008)
 
 
-# With the benchmark's δ = 0.5, five runs could all be false by chance, and no test could fail.
-RUNS, DELTA = 5, 0.1
+# With the benchmark's δ = 0.5, a few runs could all be false by chance, and no test could fail.
+RUNS, DELTA = 4, 0.05
 
 
 def test_no_kind_of_certificate_is_false_too_often():

@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from pbprior.errors import require
+
 CONFIG, CERTIFICATE, PREPROCESSING = "config.yaml", "certificate.json", "preprocessing.json"
 REPORT, FINGERPRINTS, SGD = "report.html", "fingerprints.safetensors", "sgd.safetensors"
 WEIGHTS, PROGRAM, NETWORK = "model.safetensors", "model.pt2", "network.json"
@@ -30,3 +32,10 @@ def write_whole(path: Path, content: bytes) -> None:
         raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+def require_unused(path: Path, option: str) -> None:
+    require(
+        not path.exists() or (path.is_dir() and not any(path.iterdir())),
+        f"{path} already exists, and results are never overwritten. Give a new {option}.",
+    )

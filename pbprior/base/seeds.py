@@ -15,3 +15,9 @@ def drawn_noise(seed: int, k: float, size: int) -> np.ndarray:
     """Fixed by the run's seed on any machine, so that nobody can shop for a better draw."""
     stream = np.random.RandomState(derive(derive(seed, "row", float(k)), "drawn network") % 2**32)
     return stream.standard_normal(size)
+
+
+def hashed_order(seed: int, size: int, purpose: str = "split") -> np.ndarray:
+    """A permutation that shares its stream with no other code, under any version of NumPy."""
+    keys = hashlib.shake_256(f"pbprior {purpose} {seed}".encode()).digest(8 * size)
+    return np.frombuffer(keys, "<u8").argsort(kind="stable")

@@ -1,7 +1,8 @@
 """Guarantees for single networks, which unlike the Gibbs classifier can be shipped.
 
 The drawn networks, the priors' networks and one fixed network share one δ, split before any of
-them is seen. So all their bounds hold at once, and anyone may pick the lowest.
+them is seen. So all their bounds hold at once, and anyone may pick the lowest. A kind of network
+that is named in advance gets all of δ.
 """
 
 import math
@@ -9,27 +10,43 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from pbprior.bounds.assessment import Assessment
 from pbprior.bounds.binomial import clopper_pearson, round_down, round_up
+from pbprior.bounds.claims import Claim
 from pbprior.bounds.grids import Option
 from pbprior.bounds.inequalities.catoni import Catoni
 from pbprior.bounds.inequalities.kl import KL
 from pbprior.bounds.ledger import Budget, LedgerEntry
 from pbprior.bounds.ranges import Count, K, Probability, Sha256, Share, Size
+from pbprior.bounds.rates import ERROR, Tally
 from pbprior.errors import require
 
-NETWORK_EVENTS = ("drawn networks", "hold-out bounds of the priors", "disagreement of a network")
+Named = Literal["gibbs", "prior", "drawn"]
+_EVENTS = {
+    "drawn": "drawn networks",
+    "prior": "hold-out bounds of the priors",
+    "fixed": "disagreement of a network",
+}
 
 
-def drawn_bound(risk: float, log_ratio: float, n: int, delta: float, beta: Option | None) -> float:
+@dataclass(frozen=True)
+class DrawnUpper:
     """For one h ~ Q, with ln(dQ/dP)(h) in place of the KL (Rivasplata et al. 2020).
 
-    It is Catoni's inequality at `beta`, whose weight is charged here, or else the kl inequality.
+    The error gets Catoni's inequality at `beta`, whose weight is charged here. Other rates, and
+    the error if there is no `beta`, get the kl inequality.
     """
-    require(not math.isnan(log_ratio), "The log density ratio is NaN.")
-    nats = max(log_ratio, 0.0)  # It can be negative. Raising it to 0 only loosens the bound.
-    if beta is None:
-        return KL().bound(risk, nats, n, delta)
-    return Catoni().bound(risk, nats, n, round_down(delta * beta.weight), beta.value)
+
+    log_ratio: float
+    beta: Option | None
+
+    def __call__(self, rate: str, tally: Tally, delta: float) -> float:
+        require(not math.isnan(self.log_ratio), "The log density ratio is NaN.")
+        nats = max(self.log_ratio, 0.0)  # It can be negative. Raising it only loosens the bound.
+        beta, mean = self.beta, min(1.0, tally.mean)
+        if beta is None or rate != ERROR.name:
+            return KL().bound(mean, nats, tally.n, delta)
+        return Catoni().bound(mean, nats, tally.n, round_down(delta * beta.weight), beta.value)
 
 
 def drawn_betas(budget: Budget) -> tuple[Option | None, ...]:
@@ -40,7 +57,10 @@ def drawn_betas(budget: Budget) -> tuple[Option | None, ...]:
 
 @dataclass(frozen=True)
 class Candidate:
-    """A network with `errors` errors on the n examples of a bound set, and its share of δ."""
+    """A network with `errors` errors on a bound set of n examples or groups, and its share of δ.
+
+    `bound` is on its error. Format 1 claimed nothing else, and has no `assessment`.
+    """
 
     origin: Literal["drawn", "prior"]
     k: K
@@ -51,8 +71,28 @@ class Candidate:
     delta: Probability
     bound: Share
     test_error: Share | None
+    assessment: Assessment | None
     sha256: Sha256
     signature: list[float]
+
+    @property
+    def claims(self) -> tuple[Claim, ...]:
+        if self.assessment:
+            return self.assessment.claims
+        return (error_claim(self.bound, self.n, self.delta),)
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        """The best network meets its target at the least cost, or else has the lowest bound."""
+        if not (self.assessment and self.assessment.rule):
+            return False, self.bound
+        met = self.assessment.meets_target
+        claim = self.claims[1 if met else 0]
+        return not met, claim["at_most"] if "at_most" in claim else -claim["at_least"]
+
+
+def error_claim(bound: float, n: int, delta: float) -> Claim:
+    return {"rate": "error", "class": None, "at_most": bound, "n": n, "delta": delta}
 
 
 @dataclass(frozen=True)
@@ -72,34 +112,43 @@ class DeployableAccountant:
     delta: float
     ks: int
     family_size: int = 1
+    named: Named | None = None
+
+    @property
+    def origins(self) -> list[str]:
+        """The kinds of network that get a share."""
+        return [origin for origin in _EVENTS if self.named in (None, origin)]
 
     @property
     def ledger(self) -> tuple[LedgerEntry, ...]:
-        third = round_down(self.delta / 3)
-        return tuple(LedgerEntry(what, third) for what in NETWORK_EVENTS)
+        return tuple(LedgerEntry(_EVENTS[origin], self._share) for origin in self.origins)
 
-    def drawn(
-        self,
-        k: float,
-        budget: Budget,
-        errors: int,
-        log_ratio: float,
-        weight: float,
-        test: float | None,
-    ) -> Candidate:
-        """`weight` is that of the chosen λ, and `test` the test error."""
-        n, delta = budget.n, round_down(self._part(0) * weight)
-        bounds = {b: drawn_bound(errors / n, log_ratio, n, delta, b) for b in drawn_betas(budget)}
-        beta = min(bounds, key=bounds.__getitem__)
-        return Candidate("drawn", k, n, errors, log_ratio, beta, delta, bounds[beta], test, "", [])
+    def part(self, weight: float = 1.0) -> float:
+        """The δ of one network. For a drawn one, `weight` is that of the chosen λ."""
+        return round_down(self._share / self.ks / self.family_size * weight)
 
-    def prior(self, k: float, n: int, errors: int, test: float | None) -> Candidate:
-        delta = round_down(self._part(1))
-        bound = clopper_pearson(errors, n, delta)
-        return Candidate("prior", k, n, errors, None, None, delta, bound, test, "", [])
+    def through_disagreement(
+        self, candidates: Sequence[Candidate], counts: Sequence[int], inputs: int
+    ) -> Disagreement:
+        """The best bound on a fixed network that differs from each candidate on so many inputs.
 
-    def _part(self, event: int) -> float:
-        return self.ledger[event].delta / self.ks / self.family_size
+        Each input is one trial. The choice of the candidate is paid for.
+        """
+        options = (
+            self.disagreement(*pair, inputs) for pair in zip(candidates, counts, strict=True)
+        )
+        return min(options, key=lambda option: option.bound)
+
+    def disagreement(self, reference: Candidate, count: int, inputs: int) -> Disagreement:
+        require("fixed" in self.origins, f"The run gave all of δ to the {self.named} classifier.")
+        delta = self.part(1 / 2)  # At each k there are two networks to compare with.
+        rate = clopper_pearson(count, inputs, delta)
+        bound = min(1.0, round_up(reference.bound + rate))
+        return Disagreement(reference, inputs, count, delta, rate, bound)
+
+    @property
+    def _share(self) -> float:
+        return round_down(self.delta / len(self.origins))
 
 
 @dataclass(frozen=True)
@@ -109,22 +158,8 @@ class Deployable:
     delta: Probability
     ledger: tuple[LedgerEntry, ...]
     candidates: tuple[Candidate, ...]
+    named: Named | None
 
     def best(self, origin: str | None = None) -> Candidate:
         matching = (c for c in self.candidates if origin in (None, c.origin))
-        return min(matching, key=lambda candidate: candidate.bound)
-
-    def through_disagreement(
-        self, counts: Sequence[int], inputs: int, family_size: int = 1
-    ) -> Disagreement:
-        """The best bound on a fixed network that differs from each candidate on so many inputs.
-
-        Each input is one trial. The choice of the candidate is paid for.
-        """
-        delta = round_down(self.ledger[2].delta / len(self.candidates) / family_size)
-        options = []
-        for candidate, count in zip(self.candidates, counts, strict=True):
-            rate = clopper_pearson(count, inputs, delta)
-            bound = min(1.0, round_up(candidate.bound + rate))
-            options.append(Disagreement(candidate, inputs, count, delta, rate, bound))
-        return min(options, key=lambda option: option.bound)
+        return min(matching, key=lambda candidate: candidate.rank)

@@ -5,21 +5,66 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 from pbprior.base.plugins import is_outside
+from pbprior.bounds.assessment import fixed_upper
 from pbprior.bounds.binomial import clopper_pearson
-from pbprior.bounds.deployable import NETWORK_EVENTS, Candidate, drawn_betas, drawn_bound
+from pbprior.bounds.claims import Upper, error_bound
+from pbprior.bounds.deployable import (
+    Candidate,
+    DrawnUpper,
+    drawn_betas,
+)
 from pbprior.bounds.grids import GeometricGrid, ListGrid, Option
 from pbprior.bounds.ledger import GIBBS_EVENTS, Bounder, LedgerEntry
 from pbprior.bounds.monte_carlo import risk_upper_bound
-from pbprior.certificates.conditions import export_headline, outside_code, repeat_warnings
+from pbprior.bounds.rates import ERROR, Tally
+from pbprior.certificates.claim_checks import check_assessment
+from pbprior.certificates.conditions import (
+    UNSEEN,
+    assessment_warnings,
+    export_headline,
+    lasting,
+    outside_code,
+    promise,
+    repeat_warnings,
+)
 from pbprior.certificates.findings import ROUNDING, Findings
-from pbprior.certificates.records import ExportRecord, Row, RunRecord
+from pbprior.certificates.records import EvaluationRecord, ExportRecord, Row, RunRecord
 
 
 def check(findings: Findings) -> None:
-    if isinstance(findings.certificate, RunRecord):
-        _check_run(findings.certificate, findings)
+    record = findings.certificate
+    if isinstance(record, RunRecord):
+        _check_run(record, findings)
+    elif isinstance(record, ExportRecord):
+        _check_export(record, findings)
     else:
-        _check_export(findings.certificate, findings)
+        _check_evaluation(record, findings)
+    leading = promise(record)
+    findings.expect(
+        len(assessment_warnings(leading.assessment, leading.bound))
+        <= len(record.warnings) - len(lasting(record.warnings)),
+        "A warning about the target or the commonest class is missing.",
+    )
+
+
+def _check_evaluation(record: EvaluationRecord, findings: Findings) -> None:
+    found = record.assessment
+    check_assessment("The", found, record.data["classes"], record.m, record.delta, findings)
+    findings.expect(
+        (record.claims, record.rule, record.bound)
+        == (found.claims, found.rule, error_bound(found.claims))
+        and found.grouped == (record.data["group"] is not None)
+        and UNSEEN in record.assumptions,
+        "The claims, the rule, the bound or the declaration is not that of the evidence.",
+    )
+    findings.checked.append(
+        "Each claim follows from the counts, and together they spend at most δ."
+    )
+    findings.trusted += [
+        "The counts, and any threshold. Run pbprior evaluate on the predictions to count again.",
+        "The claims and the target were fixed in advance.",
+        "The examples are independent, and new ones come from the same distribution.",
+    ]
 
 
 def _check_run(run: RunRecord, findings: Findings) -> None:
@@ -35,6 +80,11 @@ def _check_run(run: RunRecord, findings: Findings) -> None:
     findings.same("The best k", run.k, run.best.k)
     _check_single_networks(run, findings)
     _check_outside_code(run, findings)
+    units = run.m + run.data["set_aside"]
+    findings.expect(
+        run.data["rows"] >= units if run.data["group"] else run.data["rows"] == units,
+        "m does not match the number of rows.",
+    )
     names = run.random_parameters
     findings.expect(len(set(names)) == len(names), "A random parameter is listed twice.")
     findings.expect(
@@ -47,7 +97,7 @@ def _check_run(run: RunRecord, findings: Findings) -> None:
         "Each λ, τ and β lies on its grid, and each grid's weights sum to at most 1.",
         "The Monte Carlo bounds follow from the counts, and the bound is the lowest row's.",
         *([] if findings.unchecked else ["Each row's bound follows from its inequality."]),
-        "The hold-out bounds and the single networks' bounds follow from their counts.",
+        "The hold-out bounds and the single networks' claims follow from their counts.",
     ]
     if run.family_size > 1:
         findings.checked.append("Every δ is divided by the size of the family of configurations.")
@@ -66,7 +116,9 @@ def _check_export(network: ExportRecord, findings: Findings) -> None:
     findings.expect(
         measured in network.candidates, "The measured network is not one that the run certified."
     )
-    findings.expect(set(run.warnings) <= set(network.warnings), "A warning of the run is missing.")
+    findings.expect(
+        set(lasting(run.warnings)) <= set(network.warnings), "A warning of the run is missing."
+    )
     is_fixed = network.origin in ("sgd", "own")
     findings.expect(
         (gap is not None) == (network.unlabelled is not None) == is_fixed
@@ -79,14 +131,14 @@ def _check_export(network: ExportRecord, findings: Findings) -> None:
     )
     if network.origin == "prior":
         findings.trusted.append("These weights are the network in the run's prior.safetensors.")
-    if gap and network.unlabelled and len(run.deployable.ledger) == len(NETWORK_EVENTS):
+    if gap and network.unlabelled:
         findings.expect(gap.reference == measured, "The disagreement is with another network.")
+        findings.expect(run.data["group"] is None, "A disagreement does not cover groups.")
         findings.same("The number of inputs", gap.inputs, network.unlabelled["inputs"])
-        share = run.deployable.ledger[2].delta / len(network.candidates) / run.family_size
-        findings.same("The disagreement's δ", gap.delta, share)
-        rate = clopper_pearson(gap.disagreements, gap.inputs, share)
-        findings.same("The disagreement's upper bound", gap.rate_upper, rate)
-        findings.same("The fixed network's bound", gap.bound, min(1.0, measured.bound + rate))
+        found = run.accountant.disagreement(measured, gap.disagreements, gap.inputs)
+        findings.same("The disagreement's δ", gap.delta, found.delta)
+        findings.same("The disagreement's upper bound", gap.rate_upper, found.rate_upper)
+        findings.same("The fixed network's bound", gap.bound, found.bound)
         findings.checked.append("The bound on the disagreement follows from its count.")
         findings.trusted.append("That count, and that the unlabelled inputs were a new sample.")
     for name, expected in export_headline(run, network.origin, measured, gap).items():
@@ -115,7 +167,7 @@ def _check_ledger(
     findings.expect(spent <= delta, f"The ledger is overspent: {spent:.12g} of δ = {delta:.12g}.")
     whole = [entry.what for entry in ledger] == list(events)
     findings.expect(whole, f"The ledger must have exactly these entries: {', '.join(events)}.")
-    if whole and spent <= delta:
+    if whole and events and spent <= delta:
         findings.same("δ", delta, spent)
     return whole
 
@@ -184,37 +236,49 @@ def _check_bound(row: Row, findings: Findings) -> None:
 
 
 def _check_single_networks(run: RunRecord, findings: Findings) -> None:
-    singles = run.deployable
-    if not _check_ledger(singles.ledger, NETWORK_EVENTS, run.delta, findings):
-        return
+    singles, accountant = run.deployable, run.accountant
     findings.same("The single networks' δ", singles.delta, run.delta)
-    expected = [(origin, row.k, row.n) for row in run.rows for origin in ("drawn", "prior")]
-    if [(c.origin, c.k, c.n) for c in singles.candidates] != expected:
-        findings.faults.append("Each row must have one drawn and one prior network, with its n.")
+    events = [entry.what for entry in accountant.ledger]
+    if not _check_ledger(singles.ledger, events, run.delta, findings):
         return
-    drawn_share, prior_share = (
-        entry.delta / len(run.rows) / run.family_size for entry in singles.ledger[:2]
-    )
-    pairs = zip(run.rows, singles.candidates[::2], singles.candidates[1::2], strict=True)
-    for row, drawn, prior in pairs:
-        _check_candidate(drawn, drawn_share * row.prior_variance.weight, findings)
-        _check_candidate(prior, prior_share, findings)
-        findings.expect(
-            drawn.trade_off in (None, *drawn_betas(row.budget)) and prior.trade_off is None,
-            f"At k = {row.k:.15g}, a single network's β is not on the row's grid.",
-        )
-        findings.expect(
-            (prior.errors, prior.sha256) == (row.holdout_errors, row.sha256["prior"]),
-            f"At k = {row.k:.15g}, the prior network's errors or hash differ from the row's.",
-        )
+    for stored, found in zip(singles.ledger, accountant.ledger, strict=True):
+        findings.same(f"The δ of the {stored.what}", stored.delta, found.delta)
+    origins = [origin for origin in accountant.origins if origin != "fixed"]
+    pairs = [(origin, row) for row in run.rows for origin in origins]
+    if [(c.origin, c.k, c.n) for c in singles.candidates] != [(o, r.k, r.n) for o, r in pairs]:
+        kinds = " and ".join(f"one {origin}" for origin in origins) or "no"
+        findings.faults.append(f"Each row must have {kinds} network, with its n.")
+        return
+    for candidate, (_, row) in zip(singles.candidates, pairs, strict=True):
+        _check_candidate(candidate, row, run, findings)
 
 
-def _check_candidate(network: Candidate, delta: float, findings: Findings) -> None:
-    name = f"At k = {network.k:.15g}, the {network.origin} network's"
+def _check_candidate(network: Candidate, row: Row, run: RunRecord, findings: Findings) -> None:
+    name, found = f"At k = {network.k:.15g}, the {network.origin} network's", network.assessment
+    grouped, is_drawn = run.data["group"] is not None, network.origin == "drawn"
+    delta = run.accountant.part(row.prior_variance.weight if is_drawn else 1.0)
     findings.same(f"{name} δ", network.delta, delta)
-    if network.origin == "prior":
-        bound = clopper_pearson(network.errors, network.n, delta)
-    else:
+    betas = drawn_betas(row.budget) if is_drawn else ()
+    findings.expect(network.trade_off in (None, *betas), f"{name} β is not on the row's grid.")
+    upper: Upper = fixed_upper(grouped)
+    if is_drawn:
         ratio = math.nan if network.log_density_ratio is None else network.log_density_ratio
-        bound = drawn_bound(network.errors / network.n, ratio, network.n, delta, network.trade_off)
+        upper = DrawnUpper(ratio, network.trade_off)
+    elif not (grouped or (found and found.rule)):
+        # Loaded and swapped-in weights round differently.
+        gap = abs(network.errors - row.holdout_errors)
+        findings.expect(gap <= row.n // 5000 * bool(found), f"{name} errors differ from the row's.")
+    findings.expect(
+        is_drawn or network.sha256 == row.sha256["prior"], f"{name} hash is not the row's."
+    )
+    if found is None:
+        bound = upper(ERROR.name, Tally(network.n, network.errors), delta)
+    else:
+        findings.expect(
+            (found.grouped, found.errors) == (grouped, network.errors)
+            and not (is_drawn and found.rule),
+            f"{name} errors, groups or rule do not fit the run.",
+        )
+        check_assessment(name, found, run.data["classes"], network.n, delta, findings, upper)
+        bound = error_bound(found.claims)
     findings.same(f"{name} bound", network.bound, bound)

@@ -1,13 +1,27 @@
 """The parts of a certificate that follow from its other fields, for writers and `verify` alike."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 from pbprior.base.plugins import is_outside
-from pbprior.bounds.deployable import Candidate, Disagreement
-from pbprior.certificates.records import Origin, Row, RunRecord
+from pbprior.bounds.assessment import Assessment, units_needed
+from pbprior.bounds.claims import Claim, error_bound
+from pbprior.bounds.deployable import Candidate, Disagreement, error_claim
+from pbprior.certificates.records import (
+    EvaluationRecord,
+    ExportRecord,
+    Origin,
+    Record,
+    Row,
+    RunRecord,
+)
+
+R = TypeVar("R", bound=Record)
 
 _MANY_REPEATS = 0.25
+UNSEEN = "the test set played no part in training or choosing the model, as its user declared."
+_NO_BETTER, _UNMET = "The bound does not beat", "The target cannot be proved"
 _FRESH_INPUTS = (
     "the unlabelled inputs were drawn independently from the same distribution, and played no "
     "part in training or choosing this network."
@@ -47,5 +61,88 @@ def export_headline(
         "delta": run.delta,
         "m": run.m,
         "ledger": run.deployable.ledger,
+        "claims": (error_claim(gap.bound, measured.n, measured.delta + gap.delta),)
+        if gap
+        else measured.claims,
+        "rule": measured.assessment.rule if measured.assessment else None,
         "assumptions": run.assumptions + ((_FRESH_INPUTS,) if gap else ()),
     }
+
+
+@dataclass(frozen=True)
+class Promise:
+    """The classifier that a certificate leads with. `origin` is also Gibbs or evaluated."""
+
+    origin: str
+    k: float | None
+    claims: Sequence[Claim]
+    assessment: Assessment | None = None
+
+    @property
+    def bound(self) -> float:
+        return error_bound(self.claims)
+
+
+def promise(record: Record) -> Promise:
+    if isinstance(record, EvaluationRecord):
+        return Promise("evaluated", None, record.claims, record.assessment)
+    if isinstance(record, ExportRecord):
+        own = None if record.disagreement else record.measured.assessment
+        return Promise(record.origin, record.k, record.claims, own)
+    if record.headline == "gibbs" or not record.deployable.candidates:
+        return Promise("Gibbs", record.k, [error_claim(record.bound, record.best.n, record.delta)])
+    best = record.deployable.best()
+    return Promise(best.origin, best.k, best.claims, best.assessment)
+
+
+def assessment_warnings(assessment: Assessment | None, bound: float) -> list[str]:
+    """Claims that hold, and are of little use."""
+    if assessment is None:
+        return []
+    found = [] if assessment.meets_target else [target_message(assessment)]
+    if assessment.rule is None and bound >= assessment.baseline:
+        found.append(
+            f"{_NO_BETTER} always answering the commonest class, which gets "
+            f"{assessment.baseline:.2%} of the checked examples wrong. Look at each class's recall."
+        )
+    return found
+
+
+def lasting(warnings: Sequence[str]) -> list[str]:
+    """Without those about one classifier's claims."""
+    return [warning for warning in warnings if not warning.startswith((_NO_BETTER, _UNMET))]
+
+
+def with_remarks(record: R) -> R:
+    """With the warnings about the classifier that it leads with, and those about no other."""
+    leading = promise(record)
+    assessment = leading.assessment
+    if assessment is None and isinstance(record, RunRecord | ExportRecord):
+        run = record if isinstance(record, RunRecord) else record.run
+        # Any network's confusion matrix gives the sizes of the classes.
+        assessment = next(
+            (c.assessment for c in run.deployable.candidates if c.k == leading.k), None
+        )
+    remarks = assessment_warnings(assessment, leading.bound)
+    return replace(record, warnings=(*lasting(record.warnings), *remarks))
+
+
+def target_message(assessment: Assessment) -> str:
+    rule, first, needed = assessment.rule, assessment.claims[0], units_needed(assessment)
+    assert rule is not None
+    units = "groups" if assessment.grouped else "examples"
+    if rule.positive is None:
+        best = f"an error of {first['at_most']:.2%} on what is answered"
+        counted = f"answered {units}"
+    else:
+        best, counted = (
+            f"a recall of {first['at_least']:.2%}",
+            f"{units} of the class {first['class']}",
+        )
+    remedy = "No number of examples would be enough for this model. Improve it, or ease the target."
+    if needed:
+        remedy = f"It needs at least about {needed:,}, and more for a useful rule. Add data."
+    return (
+        f"{_UNMET}. With {first['n']:,} held-out {counted}, the best that can be proved is {best}, "
+        f"and the target is {rule.target:.2%}. {remedy}"
+    )

@@ -28,6 +28,8 @@ def parse(content: str | bytes, name: str) -> Record:
 
 
 def _reason(error: Exception) -> str:
+    if isinstance(error, KeyError):
+        return f"at {error}: 'Field required'"
     if not isinstance(error, ValidationError):
         return repr(error)
     first = error.errors()[0]

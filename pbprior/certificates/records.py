@@ -8,12 +8,15 @@ from annotated_types import MinLen
 from pydantic import ConfigDict, with_config
 from typing_extensions import TypedDict
 
+from pbprior.bounds.assessment import Assessment
 from pbprior.bounds.binomial import clopper_pearson
-from pbprior.bounds.deployable import Candidate, Deployable, Disagreement
+from pbprior.bounds.claims import Claim
+from pbprior.bounds.deployable import Candidate, Deployable, DeployableAccountant, Disagreement
 from pbprior.bounds.grids import Option
 from pbprior.bounds.ledger import Bounder, Budget, LedgerEntry
 from pbprior.bounds.monte_carlo import Counts, Estimator, risk_upper_bound
 from pbprior.bounds.ranges import Count, K, NonNegative, Probability, Sha256, Share, Size
+from pbprior.bounds.rules import Rule
 from pbprior.errors import require
 
 FORMAT: Literal[2] = 2
@@ -22,14 +25,22 @@ Origin = Literal["drawn", "prior", "sgd", "own"]
 _STRICT = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
-class DataFacts(TypedDict):
-    """`sha256` covers the inputs and the labels, in their shuffled order."""
+class SampleFacts(TypedDict):
+    """`label` and `group` name columns. With groups, `set_aside` counts those, as m and n do."""
 
     name: str
     classes: list[str]
+    label: str | None
+    group: str | None
     set_aside: Count
-    repeated_share: Share
     sha256: Sha256
+
+
+class DataFacts(SampleFacts):
+    """`sha256` covers the inputs and the labels, in their shuffled order."""
+
+    rows: Size
+    repeated_share: Share
     preprocessing_sha256: Sha256
     fingerprints_sha256: Sha256
 
@@ -128,10 +139,8 @@ class _Record:
     format: Literal[2]
     classifier: str
     bound: Share
-    k: K
     delta: Probability
     m: Size
-    ledger: tuple[LedgerEntry, ...]
     assumptions: tuple[str, ...]
     warnings: tuple[str, ...]
 
@@ -145,6 +154,8 @@ class RunRecord(_Record):
     """With probability 1 − `delta`, the Gibbs error of every row is at most that row's bound."""
 
     classifier: Literal["Gibbs"]
+    k: K
+    ledger: tuple[LedgerEntry, ...]
     rows: Annotated[tuple[Row, ...], MinLen(1)]
     prior: str
     random_parameters: Annotated[tuple[str, ...], MinLen(1)]
@@ -155,11 +166,18 @@ class RunRecord(_Record):
     versions: dict[str, str]
     pretrained: bool
     family_size: Size
+    headline: Literal["gibbs", "network"]
     deployable: Deployable
 
     @property
     def best(self) -> Row:
         return min(self.rows, key=lambda row: row.bound)
+
+    @property
+    def accountant(self) -> DeployableAccountant:
+        return DeployableAccountant(
+            self.delta, len(self.rows), self.family_size, self.deployable.named
+        )
 
 
 @with_config(_STRICT)
@@ -171,6 +189,10 @@ class ExportRecord(_Record):
     """
 
     classifier: Literal["drawn network", "fixed network"]
+    k: K
+    ledger: tuple[LedgerEntry, ...]
+    claims: tuple[Claim, ...]
+    rule: Rule | None
     origin: Origin
     weights_sha256: Sha256
     measured: Candidate
@@ -191,4 +213,21 @@ class ExportRecord(_Record):
         return self.run.deployable.candidates
 
 
-Record = RunRecord | ExportRecord
+@with_config(_STRICT)
+@dataclass(frozen=True)
+class EvaluationRecord(_Record):
+    """With probability 1 − `delta`, all the claims hold for the model behind some predictions."""
+
+    classifier: Literal["evaluated predictions"]
+    claims: tuple[Claim, ...]
+    rule: Rule | None
+    assessment: Assessment
+    data: SampleFacts
+    versions: dict[str, str]
+
+    @property
+    def family_size(self) -> int:
+        return 1
+
+
+Record = RunRecord | ExportRecord | EvaluationRecord

@@ -16,7 +16,7 @@ from pbprior.base import files
 from pbprior.base.seeds import drawn_noise
 from pbprior.bounds.deployable import Candidate
 from pbprior.certificates.findings import Findings
-from pbprior.certificates.records import ExportRecord, Record, Row, RunRecord
+from pbprior.certificates.records import EvaluationRecord, ExportRecord, Row, RunRecord
 from pbprior.errors import PBPriorError
 
 Stored = dict[str, dict[str, Any]]
@@ -31,6 +31,8 @@ def check(
 ) -> None:
     """A certificate that was sent alone is accepted, unless the files are `required`."""
     certificate = findings.certificate
+    if isinstance(certificate, EvaluationRecord):
+        return
     hashes = _hashes(certificate)
     if not (required or any((folder / name).exists() for name in hashes)):
         findings.trusted.insert(
@@ -50,7 +52,7 @@ def check(
     elif not (findings.faults or missing):
         inputs = _read(folder / files.FINGERPRINTS).get("exact", {}).get("shape")
         findings.expect(
-            inputs == [certificate.m + certificate.data["set_aside"]],
+            inputs == [certificate.data["rows"]],
             f"m does not match the number of inputs in {files.FINGERPRINTS}.",
         )
         for row in certificate.rows:
@@ -59,7 +61,7 @@ def check(
         findings.checked.append("Each drawn network is the seed's draw, with that density ratio.")
 
 
-def _hashes(certificate: Record) -> dict[str, str]:
+def _hashes(certificate: RunRecord | ExportRecord) -> dict[str, str]:
     hashes = {files.PREPROCESSING: certificate.data["preprocessing_sha256"]}
     if isinstance(certificate, ExportRecord):
         return hashes | {files.WEIGHTS: certificate.weights_sha256}
@@ -98,17 +100,13 @@ class _Prior:
 
 def _check_row(row: Row, run: RunRecord, folder: Path, findings: Findings) -> None:
     at, names = f"At k = {row.k:.15g},", run.random_parameters
-    prior_file, posterior_file, drawn_file = (
-        _read(folder / files.weights_at(row.k, which)) for which in ("prior", "posterior", "drawn")
+    prior_file, posterior_file = (
+        _read(folder / files.weights_at(row.k, w)) for w in ("prior", "posterior")
     )
     try:
         findings.expect(
             set(posterior_file) == {f"{part}.{n}" for part in ("mean", "std") for n in names},
             f"{at} the posterior has other parameters than random_parameters.",
-        )
-        findings.expect(
-            _differs_only_in(names, drawn_file, prior_file),
-            f"{at} the drawn network differs from the prior's outside the random parameters.",
         )
         sizes = [part.size for part in _tensors(prior_file, "network.", names)]
         each = row.tensor_variances or [row.prior_variance] * len(names)
@@ -122,6 +120,11 @@ def _check_row(row: Row, run: RunRecord, folder: Path, findings: Findings) -> No
             kl = cross - float(log_ratio.sum())
             findings.same(f"{at} the KL", row.kl, kl, slack=1e-8 * (1 + abs(kl) + size))
             for drawn in (c for c in _drawn(run) if c.k == row.k):
+                drawn_file = _read(folder / files.weights_at(row.k, "drawn"))
+                findings.expect(
+                    _differs_only_in(names, drawn_file, prior_file),
+                    f"{at} the drawn network and the prior differ outside the random parameters.",
+                )
                 noise = drawn_noise(run.seeds["seed_everything"], row.k, len(mean))
                 draw = mean + std * noise
                 findings.expect(

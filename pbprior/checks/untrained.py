@@ -36,10 +36,9 @@ def builds_fresh(network: nn.Module, build: Build) -> bool:
 
     A function that loads a checkpoint, or fills a buffer from the data, fails this.
     """
-    if type(network).__module__.startswith("pbprior.networks."):
-        tensors = dict(network.named_parameters())  # Our buffers hold only formulas.
-    else:
-        tensors = registered(network)
+    tensors = registered(network)
+    if type(network).__module__.startswith("pbprior.networks."):  # Our buffers hold only formulas.
+        tensors = dict(network.named_parameters())
     others = registered(build(1))
     same = [
         t
@@ -72,7 +71,8 @@ def require_untrained(network: nn.Module, examples: Examples) -> None:
         f"chance is {own.chance:.0%}. If it was trained on them, the prior would have seen the "
         "bound set, and the bound would be false. Pass freshly initialised weights, or a function "
         "that builds the model. If it was trained on other data only, declare that with "
-        "pretrained=True (--pretrained true)."
+        "pretrained=True (--pretrained true). To certify a trained model as it is, give its "
+        "predictions on an unseen test set to pbprior evaluate."
     )
 
 

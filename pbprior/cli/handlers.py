@@ -49,7 +49,7 @@ def run_fit(config: Namespace, parser: ArgumentParser) -> None:
 
     record = fit.fit(job, run_dir, config.resume, say)
     if ranks.is_first:
-        print(f"{shown(record)}\nThe certificate, the weights and report.html are in {run_dir}.")
+        print(f"The certificate, the weights and report.html are in {run_dir}.\n{shown(record)}")
 
 
 def run_validate(config: Namespace, _: ArgumentParser) -> None:
@@ -89,7 +89,7 @@ def run_export(config: Namespace, _: ArgumentParser) -> None:
     record = export.export(
         run, output, classifier, architecture, spec, config.unlabelled, _reading(config)
     )
-    print(f"{shown(record)}\nThe network, its certificate and its report are in {output}.")
+    print(f"The network, its certificate and its report are in {output}.\n{shown(record)}")
 
 
 def run_predict(config: Namespace, _: ArgumentParser) -> None:

@@ -12,7 +12,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from torch import nn
 
 from pbprior import networks
-from pbprior.cli import handlers, verify
+from pbprior.cli import handlers, light
 from pbprior.commands.export import Choice
 from pbprior.data.module import SplitDataModule
 from pbprior.networks.building import FROM_DATA
@@ -66,7 +66,8 @@ class PBPriorCLI(LightningCLI):
             summary = getattr(handlers, f"run_{name}").__doc__
             self.parsers[name] = getattr(self, f"_add_{name}_arguments")(summary)
             commands.add_subcommand(name, self.parsers[name], help=summary)
-        commands.add_subcommand("verify", self.parser_class(), help=verify.SUMMARY)  # For --help.
+        for name, summary in light.SUMMARIES.items():  # For --help.
+            commands.add_subcommand(name, self.parser_class(), help=summary)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.config = parser.parse_args(args)

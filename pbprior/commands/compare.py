@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
+from pbprior.base.files import require_unused
 from pbprior.certificates.records import RunRecord
 from pbprior.errors import require
 from pbprior.report import comparison, figure, text
@@ -16,7 +17,7 @@ def compare(run_dirs: Sequence[Path], destination: Path) -> tuple[list[list[str]
     """Returns the cells of the table, and the verdict."""
     folders = {path.resolve(): None for path in run_dirs}
     require(len(folders) > 1, "A comparison needs at least two different runs.")
-    RunFolder(destination).require_unused("--output")
+    require_unused(destination, "--output")
     parent = os.path.commonpath(list(folders))
     runs: dict[str, RunRecord] = {}
     names_by_setup: dict[str, list[str]] = defaultdict(list)

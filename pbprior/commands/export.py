@@ -12,7 +12,7 @@ from torch import nn
 from pbprior.base import files
 from pbprior.base.caveats import caveat, collecting
 from pbprior.bounds.deployable import Disagreement
-from pbprior.certificates.conditions import export_headline
+from pbprior.certificates.conditions import export_headline, lasting, with_remarks
 from pbprior.certificates.records import FORMAT, ExportRecord
 from pbprior.checks.architecture import require_deterministic, require_storable
 from pbprior.checks.probing import probe
@@ -25,7 +25,7 @@ from pbprior.data.readers import new_inputs
 from pbprior.data.readers.sources import IN_MEMORY
 from pbprior.data.reading import Reading
 from pbprior.errors import PBPriorError, require
-from pbprior.gaussian.counting import predict
+from pbprior.gaussian.counting import scored_answers
 from pbprior.report import figure, page
 from pbprior.storage import program
 from pbprior.storage.run_folder import RunFolder, serialise
@@ -57,9 +57,20 @@ def export(
         "The SGD solution and your own network are certified on unlabelled inputs, and only they. "
         "Give both --classifier sgd (or --fixed.weights) and --unlabelled, or neither.",
     )
+    named, kind = stored.deployable.named, "fixed" if unlabelled is not None else origin
+    require(
+        named is None or (named != "gibbs" and kind in ("best", named)),
+        f"This run gave all of δ to the {named} classifier, so no other can be exported. Run fit "
+        "again without --certify or a target.",
+    )
+    require(
+        unlabelled is None or stored.data["group"] is None,
+        "This run has groups, and a bound through unlabelled inputs does not cover those. Export "
+        "the prior's or the drawn network, or give predictions on new groups to pbprior evaluate.",
+    )
     network, gap, facts = copy.deepcopy(architecture).cpu(), None, None
     with collecting() as warnings:
-        for warning in stored.warnings:
+        for warning in lasting(stored.warnings):
             caveat(warning)
         # The run may be older than these checks, or may have had another instance.
         if signature(network, preprocessing["inputs"]):  # Unless it rejects made-up inputs.
@@ -89,6 +100,7 @@ def export(
         unlabelled=facts,
         run=stored,
     )
+    record = with_remarks(record)
     described = {**spec, "signature": signature(network, preprocessing["inputs"])}
     contents = (
         weights,
@@ -109,13 +121,17 @@ def export(
 def certify_fixed(
     fixed: nn.Module, architecture: nn.Module, unlabelled: Examples, run: RunFolder, progress: bool
 ) -> Disagreement:
-    deployable, counts = run.certificate().deployable, []
-    answers = predict(fixed, unlabelled, "fixed network" if progress else None)
-    for candidate in deployable.candidates:
+    stored, counts = run.certificate(), []
+    answers = scored_answers(fixed, unlabelled, title="fixed network" if progress else None)[0]
+    for candidate in stored.deployable.candidates:
         title = f"{candidate.origin} k={candidate.k:.15g}" if progress else None
-        theirs = predict(run.load_candidate(candidate, architecture), unlabelled, title)
-        counts.append(int((answers != theirs).sum()))
-    return deployable.through_disagreement(counts, len(unlabelled), run.certificate().family_size)
+        theirs = scored_answers(
+            run.load_candidate(candidate, architecture), unlabelled, title=title
+        )
+        counts.append(int((answers != theirs[0]).sum()))
+    return stored.accountant.through_disagreement(
+        stored.deployable.candidates, counts, len(unlabelled)
+    )
 
 
 def _fixed(classifier: Any, architecture: nn.Module, run: RunFolder, inputs: Examples) -> nn.Module:
@@ -135,7 +151,7 @@ def _require_free(folder: RunFolder, weights: bytes | None = None) -> None:
     if unfinished and weights in (None, folder.read(files.WEIGHTS)):
         return
     if found or not folder.path.is_dir():
-        folder.require_unused("--output")
+        files.require_unused(folder.path, "--output")
 
 
 def _unlabelled(given: Any, run: RunFolder, reading: Reading) -> tuple[str, Examples]:

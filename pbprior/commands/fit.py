@@ -10,10 +10,11 @@ from typing import Any
 from torch.utils.tensorboard import SummaryWriter
 
 from pbprior.base.files import CERTIFICATE, CONFIG, REPORT
+from pbprior.certificates.conditions import promise, target_message, with_remarks
 from pbprior.certificates.records import RunRecord
 from pbprior.certificates.verification import verify
 from pbprior.commands.job import Job, load
-from pbprior.errors import PBPriorError, require
+from pbprior.errors import TUNING, PBPriorError, require
 from pbprior.networks.building import spec_for
 from pbprior.report import board, figure, page
 from pbprior.storage import claiming
@@ -37,10 +38,14 @@ def fit(job: Job, run_dir: Path | None, resume: bool, say: Say = lambda _: None)
         config["data"] = config["data"] | {"split_order": data.split_order}
         if resume and ranks.first(folder.is_finished):
             stages = job.stages(folder)
-            finished = ranks.on_first(lambda: _finished(stages, config))
+            record = ranks.on_first(lambda: _finished(stages, config))
             say("This run had already finished.")
-            return finished
-        return _run(job, folder, config, resume, say, keep=run_dir is not None)
+        else:
+            record = _run(job, folder, config, resume, say, keep=run_dir is not None)
+    if (found := promise(record).assessment) and not found.meets_target:
+        kept = f" The trained run is kept in {run_dir}, with that best rule." if run_dir else ""
+        raise PBPriorError(f"{target_message(found)}{kept} {TUNING}")
+    return record
 
 
 def _run(
@@ -66,6 +71,7 @@ def _run(
             record = stages.certify()
             assumptions, warnings = (*record.assumptions, *assumed), (*record.warnings, *warned)
             record = replace(record, assumptions=assumptions, warnings=warnings)
+            record = with_remarks(record)
             if writer:
                 publish(record, config, folder, writer)
         except BaseException as error:

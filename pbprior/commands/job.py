@@ -91,6 +91,7 @@ class Job:
     def check(self) -> tuple[list[str], list[str]]:
         """Refuse what is plainly wrong. Returns the assumptions and warnings that remain."""
         network, settings = self.untrained, self.settings
+        settings.target.positive_among(self.data.loaded.classes)
         with collecting() as warned:
             require_certifiable(network, self.data, self.build)
             for warning in repeat_warnings(repeated_share(self.data.fingerprints["exact"])):

@@ -13,8 +13,9 @@ from pbprior.compute.signature import require_signature
 from pbprior.data.readers import new_inputs
 from pbprior.data.reading import Reading
 from pbprior.errors import require
-from pbprior.gaussian import counting
+from pbprior.gaussian.counting import scored_answers
 from pbprior.networks.building import stored_network, with_weights
+from pbprior.report.review import answer_name
 from pbprior.storage.run_folder import RunFolder
 
 
@@ -32,14 +33,19 @@ def predict(model_dir: Path, path: Path, network: str | None, reading: Reading) 
     require_signature(loaded, preprocessing["inputs"], spec.get("signature", []))
 
     examples, places = new_inputs.read(path, preprocessing, reading)
-    answers = counting.predict(loaded, examples, "predicting" if reading.show_progress else None)
+    rule, classes = getattr(folder.record, "rule", None), preprocessing["classes"]
+    positive, title = (
+        rule.positive if rule else None,
+        "predicting" if reading.show_progress else None,
+    )
+    answers, scores = scored_answers(loaded, examples, positive, title)
+    answers = rule.apply(answers, scores, len(classes)) if rule else answers
 
-    classes = dict(enumerate(preprocessing["classes"]))
     table = io.StringIO()
     writer = csv.writer(table, lineterminator="\n")
     writer.writerow(["input", "prediction"])
     for place, answer in zip(places, answers.tolist(), strict=True):
-        writer.writerow([_as_text(str(place)), _as_text(classes.get(answer, ""))])
+        writer.writerow([_as_text(str(place)), _as_text(answer_name(answer, classes, positive))])
     return table.getvalue(), len(answers)
 
 

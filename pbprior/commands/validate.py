@@ -10,9 +10,10 @@ from torch import nn
 
 from pbprior.base.plugins import is_outside
 from pbprior.base.seeds import derive
+from pbprior.bounds.claims import hoeffding_upper
+from pbprior.bounds.deployable import Candidate
 from pbprior.bounds.ledger import Bounder
 from pbprior.bounds.monte_carlo import Counts, risk_upper_bound
-from pbprior.bounds.rates import ERROR
 from pbprior.certificates.conditions import run_headline
 from pbprior.certificates.records import Row, RunRecord
 from pbprior.certificates.verification import verify
@@ -20,8 +21,9 @@ from pbprior.commands.job import load
 from pbprior.data.module import SplitDataModule
 from pbprior.data.readers.image_folder import require_same_backbone
 from pbprior.errors import require
-from pbprior.gaussian.counting import near_ties, predict
+from pbprior.gaussian.counting import near_ties
 from pbprior.method.certifier import RowCertifier
+from pbprior.method.networks import sample_of
 from pbprior.networks.building import stored_network
 from pbprior.settings.sections import MonteCarloSettings
 from pbprior.storage.run_folder import RunFolder
@@ -73,15 +75,31 @@ def revalidate(
         if not is_outside(row.budget.inequality):
             rows.append(Row.from_evidence(Bounder.of(row.budget), fresh, **vars(row)))
     for candidate in stored.deployable.candidates:
-        examples = data.bound_set(candidate.k)
-        answers = predict(run.load_candidate(candidate, network), examples)
-        errors = int(ERROR.count(answers, examples.labels)[0])
-        require(
-            abs(errors - candidate.errors) <= near_ties(len(examples)),
-            f"At k = {candidate.k}, the {candidate.origin} network makes {errors} errors, and the "
-            f"certificate says {candidate.errors}. Do not trust this certificate.",
-        )
-    return replace(stored, rows=tuple(rows), **run_headline(rows)) if rows else None
+        _recount(candidate, run.load_candidate(candidate, network), data)
+    return (
+        replace(stored, rows=tuple(rows), headline="gibbs", **run_headline(rows)) if rows else None
+    )
+
+
+def _recount(candidate: Candidate, network: nn.Module, data: SplitDataModule) -> None:
+    stored = candidate.assessment
+    sample = sample_of(network, data, candidate.k, stored.positive if stored else None)
+    # Any δ and bound will do, since only the counts are compared.
+    upper = hoeffding_upper if candidate.origin == "drawn" else None
+    found = sample.assess(
+        stored.wanted if stored else (), 0.5, stored.rule if stored else None, upper
+    )
+    gaps: list[float] = [abs(found.errors - candidate.errors)]
+    for name, tally in stored.tallies.items() if stored else ():
+        gaps += [
+            abs(tally.events - found.tallies[name].events),
+            abs(tally.n - found.tallies[name].n),
+        ]
+    require(
+        max(gaps) <= near_ties(len(sample.labels)) + 1e-6,
+        f"At k = {candidate.k}, the {candidate.origin} network makes {found.errors} errors, and "
+        f"the certificate has {candidate.errors}, or other ones. Do not trust this certificate.",
+    )
 
 
 def _agree(row: Row, fresh: Counts) -> bool:

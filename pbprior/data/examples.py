@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -112,6 +113,8 @@ class Source:
         assumptions: What the guarantee takes on trust about this data.
         warnings: What looked wrong while it was read.
         built_in: It is one of the data sets on which the presets were tuned.
+        groups: Each training row's group, numbered from 0, if rows come in groups.
+        label: The name of a table's label column.
     """
 
     name: str
@@ -125,3 +128,5 @@ class Source:
     assumptions: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     built_in: bool = False
+    groups: np.ndarray | None = None
+    label: str | None = None

@@ -1,5 +1,6 @@
 """The DataModule: S in a fixed random order, cut into S_k and the bound set."""
 
+import hashlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -7,6 +8,7 @@ from fractions import Fraction
 from functools import cached_property
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from lightning import LightningDataModule
 
@@ -16,6 +18,7 @@ from pbprior.compute.ranks import SOLO, Ranks
 from pbprior.data import orders
 from pbprior.data.examples import Examples, Source, Subset
 from pbprior.data.fingerprints import Fingerprints, fingerprints_of, repeated_share
+from pbprior.data.groups import Units
 from pbprior.data.readers.in_memory import source_in_memory
 from pbprior.data.readers.sources import IN_MEMORY, load_source
 from pbprior.data.reading import Reading, Shuffle, SplitOrder
@@ -50,6 +53,8 @@ class SplitDataModule(LightningDataModule):
         split_order: How the split seed orders the examples. legacy is the order of version 0.1,
             which NumPy code with the same seed shares. With null, the built-in data sets keep it
             and all other data is hashed.
+        group: The column of a table, or the array of an npz file, that names each row's patient,
+            customer or speaker. A group then counts as one example, also in data.limit.
     """
 
     def __init__(
@@ -68,6 +73,7 @@ class SplitDataModule(LightningDataModule):
         image_size: int | None = None,
         backbone: str | None = None,
         split_order: SplitOrder | None = None,
+        group: str | None = None,
     ) -> None:
         super().__init__()
         require(batch_size >= 1, f"data.batch_size is {batch_size}. Give at least 1.")
@@ -83,6 +89,7 @@ class SplitDataModule(LightningDataModule):
             standardise=standardise,
             image_size=image_size,
             backbone=backbone,
+            group=group,
         )
         self.ranks: Ranks = SOLO
         self._loaded: Source | None = None
@@ -96,10 +103,11 @@ class SplitDataModule(LightningDataModule):
         batch_size: int = 100,
         limit: int | None = None,
         split_order: SplitOrder | None = None,
+        group: Any = None,
     ) -> "SplitDataModule":
         """For a map-style Dataset, or a pair (inputs, labels) of arrays. They are used as given."""
         module = cls(IN_MEMORY, None, split_seed, batch_size, limit, split_order=split_order)
-        module._read(lambda: source_in_memory(dataset, test))
+        module._read(lambda: source_in_memory(dataset, test, group=group))
         return module
 
     @classmethod
@@ -112,7 +120,7 @@ class SplitDataModule(LightningDataModule):
     def with_source(self, source: Source) -> "SplitDataModule":
         """The same split, of other examples."""
         module = type(self).__new__(type(self))
-        stale = ("examples", "sha256", "fingerprints")
+        stale = ("examples", "units", "sha256", "fingerprints")
         vars(module).update({name: v for name, v in vars(self).items() if name not in stale})
         module._loaded = source
         return module
@@ -125,9 +133,10 @@ class SplitDataModule(LightningDataModule):
         return self._loaded
 
     def _read(self, read: Callable[[], Source]) -> Source:
-        shuffle = self.reading.shuffle
         with collecting() as warnings:
-            source = _checked(read(), shuffle)
+            source = read()
+        shuffle = replace(self.reading.shuffle, groups=source.groups)
+        self.reading, source = replace(self.reading, shuffle=shuffle), _checked(source, shuffle)
         self._loaded = replace(source, warnings=tuple(warnings))
         self.default_to_order("legacy" if source.built_in else "hashed")
         return self._loaded
@@ -170,7 +179,17 @@ class SplitDataModule(LightningDataModule):
 
     @cached_property
     def sha256(self) -> str:
-        return self.examples.sha256()
+        digest = self.examples.sha256()
+        if self.loaded.groups is None:
+            return digest
+        return hashlib.sha256(
+            digest.encode() + self.units.starts.astype("<i8").tobytes()
+        ).hexdigest()
+
+    @cached_property
+    def units(self) -> Units:
+        groups, order = self.loaded.groups, self.reading.shuffle.order(len(self.loaded.train))
+        return Units.of(len(order), None if groups is None else groups[order.numpy()])
 
     @cached_property
     def fingerprints(self) -> Fingerprints:
@@ -182,30 +201,45 @@ class SplitDataModule(LightningDataModule):
 
     @property
     def m(self) -> int:
-        return len(self.examples) - self.loaded.set_aside
+        return len(self.units) - self.units.before(self.loaded.set_aside)
 
     @property
     def input_shape(self) -> tuple[int, ...]:
         return _shapes(self.examples)[0]
 
     def prior_size(self, k: float) -> int:
+        """In rows."""
+        return int(self.units.starts[self._prior_units(k)])
+
+    def _prior_units(self, k: float) -> int:
         """Those set aside, and ⌊km⌋ for k as written: in floats, 0.29 · 100 is below 29."""
         require(0 <= k < 1, f"k = {k} is outside [0, 1).")
-        return self.loaded.set_aside + math.floor(Fraction(str(k)) * self.m)
+        return len(self.units) - self.m + math.floor(Fraction(str(k)) * self.m)
 
     def prior_set(self, k: float) -> Examples:
         return Subset(self.examples, torch.arange(self.prior_size(k)))
 
     def bound_set(self, k: float) -> Examples:
+        """Independent examples: of each group, one random row."""
+        return Subset(self.examples, torch.from_numpy(self.units.starts[self._prior_units(k) : -1]))
+
+    def held_out(self, k: float) -> Examples:
+        """Every row outside S_k."""
         return Subset(self.examples, torch.arange(self.prior_size(k), len(self.examples)))
+
+    def held_out_groups(self, k: float) -> np.ndarray | None:
+        return None if self.loaded.groups is None else self.units.numbers_from(self._prior_units(k))
 
     def describe(self) -> dict[str, Any]:
         return {
             "name": self.loaded.name,
             "classes": list(self.loaded.classes),
-            "set_aside": self.loaded.set_aside,
-            "repeated_share": repeated_share(self.fingerprints["exact"]),
+            "label": self.loaded.label,
+            "group": None if self.loaded.groups is None else self.reading.group or "group",
+            "set_aside": len(self.units) - self.m,
             "sha256": self.sha256,
+            "rows": len(self.examples),
+            "repeated_share": repeated_share(self.fingerprints["exact"]),
         }
 
     def train_dataloader(self) -> orders.Loader:

@@ -1,6 +1,5 @@
 """What a reader is told: the user's options, and the shuffle that says which rows it may fit to."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Literal, get_args
@@ -9,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pbprior.base.seeds import hashed_order
+from pbprior.data.readers.groups import require_enough_groups
 from pbprior.errors import require
 
 SplitOrder = Literal["hashed", "legacy"]
@@ -24,6 +25,7 @@ class Shuffle:
     seed: int = 0
     limit: int | None = None
     kind: SplitOrder | None = None
+    groups: np.ndarray | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         require(0 <= self.seed < 2**32, f"data.split_seed is {self.seed}. Give 0 to 2³² − 1.")
@@ -38,21 +40,37 @@ class Shuffle:
 
     def order(self, size: int) -> Tensor:
         """It ignores the labels: a stratified split would leak them."""
-        if self.kind == "legacy":  # NumPy has frozen this stream, but other code draws from it too.
-            order = np.random.RandomState(self.seed).permutation(size)
-        else:
-            keys = hashlib.shake_256(f"pbprior split {self.seed}".encode()).digest(8 * size)
-            order = np.frombuffer(keys, "<u8").argsort(kind="stable")
-        return torch.from_numpy(order[: self.limit])
+        return self._rows(self._units(size), size)
 
     def leading_slice(self, size: int) -> Tensor:
         """The only rows that preprocessing may look at. They are no part of S."""
         self.require_enough(size)
-        order = self.order(size)
-        return order[: min(max(10, int(_SET_ASIDE_SHARE * len(order))), _MOST_SET_ASIDE)]
+        units = self._units(size)
+        return self._rows(
+            units[: min(max(10, int(_SET_ASIDE_SHARE * len(units))), _MOST_SET_ASIDE)], size
+        )
+
+    def _units(self, size: int) -> np.ndarray:
+        """The rows, or the groups, in their order."""
+        count = size if self.groups is None else int(self.groups.max()) + 1
+        if self.kind == "legacy":  # NumPy has frozen this stream, but other code draws from it too.
+            return np.random.RandomState(self.seed).permutation(count)[: self.limit]
+        return hashed_order(self.seed, count)[: self.limit]
+
+    def _rows(self, units: np.ndarray, size: int) -> Tensor:
+        """A group's rows stay together, in a random order."""
+        if self.groups is None:
+            return torch.from_numpy(units)
+        places = np.full(int(self.groups.max()) + 1, -1)
+        places[units] = np.arange(len(units))
+        rows = hashed_order(self.seed, size, "rows of groups")
+        rows = rows[places[self.groups[rows]] >= 0]
+        return torch.from_numpy(rows[places[self.groups[rows]].argsort(kind="stable")])
 
     def require_enough(self, size: int) -> None:
         size = min(size, self.limit or size)
+        if self.groups is not None:
+            require_enough_groups(min(size, int(self.groups.max()) + 1))
         require(
             size >= FEWEST_EXAMPLES,
             f"There are {size} examples, too few for any bound. Give at least "
@@ -74,6 +92,7 @@ class Reading:
     standardise: bool = False
     image_size: int | None = None
     backbone: str | None = None
+    group: str | None = None
     device: torch.device | None = None
     show_progress: bool = False
 

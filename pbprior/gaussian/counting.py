@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from pbprior.base.progress import tracking
 from pbprior.bounds.monte_carlo import Counts
-from pbprior.bounds.rates import ERROR
+from pbprior.bounds.rates import ERROR, INVALID
 from pbprior.compute import forward
 from pbprior.compute.precision import full_precision
 from pbprior.compute.ranks import SOLO, Ranks
@@ -23,21 +24,31 @@ _BATCH_SIZE = 500
 
 def predictions(logits: Tensor) -> Tensor:
     """The class with the largest logit, or −1, which is never right, if a logit is NaN."""
-    return torch.where(logits.isnan().any(1), -1, logits.argmax(1))
+    return torch.where(logits.isnan().any(1), INVALID, logits.argmax(1))
 
 
-def predict(network: nn.Module, examples: Examples, title: str | None = None) -> Tensor:
-    """The answers of a network on the CPU. With no `title`, it shows no progress."""
-    answers = []
+def scored_answers(
+    network: nn.Module,
+    examples: Examples,
+    positive: int | None = None,
+    title: str | None = None,
+    ranks: Ranks = SOLO,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The answers, and the log-odds of the `positive` class, or else of each answer."""
+    device, found = next((p.device for p in network.parameters()), torch.device("cpu")), []
     network.eval()
-    with (
-        full_precision(torch.device("cpu")),
-        tracking(title or "", len(examples), bool(title)) as advance,
-    ):
-        for inputs, labels in examples.in_order():
-            answers.append(predictions(forward.logits(network, inputs)))
-            advance(len(labels))
-    return torch.cat(answers)
+    with full_precision(device), tracking(title or "", len(examples), bool(title)) as advance:
+        for batch in examples.in_order(part=ranks.share(len(examples))):
+            logits = forward.logits(network, batch.to(device).inputs)
+            scored = logits.argmax(1, keepdim=True)
+            scored = scored if positive is None else torch.full_like(scored, positive)
+            odds = logits.gather(1, scored)[:, 0] - logits.scatter(1, scored, -math.inf).logsumexp(
+                1
+            )
+            found.append((predictions(logits).cpu(), odds.nan_to_num(-1e30, 1e30, -1e30).cpu()))
+            advance(len(batch.labels))
+    answers, scores = zip(*(pair for part in ranks.gather(found) for pair in part), strict=True)
+    return torch.cat(answers).numpy(), torch.cat(scores).double().numpy()
 
 
 def count_errors(
@@ -49,35 +60,34 @@ def count_errors(
     with full_precision(gibbs.device):
         for batch in examples.in_order(_BATCH_SIZE, ranks.share(len(examples))):
             inputs, labels = batch.to(gibbs.device)
-            errors += ERROR.count(predictions(gibbs.logits_at(weights, inputs)), labels)[0]
+            errors += ERROR.count(predictions(gibbs.logits_at(weights, inputs)), labels)
     return int(ranks.total(errors))
 
 
-def count_loaded_errors(
+def require_as_loaded(
     network: nn.Module,
     originals: Examples,
     gibbs: GibbsClassifier,
     weights: Tensor,
     examples: Examples,
     ranks: Ranks,
-) -> int:
-    """Errors of `network`, which really holds these weights, on the `originals` of `examples`.
+) -> None:
+    """`network` really holds these weights. On the `originals` of `examples`, it must agree with
+    `gibbs`, which swaps the weights in and may start from features.
 
-    It must agree with `gibbs`, which swaps the weights in and may start from features.
     The checks before training see a few inputs. This sees every branch that the examples take.
     """
     weights = weights.to(gibbs.device)
-    tallies = torch.zeros(3, dtype=torch.long, device=gibbs.device)
-    errors, differing, foreign = tallies
+    tallies = torch.zeros(2, dtype=torch.long, device=gibbs.device)
+    differing, foreign = tallies
     with full_precision(gibbs.device):
         network.to(gibbs.device)
         batches = (e.in_order(_BATCH_SIZE, ranks.share(len(e))) for e in (originals, examples))
         for original, batch in zip(*batches, strict=True):
-            inputs, labels = original.to(gibbs.device)
+            inputs = original.to(gibbs.device).inputs
             swapped = gibbs.logits_at(weights, batch.to(gibbs.device).inputs).nan_to_num(0, 0, 0)
             with Uses.foreign_to(network) as uses:
                 loaded = forward.logits(network, inputs)
-            errors += ERROR.count(predictions(loaded), labels)[0]
             gaps = (loaded.nan_to_num(0, 0, 0) - swapped).abs().amax(1)
             differing += (gaps > 1e-3 * swapped.abs().max()).sum()
             foreign += len(uses.found)
@@ -88,7 +98,6 @@ def count_loaded_errors(
         "the stored weights are not what was counted. Look in its rarer branches for a lambda, a "
         "hook or a plain list that holds a layer or a weight. Use methods and nn.ModuleList.",
     )
-    return int(errors)
 
 
 def near_ties(n: int) -> int:

@@ -14,7 +14,7 @@ from pbprior.data import orders
 from pbprior.data.examples import Examples
 from pbprior.data.resident import resident
 from pbprior.errors import TUNING, require
-from pbprior.gaussian.counting import count_errors, count_loaded_errors
+from pbprior.gaussian.counting import count_errors, require_as_loaded
 from pbprior.gaussian.estimation import MonteCarlo
 from pbprior.gaussian.features import Split
 from pbprior.gaussian.gibbs import GibbsClassifier
@@ -111,11 +111,9 @@ class RowCertifier:
         variance = posterior.variance(self.prior.layout)
         return self.ranks.first(self.prior.gaussian.draw_from(posterior.gaussian, noise, variance))
 
-    def loaded_errors(self, weights: Tensor) -> int:
+    def require_as_loaded(self, weights: Tensor) -> None:
         network = self.prior.network_with(weights)
-        return count_loaded_errors(
-            network, self.originals, self.gibbs, weights, self.bound_set, self.ranks
-        )
+        require_as_loaded(network, self.originals, self.gibbs, weights, self.bound_set, self.ranks)
 
     def test_error(self, weights: Tensor) -> float | None:
         if not self.test_set:

@@ -24,7 +24,9 @@ def certify(stages: Stages) -> Result:
     gibbs = Accountant(
         settings.delta, settings.monte_carlo.share, settings.ks, settings.family_size
     )
-    singles = DeployableAccountant(settings.delta, len(settings.ks), settings.family_size)
+    singles = DeployableAccountant(
+        settings.delta, len(settings.ks), settings.family_size, settings.named
+    )
 
     # One run of SGD on all of S leaves a snapshot w_k at each k.
     sgd = stages.run_sgd()
@@ -43,8 +45,8 @@ def certify(stages: Stages) -> Result:
         evidence = stages.measure(certifier, posterior, plan)
         rows.append(stages.row(certifier, bounder, posterior, plan, evidence, sgd))
 
-        # One draw from the posterior, and the prior's mean, get bounds of their own.
+        # One draw from the posterior, and the prior's mean, get claims of their own.
         networks += stages.single_networks(certifier, posterior, rows[-1], singles)
 
-    deployable = Deployable(settings.delta, singles.ledger, tuple(networks))
+    deployable = Deployable(settings.delta, singles.ledger, tuple(networks), settings.named)
     return Result(sgd, gibbs.ledger, tuple(rows), deployable)

@@ -23,6 +23,7 @@ from pbprior.errors import require
 from pbprior.gaussian.layout import Layout
 from pbprior.gaussian.prior import Posterior, Prior
 from pbprior.method.certifier import RowCertifier
+from pbprior.method.networks import SingleNetworks
 from pbprior.priors import PRIORS
 from pbprior.priors.builder import PriorStart
 from pbprior.settings.sections import Settings
@@ -54,10 +55,9 @@ class Stages:
 
     def __post_init__(self) -> None:
         self.layout = Layout.of(self.network, self.settings.posterior.parameters)
-        self.recipe, self.builder = (
-            Recipe(self.settings.sgd),
-            PRIORS.chosen(self.settings.prior.kind),
-        )
+        labels = self.data.prior_set(min(self.settings.ks)).labels
+        self.recipe = Recipe.of(self.settings.sgd, labels)
+        self.builder = PRIORS.chosen(self.settings.prior.kind)
         self._sgd_seed = derive(self.settings.seed, "sgd")
 
     def run_sgd(self) -> FullRun:
@@ -145,19 +145,9 @@ class Stages:
     def single_networks(
         self, certifier: RowCertifier, posterior: Posterior, row: Row, singles: DeployableAccountant
     ) -> list[Candidate]:
-        drawn, log_ratio = certifier.draw(posterior)
-        mean, errors = certifier.prior.gaussian.mean, certifier.loaded_errors(drawn)
-        return [
-            singles.drawn(
-                row.k,
-                row.budget,
-                errors,
-                log_ratio,
-                row.prior_variance.weight,
-                certifier.test_error(drawn),
-            ),
-            singles.prior(row.k, row.n, row.holdout_errors, certifier.test_error(mean)),
-        ]
+        return SingleNetworks(certifier, row, self.data, self.settings, singles).candidates(
+            posterior
+        )
 
 
 def _distance(first: nn.Module, second: nn.Module, replaced: dict[str, Tensor]) -> float:

@@ -39,7 +39,7 @@ def write(certificate: RunRecord, figure: Figure, writer: Any) -> None:
     writer.add_custom_scalars({"Certificate": charts})
     writer.add_figure("bound_versus_k", figure, close=False)
     table = text.markdown_table(text.HEADERS, text.rows(certificate))
-    sentence = text.markdown_text(text.guarantee(certificate))
+    sentence = text.markdown_text(text.gibbs_guarantee(certificate))
     writer.add_text(
         "certificate",
         "\n\n".join([sentence, table, *map(text.markdown_text, text.notes(certificate))]),

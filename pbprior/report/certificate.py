@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from pbprior.certificates.records import ExportRecord, Record, RunRecord
+from pbprior.certificates.records import EvaluationRecord, ExportRecord, Record, RunRecord
 from pbprior.certificates.verification import verify_json
 from pbprior.report import templating, text
 
@@ -19,7 +19,7 @@ class Certificate(RunRecord):
 
     @staticmethod
     def from_json(text: str | bytes) -> Any:
-        """Open the certificate of a run or an export, of any format, and redo its arithmetic."""
+        """Open a certificate of any kind and format, and redo its arithmetic."""
         return shown(verify_json(text).certificate)
 
 
@@ -34,7 +34,16 @@ class NetworkCertificate(ExportRecord):
         return "\n".join([*text.network_notes(self), "", text.guarantee(self)])
 
 
-def shown(record: Record) -> Certificate | NetworkCertificate:
-    if isinstance(record, RunRecord):
-        return Certificate(**vars(record))
-    return NetworkCertificate.of(record)
+class EvaluationCertificate(EvaluationRecord):
+    """The certificate of a model's predictions on a test set."""
+
+    def __repr__(self) -> str:
+        return "\n".join(
+            [*text.claim_lines(self), *text.conditions(self), "", text.guarantee(self)]
+        )
+
+
+def shown(record: Record) -> Record:
+    if isinstance(record, ExportRecord):
+        return NetworkCertificate.of(record)
+    return (Certificate if isinstance(record, RunRecord) else EvaluationCertificate)(**vars(record))

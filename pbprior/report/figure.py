@@ -9,7 +9,8 @@ from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
 
 from pbprior.base.files import write_whole
 from pbprior.certificates.records import ExportRecord, RunRecord
-from pbprior.report.text import ceiling, confidence
+from pbprior.report import text
+from pbprior.report.numbers import ceiling, confidence
 
 K_LABEL = "k, the fraction of the data that the prior sees"
 
@@ -54,9 +55,11 @@ def network_bounds(certificate: ExportRecord) -> Figure:
     axes = figure.subplots()
     for origin, marker, colour in (("drawn", "o", "#0072B2"), ("prior", "^", "#999999")):
         found = [c for c in certificate.candidates if c.origin == origin]
+        if not found:
+            continue
         ks, label = [c.k for c in found], f"{origin} network"
         axes.plot(ks, [c.bound for c in found], f"{marker}-", color=colour, label=f"{label}: bound")
-        errors = [c.errors / c.n for c in found]
+        errors = [c.errors / text.rows_of(c) for c in found]
         axes.plot(ks, errors, f"{marker}:", color=colour, mfc="none", label=f"{label}: error")
     axes.plot(
         certificate.k, certificate.bound, "*", ms=15, color="#D55E00", label="this network: bound"

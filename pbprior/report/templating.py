@@ -1,5 +1,6 @@
 """Renders the pages in templates/. Every value is escaped, so users' text stays text."""
 
+from datetime import date
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -12,4 +13,4 @@ _TEMPLATES = Environment(
 
 
 def render(name: str, **values: Any) -> str:
-    return _TEMPLATES.get_template(name).render(text=text, **values)
+    return _TEMPLATES.get_template(name).render(text=text, today=date.today().isoformat(), **values)

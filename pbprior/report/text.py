@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal, localcontext
+from dataclasses import replace
 from io import StringIO
 
 from rich import box
@@ -11,9 +11,14 @@ from rich.table import Table
 from rich.text import Text
 
 from pbprior.bounds.deployable import Candidate, Deployable
+from pbprior.certificates.conditions import promise
 from pbprior.certificates.findings import Findings
-from pbprior.certificates.records import ExportRecord, Record, Row, RunRecord
+from pbprior.certificates.records import EvaluationRecord, ExportRecord, Record, Row, RunRecord
 from pbprior.errors import TUNING
+from pbprior.report.numbers import ceiling as ceiling
+from pbprior.report.numbers import chance as chance
+from pbprior.report.numbers import confidence, percent
+from pbprior.report.review import Review
 
 HEADERS = (
     "k",
@@ -35,25 +40,8 @@ _CLASSIFIERS = {
     "prior": "the prior's network at k = {k:.15g}",
     "sgd": "the SGD solution",
     "own": "your network",
+    "evaluated": "the model behind these predictions",
 }
-
-
-def ceiling(bound: float, digits: int = 4) -> Decimal:
-    """A bound is rounded up when it is printed, so that the printed figure holds too."""
-    return Decimal(bound).quantize(Decimal(10) ** -digits, ROUND_CEILING)
-
-
-def percent(bound: float) -> str:
-    return f"{ceiling(bound).scaleb(2)}%"
-
-
-def confidence(delta: float) -> str:
-    with localcontext(Context(rounding=ROUND_FLOOR)):
-        return f"{(100 - 100 * Decimal(str(delta))).normalize():f}%"
-
-
-def chance(delta: float) -> str:
-    return f"{100 * delta:.4g}%"
 
 
 def sentence(clause: str) -> str:
@@ -79,35 +67,80 @@ def rows(certificate: RunRecord) -> list[list[str]]:
 
 def network_rows(candidates: Sequence[Candidate]) -> list[list[str]]:
     return [
-        [f"{c.origin} network", f"{c.k:.15g}", f"{c.errors:,} of {c.n:,}", percent(c.bound)]
+        [f"{c.origin} network", f"{c.k:.15g}", f"{c.errors:,} of {rows_of(c):,}", percent(c.bound)]
         for c in candidates
     ]
 
 
-def ledger_rows(certificate: Record) -> list[list[str]]:
+def ledger_rows(certificate: RunRecord | ExportRecord) -> list[list[str]]:
     return [[entry.what, chance(entry.delta)] for entry in certificate.ledger]
 
 
 def tuning(certificate: Record) -> str:
     size = certificate.family_size
+    if isinstance(certificate, EvaluationRecord):
+        return "the model was neither trained nor chosen on them"
     if size == 1:
         return "no setting was tuned on the bound set"
     count = f"{size:,}" if size < 10**7 else f"about {size:.1e}"
     return f"its settings come from a family of {count} that was fixed in advance"
 
 
+def review(certificate: Record) -> Review:
+    return Review(promise(certificate), certificate.data["classes"])
+
+
+def title(certificate: Record) -> str:
+    leading = promise(certificate)
+    if leading.assessment and leading.assessment.rule:
+        return review(certificate).sentence(leading.claims[0]).rstrip(".")
+    return f"Wrong at most {percent(leading.bound)} of the time"
+
+
 def guarantee(certificate: Record) -> str:
-    origin = certificate.origin if isinstance(certificate, ExportRecord) else "Gibbs"
-    classifier = _CLASSIFIERS[origin].format(k=certificate.k)
+    """The main claim about the classifier that the certificate leads with."""
+    leading = promise(certificate)
+    classifier = _CLASSIFIERS[leading.origin].format(k=leading.k)
+    what = f"is wrong on at most {percent(leading.bound)} of new examples"
+    if leading.assessment and leading.assessment.rule:
+        first, second = (
+            review(certificate).sentence(c).removeprefix("It ").rstrip(".")
+            for c in leading.claims[:2]
+        )
+        what = f"with its threshold {first} and {second}"
+    new, units = ("their groups", "groups") if certificate.data["group"] else ("they", "examples")
     claim = (
-        f"With probability at least {confidence(certificate.delta)}, {classifier} is wrong on at "
-        f"most {percent(certificate.bound)} of new examples, provided that they and the "
-        f"{certificate.m:,} examples of {certificate.data['name']} are drawn independently from "
-        f"one distribution, and that {tuning(certificate)}."
+        f"With probability at least {confidence(certificate.delta)}, {classifier} {what}, provided "
+        f"that {new} and the {certificate.m:,} {units} of {certificate.data['name']} are drawn "
+        f"independently from one distribution, and that {tuning(certificate)}."
     )
-    if certificate.bound >= 1:
+    if leading.bound >= 1:
         claim += f" That says nothing: use more data, or a better prior. {TUNING}"
     return claim
+
+
+def gibbs_guarantee(certificate: RunRecord) -> str:
+    return guarantee(replace(certificate, headline="gibbs"))
+
+
+def claim_lines(certificate: Record) -> list[str]:
+    """The claims that the last line leaves out."""
+    shown = review(certificate)
+    if shown.assessment is None:
+        return []
+    rule = shown.rule_sentence(is_network=not isinstance(certificate, EvaluationRecord))
+    baseline = shown.assessment.baseline
+    lines = [f"Always answering the commonest class gets {baseline:.2%} of the checked rows wrong."]
+    if len(shown.promise.claims) > 1:
+        lines += [
+            "These claims hold together:",
+            *(f"  - {one_line(line)}" for line in shown.sentences(3)),
+        ]
+    return lines + ([one_line(rule)] if rule else [])
+
+
+def rows_of(candidate: Candidate) -> int:
+    return sum(candidate.assessment.class_counts(1)) if candidate.assessment else candidate.n
 
 
 def _named(candidate: Candidate) -> str:
@@ -115,6 +148,8 @@ def _named(candidate: Candidate) -> str:
 
 
 def deployable_note(deployable: Deployable) -> str:
+    if not deployable.candidates:
+        return "The Gibbs classifier was named in advance, so no single network can be exported."
     best = deployable.best()
     how = "the hold-out bound of" if best.origin == "prior" else "for"
     return (
@@ -127,7 +162,13 @@ def notes(certificate: RunRecord) -> list[str]:
     found = [HOLDOUT_NOTE]
     if certificate.sgd["has_buffers"]:
         found.append("Distances leave out buffers, such as batch norm's. Those are the prior's.")
-    return [*found, deployable_note(certificate.deployable), *conditions(certificate)]
+    if certificate.headline == "gibbs":
+        return [*found, deployable_note(certificate.deployable), *conditions(certificate)]
+    found.append(
+        f"The table is for the Gibbs classifier. Its bound is {percent(certificate.bound)}, at a δ "
+        "of its own. The rest is for the network that export writes."
+    )
+    return [*found, *claim_lines(certificate), *conditions(certificate)]
 
 
 def conditions(certificate: Record) -> list[str]:
@@ -137,7 +178,7 @@ def conditions(certificate: Record) -> list[str]:
 
 def network_evidence(certificate: ExportRecord) -> list[str]:
     measured, gap, inputs = certificate.measured, certificate.disagreement, certificate.unlabelled
-    errors = f"{measured.errors:,} errors on the {measured.n:,} examples of its bound set"
+    errors = f"{measured.errors:,} errors on the {rows_of(measured):,} examples of its bound set"
     found = [f"It makes {errors}."]
     if gap and inputs:
         found = [
@@ -148,13 +189,18 @@ def network_evidence(certificate: ExportRecord) -> list[str]:
             "in the training data."
         ]
     best = min(certificate.candidates, key=lambda candidate: candidate.bound)
-    if best.bound < certificate.bound:
+    if best.bound < certificate.bound and not certificate.rule:
         found.append(f"A tighter guarantee, {percent(best.bound)}, holds for {_named(best)}.")
     return found
 
 
 def network_notes(certificate: ExportRecord) -> list[str]:
-    return [*network_evidence(certificate), SEPARATE_DELTAS, *conditions(certificate)]
+    return [
+        *network_evidence(certificate),
+        SEPARATE_DELTAS,
+        *claim_lines(certificate),
+        *conditions(certificate),
+    ]
 
 
 def terminal_table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
@@ -215,8 +261,10 @@ def verification(findings: Findings) -> str:
     for title, items in sections.items():
         lines += [f"{title}:", *(f"  - {one_line(item)}" for item in items)] if items else []
     verdict = "The certificate holds up."
-    if findings.unchecked and isinstance(certificate, RunRecord):
+    if findings.unchecked and promise(certificate).origin == "Gibbs":
         verdict = "The evidence holds up, but the bound itself could not be checked. It claims:"
     elif certificate.warnings:
-        verdict = "The arithmetic holds up, but the warnings above may void the guarantee."
-    return "\n".join([*lines, "", f"{verdict} {one_line(guarantee(certificate))}"])
+        verdict = "The arithmetic holds up, but read the warnings above."
+    return "\n".join(
+        [*lines, *claim_lines(certificate), "", f"{verdict} {one_line(guarantee(certificate))}"]
+    )

@@ -7,9 +7,12 @@ from typing import Any, Literal
 
 from pbprior.base.plugins import class_path
 from pbprior.bounds.inequalities import INEQUALITIES
+from pbprior.bounds.rules import Target
 from pbprior.errors import require
 
 Schedule = Literal["constant", "one-cycle"]
+_CLAIMS: tuple[Any, ...] = ("error", "recall", "precision")
+_TOP = ("ks", "delta", "pretrained", "family_size", "certify", "claims", "headline")
 
 
 def _positive(name: str, value: float | None) -> None:
@@ -71,6 +74,8 @@ class SGDSettings:
         schedule: one-cycle rises linearly for the first 15 percent of the budget, then falls to 0.
         target_error: Stop after the first epoch that ends at this training error or below.
             With null, use the whole budget.
+        class_weight: balanced gives each class the same total weight in the loss. Their sizes are
+            counted in the smallest S_k.
     """
 
     optimizer: Literal["sgd", "adamw"] = "sgd"
@@ -82,6 +87,7 @@ class SGDSettings:
     schedule: Schedule = "constant"
     target_error: float | None = 0.02
     augment: AugmentSettings = field(default_factory=AugmentSettings)
+    class_weight: Literal["balanced"] | None = None
 
     def __post_init__(self) -> None:
         _positive("sgd.learning_rate", self.learning_rate)
@@ -277,6 +283,12 @@ class Settings:
         pretrained: Declares that the initial weights, or the backbone, were trained on other data.
         family_size: Pays for tuning. It is the number of configurations in a family, fixed before
             any result was seen, from which this one was picked. Every δ is divided by it.
+        certify: Names the classifier in advance. It gets all of δ, and no other can be exported.
+            With null, the single networks share δ. A target implies prior.
+        claims: What is claimed about a single network, under one δ: error, and for each class
+            recall and precision. The error is always claimed.
+        headline: What the last line and the report lead with: the Gibbs classifier, or the network
+            that export ships. Naming a classifier decides it too.
     """
 
     ks: list[float] = field(default_factory=lambda: [0.0, 0.1, 0.25, 0.5, 0.75])
@@ -289,6 +301,12 @@ class Settings:
     bound: BoundSettings = field(default_factory=BoundSettings)
     monte_carlo: MonteCarloSettings = field(default_factory=MonteCarloSettings)
     family_size: int = 1
+    certify: Literal["gibbs", "prior", "drawn"] | None = None
+    claims: list[Literal["error", "recall", "precision"]] = field(
+        default_factory=lambda: list(_CLAIMS[:2])
+    )
+    headline: Literal["gibbs", "network"] = "gibbs"
+    target: Target = field(default_factory=Target)
 
     def __post_init__(self) -> None:
         _not_empty("ks", self.ks)
@@ -309,6 +327,27 @@ class Settings:
             f"family_size is {self.family_size}. Give a count from 1 to 1e100.",
         )
 
+        require(
+            not isinstance(self.claims, str) and set(self.claims) <= set(_CLAIMS),
+            f"claims is {self.claims}. Give a list of any of {', '.join(_CLAIMS)}.",
+        )
+        self.claims = [name for name in _CLAIMS if name == "error" or name in self.claims]
+        require(
+            not self.target or self.certify in (None, "prior"),
+            f"A target conflicts with certify = {self.certify}: its threshold needs a network that "
+            "has not seen the bound set. Give certify prior, or leave it out.",
+        )
+
+    @property
+    def named(self) -> Literal["gibbs", "prior", "drawn"] | None:
+        return "prior" if self.target else self.certify
+
+    @property
+    def leads_with(self) -> Literal["gibbs", "network"]:
+        return (
+            self.headline if self.named is None else "gibbs" if self.named == "gibbs" else "network"
+        )
+
     def as_config(self) -> dict[str, Any]:
         """With the keys of the command line. An object is recorded by its class."""
         config = asdict(self)
@@ -325,6 +364,7 @@ SECTIONS: dict[str, type] = {
     "posterior": PosteriorSettings,
     "bound": BoundSettings,
     "monte_carlo": MonteCarloSettings,
+    "target": Target,
 }
 
 
@@ -332,11 +372,7 @@ def settings_from(config: Mapping[str, Any]) -> Settings:
     """From nested dictionaries with the keys of the command line. Other keys are ignored."""
     sections = {name: dict(config.get(name, {})) for name in SECTIONS}
     sections["sgd"]["augment"] = AugmentSettings(**sections["sgd"].get("augment", {}))
-    top = {
-        name: config[name]
-        for name in ("ks", "delta", "pretrained", "family_size")
-        if name in config
-    }
+    top = {name: config[name] for name in _TOP if name in config}
     return Settings(
         seed=config.get("seed_everything", 0),
         **top,

@@ -18,7 +18,7 @@ import yaml
 from filelock import FileLock, Timeout
 from torch import Tensor, nn
 
-from pbprior.base.files import CONFIG, PARTIAL
+from pbprior.base.files import CONFIG, PARTIAL, require_unused
 from pbprior.compute.signature import has_signature, signature
 from pbprior.compute.uses import registered
 from pbprior.errors import PBPriorError, require
@@ -59,12 +59,15 @@ def require_available(folder: RunFolder, resume: bool) -> None:
     else:
         can_resume = started and not folder.is_finished
         hint = ", or add --resume (in Python, resume=True)" if can_resume else ""
-        folder.require_unused(f"--run_dir{hint}")
+        require_unused(folder.path, f"--run_dir{hint}")
 
 
 def require_same_settings(folder: RunFolder, config: Config) -> None:
-    defaults = flat_settings(Settings().as_config())  # For settings that are newer than the run.
-    then, now = defaults | flat_settings(folder.config()), defaults | flat_settings(config)
+    defaults = flat_settings(Settings().as_config())
+    now = defaults | flat_settings(config)
+    # A setting that is newer than the run had its default, unless it only says what to report.
+    reported = {key: now[key] for key in ("claims", "headline")}
+    then = defaults | reported | flat_settings(folder.config())
     changes = [
         f"{key} was {then.get(key)} and is now {now.get(key)}"
         for key in then | now

@@ -21,7 +21,7 @@ from pbprior.base.files import (
     write_whole,
 )
 from pbprior.bounds.deployable import Candidate
-from pbprior.certificates.records import Record, Row, RunRecord
+from pbprior.certificates.records import EvaluationRecord, ExportRecord, Row, RunRecord
 from pbprior.certificates.verification import verify
 from pbprior.compute.ranks import SOLO, Ranks
 from pbprior.compute.signature import require_signature
@@ -47,12 +47,6 @@ class RunFolder:
     def is_finished(self) -> bool:
         return (self.path / CERTIFICATE).exists()
 
-    def require_unused(self, option: str = "--run_dir") -> None:
-        require(
-            not self.path.exists() or (self.path.is_dir() and not any(self.path.iterdir())),
-            f"{self.path} already exists, and results are never overwritten. Give a new {option}.",
-        )
-
     def save_data(self, data: SplitDataModule) -> dict[str, str]:
         """What export and predict need, so that they work without the data. Returns the hashes."""
         source = data.loaded
@@ -64,10 +58,13 @@ class RunFolder:
         }
 
     @cached_property
-    def record(self) -> Record:
+    def record(self) -> RunRecord | ExportRecord:
         """certificate.json, of a run or an export. No number is used before it is verified."""
         require(self.is_finished, f"{self.path / CERTIFICATE} does not exist. {_GIVE_FINISHED}")
-        return verify(self.path, missing_ok=True).certificate
+        record = verify(self.path, missing_ok=True).certificate
+        if isinstance(record, EvaluationRecord):
+            raise PBPriorError(f"{self.path} is only an evaluation. {_GIVE_FINISHED}")
+        return record
 
     def certificate(self) -> RunRecord:
         if not isinstance(self.record, RunRecord):

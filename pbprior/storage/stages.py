@@ -65,6 +65,7 @@ class StoredStages(Stages):
             versions={name: version(name) for name in ("pbprior", "torch", "lightning")},
             pretrained=settings.pretrained,
             family_size=settings.family_size,
+            headline=settings.leads_with,
             deployable=result.deployable,
         )
 

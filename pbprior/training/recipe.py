@@ -10,6 +10,7 @@ from torch.nn import functional
 from pbprior.compute import forward
 from pbprior.data.augment import augment
 from pbprior.data.examples import Batch
+from pbprior.errors import require
 from pbprior.settings.sections import PriorSettings, SGDSettings
 
 _WARM_UP = 0.15
@@ -20,11 +21,34 @@ class Recipe:
     """The loss, the optimiser, the schedule and the augmentation. It sees one batch at a time."""
 
     settings: SGDSettings
+    class_weights: Tensor | None = None
+
+    @classmethod
+    def of(cls, settings: SGDSettings, labels: Tensor) -> "Recipe":
+        """`labels` are those that every prior may see."""
+        if settings.class_weight is None:
+            return cls(settings)
+        require(
+            len(labels) > 0,
+            "sgd.class_weight counts the classes in the smallest S_k, which is empty. Drop k = 0.",
+        )
+        counts = labels.bincount().clamp(min=1)
+        return cls(settings, len(labels) / (len(counts) * counts))
 
     def loss(self, network: nn.Module, batch: Batch) -> Tensor:
         logits = forward.logits(network, augment(batch.inputs, self.settings.augment))
         smoothing = self.settings.label_smoothing
-        return functional.cross_entropy(logits, batch.labels, label_smoothing=smoothing)
+        if self.class_weights is None:
+            return functional.cross_entropy(logits, batch.labels, label_smoothing=smoothing)
+        # A class that S_k lacks is weighted like its rarest.
+        known, losses = (
+            self.class_weights.to(logits.device),
+            functional.cross_entropy(
+                logits, batch.labels, label_smoothing=smoothing, reduction="none"
+            ),
+        )
+        weights = torch.cat([known, known.max().expand(logits.size(1))])
+        return (weights[batch.labels] * losses).mean()
 
     def optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
         settings = self.settings

@@ -162,7 +162,7 @@ class SGDModule(LightningModule):
         with full_precision(self.device):
             for batch in self.examples.in_order(part=self.ranks.share(len(self.examples))):
                 inputs, labels = batch.to(self.device)
-                errors += ERROR.count(forward.logits(self.network, inputs).argmax(1), labels)[0]
+                errors += ERROR.count(forward.logits(self.network, inputs).argmax(1), labels)
         self.network.train()
         return int(self.ranks.total(errors)) / len(self.examples)
 

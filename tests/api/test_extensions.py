@@ -50,7 +50,7 @@ def test_class_paths_plug_in_and_no_stored_name_is_imported(cli, digits, tmp_pat
     inequality = json.dumps({"class_path": "my_inequality.Thiemann", "init_args": {"values": 3}})
     fit = f"fit --config general --data.source {digits} --network.hidden [8] --prior.min_steps 0"
     fit += " --prior.epochs 3 --posterior.steps 2 --prior.kind my_prior.Midpoint --run_dir run"
-    code, _, err = cli(*fit.split(), "--bound.inequality", inequality)
+    code, _, err = cli(*fit.split(), "--headline", "gibbs", "--bound.inequality", inequality)
     assert code == 0, err
     stored = json.loads((tmp_path / "run/certificate.json").read_text())
     assert len(stored["rows"][0]["budget"]["trade_offs"]["options"]) == 3

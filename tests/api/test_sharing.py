@@ -11,7 +11,6 @@ import pytest
 import torch
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
-from matplotlib.figure import Figure
 from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional
@@ -19,7 +18,6 @@ from torch.nn import functional
 import pbprior
 from pbprior import PBPriorError, SplitDataModule
 from pbprior.callbacks import SnapshotCallback
-from pbprior.report import board
 from pbprior.storage import program
 from pbprior.training.trainers import Trainers
 from tests.api.conftest import QUICK
@@ -287,10 +285,7 @@ def test_any_mix_is_refused_or_exports_what_was_counted(sound, unsound, place):
     torch.manual_seed(place)
     model, data = stack(blocks), SplitDataModule.from_dataset(noise())
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        # These are slow, and tested elsewhere.
-        patch.setattr(program, "serialised", lambda *_: None)
-        patch.setattr(Figure, "savefig", lambda *_, **__: None)
-        patch.setattr(board, "write", lambda *_: None)
+        patch.setattr(program, "serialised", lambda *_: None)  # Slow, and tested elsewhere.
         run = Path(folder, "run")
         try:
             row = pbprior.certify(model, data, config=NOISY, run_dir=run, progress=False).best

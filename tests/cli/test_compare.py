@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from pbprior.report.comparison import bound_as_one_of
-from pbprior.report.text import ceiling
+from pbprior.report.numbers import ceiling
 from pbprior.storage.run_folder import RunFolder
 
 

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 import torch
 
+from pbprior.certificates.conditions import lasting
 from tests.support import write_image_folder
 
 QUICK = ["--posterior.steps=10", "--monte_carlo.max_trials=2000", "--trainer.accelerator=cpu"]
@@ -75,7 +76,7 @@ def test_warnings_stay_with_the_certificate_wherever_it_is_shown(cli, tmp_path):
     for folder in ("r", "m"):
         stored = json.loads((tmp_path / folder / "certificate.json").read_text())["warnings"]
         page = (tmp_path / folder / "report.html").read_text(encoding="utf-8")
-        assert (len(stored), "<i>" in page) == (2, False)
+        assert (len(lasting(stored)), "<i>" in page) == (2, False)
         shown += [" ".join(stored), html.unescape(page), cli("verify", folder)[1]]
         assert "The certificate holds up" not in shown[-1]
     for text in shown:

@@ -24,6 +24,7 @@ from tests.training.test_posterior import posterior_module
 FAMILY = 10**6
 CONFIG = {
     "family_size": FAMILY,
+    "claims": ["error"],
     "prior": {"kind": "zero", "grid": "short", "per_tensor": True, "variances": None},
     "posterior": {"start": "initial", "steps": 200, "batch_size": 100, "initial_variance": 0.003}
     | {"warm_up": 0.1, "cross_entropy": 0.3},

@@ -20,7 +20,7 @@ FIT = (
     "--posterior.initial_variance 0.01 --monte_carlo.slack 0.005"
 )
 # What a format added is in its fixture.
-ADDED = {1: "", 2: " --family_size 3 --prior.per_tensor true"}
+ADDED = {1: "", 2: " --family_size 3 --prior.per_tensor true --claims [precision,recall]"}
 
 
 def write_table(path, rows, seed):
@@ -42,6 +42,8 @@ def make():
         "export --run_dir run --output drawn --classifier drawn",
         "export --run_dir run --output sgd --classifier sgd --unlabelled new.csv",
         "predict --model_dir sgd --input new.csv --output predictions.csv",
+        "evaluate --input new.csv --label kind --score size --target.positive big "
+        "--target.recall 0.7 --output evaluation",
     ):
         assert main(command.split()) == 0
     # Only people read these, and some hold paths of the machine that made them.

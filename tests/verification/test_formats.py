@@ -38,6 +38,7 @@ def test_every_command_takes_a_stored_run(stored, cli):
         "verify run",
         "verify drawn",
         "verify sgd",
+        *(["verify evaluation"] if (stored / "evaluation").exists() else []),
         "validate --run_dir run",
         "fit --config run/config.yaml --print_config",
         "export --run_dir run --output again --classifier sgd --unlabelled new.csv",

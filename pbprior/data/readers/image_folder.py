@@ -31,7 +31,10 @@ def load(folder: Path, reading: Reading) -> Source:
     listings = [_list(part) for part in _parts(folder)]
     reading.shuffle.require_enough(len(listings[0][0]))
     classes = labelling.classes_of(listings[0][1], f"The folder {folder}")
-    labels = [labelling.numbered(names, classes, "The test folder") for _, names in listings]
+    labels = [
+        torch.from_numpy(labelling.numbered(names, classes, "The test folder"))
+        for _, names in listings
+    ]
     backbone = Backbone(reading.backbone) if reading.backbone else None
     size = reading.image_size or (backbone.image_size if backbone else _DEFAULT_SIZE)
     files = [ImageFiles(paths, y, size) for (paths, _), y in zip(listings, labels, strict=True)]

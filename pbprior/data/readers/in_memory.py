@@ -12,6 +12,7 @@ from pbprior.compute.generators import seeded
 from pbprior.compute.inputs import Inputs, count, each, tensors
 from pbprior.data.examples import Examples, Source, Tensors
 from pbprior.data.readers import labels as labelling
+from pbprior.data.readers.groups import group_numbers
 from pbprior.errors import PBPriorError, require
 
 # A Dataset up to this size is read once and kept. A larger one is read for each batch.
@@ -19,7 +20,9 @@ KEPT_BYTES = 2**30
 _LABEL_KEYS = ("label", "labels", "target", "y")
 
 
-def source_in_memory(dataset: Any, test: Any = None, name: str = "the data set") -> Source:
+def source_in_memory(
+    dataset: Any, test: Any = None, name: str = "the data set", group: Any = None
+) -> Source:
     train, raw_labels = _read(dataset)
     train.labels, classes = _encode(raw_labels, None)
     tests = None
@@ -28,7 +31,10 @@ def source_in_memory(dataset: Any, test: Any = None, name: str = "the data set")
         tests.labels, _ = _encode(test_labels, classes)
     preprocessing = {"kind": "arrays", "pixels": False}
     assumptions = (labelling.DECLARED_BY_THE_DATA,)
-    return Source(name, train, tests, classes, preprocessing, assumptions=assumptions)
+    groups = None if group is None else group_numbers(group, len(train), "The group")
+    return Source(
+        name, train, tests, classes, preprocessing, assumptions=assumptions, groups=groups
+    )
 
 
 def as_inputs(values: Any) -> Inputs:
@@ -154,14 +160,10 @@ def _require_repeatable(examples: _DatasetExamples) -> None:
 def _encode(labels: np.ndarray, classes: Sequence[str] | None) -> tuple[Tensor, tuple[str, ...]]:
     """Whole numbers from 0 up are the model's own class numbers. Other labels are sorted."""
     what = "The label" if classes is None else "The test set"
-    require(
-        labels.size == len(labels),
-        f"The labels have the shape {labels.shape}. Give one class for each example, not one-hot.",
-    )
-    values = labels.reshape(-1).tolist()
-    empty = [i for i, v in enumerate(values) if str(v).strip() in ("", "nan", "<NA>") or v is None]
+    labelling.require_one_each(labels, what)
+    names = [labelling.name_of(value) for value in labels.reshape(-1).tolist()]
+    empty = [number for number, name in enumerate(names) if not name]
     require(not empty, f"Example {empty[:1]} has an empty label. Remove such examples.")
-    names = [str(int(v)) if isinstance(v, int | float) and v % 1 == 0 else str(v) for v in values]
     if classes is None:
         classes = labelling.classes_of(names, what)
         if labels.dtype.kind in "biuf" and all(name.isdigit() for name in classes):
@@ -170,4 +172,4 @@ def _encode(labels: np.ndarray, classes: Sequence[str] | None) -> tuple[Tensor, 
                 f"The label {classes[-1]} is too large. Number the classes from 0.",
             )
             classes = [str(number) for number in range(int(classes[-1]) + 1)]
-    return labelling.numbered(names, classes, what), tuple(classes)
+    return torch.from_numpy(labelling.numbered(names, classes, what)), tuple(classes)

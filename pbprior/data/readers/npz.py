@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from pbprior.data.examples import Examples, Images, Source, Tensors
+from pbprior.data.readers.groups import group_numbers
 from pbprior.data.readers.in_memory import as_inputs, require_finite, source_in_memory
 from pbprior.data.reading import Reading
 from pbprior.errors import PBPriorError, require
@@ -40,11 +41,19 @@ def load(path: Path, reading: Reading) -> Source:
         f"The inputs in {path} must be numbers, of one shape in training and test.",
     )
     preprocessing: dict[str, Any] = {"kind": "arrays", "pixels": _are_pixels(inputs[0])}
-    set_aside = 0
+    set_aside, groups = 0, None
+    if reading.group:
+        require(
+            reading.group.lower() in arrays,
+            f"data.group is {reading.group}, and {path} holds {', '.join(arrays)}. Name one.",
+        )
+        groups = group_numbers(
+            arrays[reading.group.lower()], len(inputs[0]), f"The array {reading.group}"
+        )
     if reading.standardise and inputs[0].ndim == 2:
         from pbprior.data.readers.tables import columns
 
-        leading = reading.shuffle.leading_slice(len(inputs[0]))
+        leading = replace(reading.shuffle, groups=groups).leading_slice(len(inputs[0]))
         preprocessing["columns"] = columns.fit(columns.frame_of(inputs[0]), leading, "point", ())
         preprocessing["width"], set_aside = inputs[0].shape[1], len(leading)
 
@@ -56,7 +65,12 @@ def load(path: Path, reading: Reading) -> Source:
         part.labels = original.labels if original else part.labels
     test = examples[1] if len(examples) > 1 else None
     return replace(
-        source, train=examples[0], test=test, preprocessing=preprocessing, set_aside=set_aside
+        source,
+        train=examples[0],
+        test=test,
+        preprocessing=preprocessing,
+        set_aside=set_aside,
+        groups=groups,
     )
 
 

@@ -45,12 +45,12 @@ def load_source(source: str, reading: Reading) -> Source:
             f"Give a path, or one of {', '.join(NAMED)}."
         )
     if path.suffix.lower() == ".npz":
-        reading.allow_only(source, "standardise")
+        reading.allow_only(source, "standardise", "group")
         return npz.load(path, reading)
     from pbprior.data.readers.tables import source as tables
 
     reading.allow_only(
-        source, "label", "ignore", "categorical", "decimal", "encoding", "standardise"
+        source, "label", "ignore", "categorical", "decimal", "encoding", "standardise", "group"
     )
     return tables.load(path, reading)
 

@@ -32,7 +32,7 @@ def clean(text: str) -> str:
     """Without stray spaces, and with one spelling for each accented letter."""
     if not text.isascii():
         text = unicodedata.normalize("NFC", text)
-    return " ".join(text.translate(_INVISIBLE).split())
+    return " ".join((text if text.isprintable() else text.translate(_INVISIBLE)).split())
 
 
 def key(name: str) -> str:

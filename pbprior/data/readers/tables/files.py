@@ -2,13 +2,16 @@
 
 import codecs
 import csv
+import gc
 import io
 import re
 import warnings
 import zipfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +35,19 @@ class Table:
     separator: str = ""
 
 
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """The garbage collector would scan the growing list of rows again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_without_collection()
 def read(path: Path, expected: Sequence[str], encoding: str | None = None) -> Table:
     """The header is the row near the top that has the most of the `expected` column names."""
     require(path.stat().st_size <= MOST_BYTES, f"{path} is over 1 GiB. Use a random part of it.")
@@ -95,10 +111,11 @@ def _delimited(path: Path, text: str) -> tuple[Rows, str]:
     separator = max(_SEPARATORS, key=lambda candidate: agreement(candidate)[0])
     _require_size(path, text.count("\n"), agreement(separator)[1])
     text = re.sub(rf'" +(?=[{separator}\r\n]|$)', '"', text)  # Spaces after a closing quote.
+    cleaned = lru_cache(2**16)(clean)
     parsed, rows, line = reader(text, separator, True), [], 1
     try:
         for row in parsed:
-            rows.append((line, [clean(cell) for cell in row]))
+            rows.append((line, list(map(cleaned, row))))
             line = parsed.line_num + 1
     except csv.Error as error:
         raise PBPriorError(f"{path}, line {line}: {error}. Check its quotation marks.") from error
@@ -162,7 +179,7 @@ def _parquet(path: Path) -> pd.DataFrame:
 
 
 def _filled(row: list[Any]) -> int:
-    return sum(cell != "" for cell in row)
+    return len(row) - row.count("")
 
 
 def _header(rows: Rows, expected: Sequence[str]) -> tuple[int, int]:
@@ -187,12 +204,13 @@ def _frame(path: Path, rows: Rows, expected: Sequence[str]) -> pd.DataFrame:
     for line, row in rows[place + 1 :]:
         if row[:width] == header or (len(row) < width and str(row[0]).startswith("#")):
             continue  # The header again, where files were joined, or a comment.
-        require(
-            len(row) >= width and not _filled(row[width:]),
-            f"{path}, line {line} has {len(row)} cells, and the header on line {rows[place][0]} "
-            f"has {width}. Mend or remove that line. Text that holds the separator needs quotes.",
-        )
-        kept[line] = row[:width]
+        if len(row) != width and (len(row) < width or _filled(row[width:])):
+            raise PBPriorError(
+                f"{path}, line {line} has {len(row)} cells, and the header on line "
+                f"{rows[place][0]} has {width}. Mend or remove that line. Text that holds the "
+                "separator needs quotes."
+            )
+        kept[line] = row if len(row) == width else row[:width]
     frame = pd.DataFrame(list(kept.values()), list(kept), range(width), dtype=object)
     if len(frame) > 1 and _TOTAL.fullmatch(last := str(frame.iat[-1, 0])):
         require(
@@ -210,3 +228,17 @@ def _named(path: Path, frame: pd.DataFrame, names: list[str]) -> pd.DataFrame:
     repeated = [name for name, count in Counter(key(names[i]) for i in named).items() if count > 1]
     require(not repeated, f"{path} has several columns named {', '.join(repeated)}. Rename them.")
     return frame[named].set_axis([names[i] for i in named], axis=1)
+
+
+def listing(path: Path, frame: pd.DataFrame) -> str:
+    return f"The columns of {path} are: {', '.join(frame.columns)}."
+
+
+def find(path: Path, frame: pd.DataFrame, option: str, wanted: Sequence[str]) -> list[str]:
+    present = {key(name): name for name in frame.columns}
+    for name in wanted:
+        require(
+            key(name) in present,
+            f"{option} names the column {name}, which is missing. {listing(path, frame)}",
+        )
+    return [present[key(name)] for name in wanted]

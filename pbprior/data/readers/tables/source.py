@@ -1,16 +1,19 @@
 """A table with a label column, as examples."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
 from pbprior.base.caveats import caveat
 from pbprior.data.examples import Examples, Source
 from pbprior.data.readers import labels as labelling
-from pbprior.data.readers.tables import cells, columns, files
+from pbprior.data.readers.groups import group_numbers
+from pbprior.data.readers.tables import cells, columns, dependence, files
 from pbprior.data.reading import Reading
 from pbprior.errors import require
 
@@ -22,12 +25,21 @@ def load(path: Path, reading: Reading) -> Source:
     frame = table.frame
     require(
         reading.label is not None,
-        f"Name the column that holds the class, with --data.label. {_listing(path, frame)}",
+        f"Name the column that holds the class, with --data.label. {files.listing(path, frame)}",
     )
-    (label,) = _find(path, frame, "label", [reading.label or ""])
-    categorical = _find(path, frame, "categorical", reading.categorical)
-    features = frame.drop(columns=[label, *_find(path, frame, "ignore", reading.ignore)])
-    leading = reading.shuffle.leading_slice(len(frame))
+    (label,) = files.find(path, frame, "data.label", [reading.label or ""])
+    categorical = files.find(path, frame, "data.categorical", reading.categorical)
+    features = frame.drop(columns=[label, *files.find(path, frame, "data.ignore", reading.ignore)])
+    groups = None
+    for group in files.find(path, frame, "data.group", [reading.group] if reading.group else []):
+        require(
+            group != label, "data.group is the label. Name the column of patients or customers."
+        )
+        names = columns.names(frame[group], "point", keep_missing=False)
+        groups = group_numbers(names, len(frame), f"The column {group}")
+        features = features.drop(columns=group, errors="ignore")
+    leading = replace(reading.shuffle, groups=groups).leading_slice(len(frame))
+    dependence.warn(frame.drop(columns=label), None if reading.group else "--data.group")
     decimal = reading.decimal or _decimal_mark(features, categorical, table.separator)
 
     names = columns.names(frame[label], decimal, keep_missing=True)
@@ -45,11 +57,21 @@ def load(path: Path, reading: Reading) -> Source:
     classes = labelling.classes_of(names, f"The column {label}")
     fitted = columns.fit(features, leading, decimal, categorical)
     examples = columns.encode(features, fitted, decimal)
-    examples.labels = labelling.numbered(names, classes, label)
+    examples.labels = torch.from_numpy(labelling.numbered(names, classes, label))
     _warn_of_row_numbers(fitted, np.asarray(examples.identities))
     preprocessing = {"kind": "table", "decimal": decimal, "columns": fitted}
     assumptions = (labelling.DECLARED_BY_THE_DATA,)
-    return Source(path.name, examples, None, classes, preprocessing, len(leading), assumptions)
+    return Source(
+        path.name,
+        examples,
+        None,
+        classes,
+        preprocessing,
+        len(leading),
+        assumptions,
+        groups=groups,
+        label=label,
+    )
 
 
 def read_unlabelled(
@@ -66,20 +88,6 @@ def read_unlabelled(
     )
     _warn_of_unseen_categories(table.frame, fitted, decimal)
     return columns.encode(table.frame, fitted, decimal), table.frame.index.tolist()
-
-
-def _listing(path: Path, frame: pd.DataFrame) -> str:
-    return f"The columns of {path} are: {', '.join(frame.columns)}."
-
-
-def _find(path: Path, frame: pd.DataFrame, option: str, wanted: Sequence[str]) -> list[str]:
-    present = {cells.key(name): name for name in frame.columns}
-    for name in wanted:
-        require(
-            cells.key(name) in present,
-            f"data.{option} names the column {name}, which is missing. {_listing(path, frame)}",
-        )
-    return [present[cells.key(name)] for name in wanted]
 
 
 def _decimal_mark(

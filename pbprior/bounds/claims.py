@@ -1,0 +1,153 @@
+"""What may be claimed about one classifier, from its tallies. All the claims share one δ.
+
+The first claim gets half of δ, or all of it if it is alone. The others divide the rest equally.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from typing_extensions import NotRequired, TypedDict
+
+from pbprior.bounds import rates
+from pbprior.bounds.binomial import clopper_pearson, kl_inverse, round_down, round_up
+from pbprior.bounds.ranges import Count, Share
+from pbprior.bounds.rates import Rate, Tally
+from pbprior.bounds.rules import Rule
+
+Wanted = Literal["error", "recall", "precision"]
+Claim = TypedDict(
+    "Claim",
+    {
+        "rate": Literal[Wanted, "false_alarms", "answered", "answered_error"],
+        "class": str | None,
+        "at_least": NotRequired[Share],
+        "at_most": NotRequired[Share],
+        "n": Count,
+        "delta": Share,
+    },
+)
+Upper = Callable[[str, Tally, float], float]
+"""From a rate's name, its tally and a δ to an upper bound."""
+
+_LOWER_BOUNDS = ("recall", "precision", "answered")
+
+
+def binomial_upper(_: str, tally: Tally, delta: float) -> float:
+    return clopper_pearson(round(tally.events), tally.n, delta)
+
+
+def hoeffding_upper(_: str, tally: Tally, delta: float) -> float:
+    """For means of losses in [0, 1], such as those of groups."""
+    return kl_inverse(min(1.0, round_up(tally.mean)), -math.log(delta) / tally.n)
+
+
+@dataclass(frozen=True)
+class Claimer:
+    """`measure` gives the tally of a rate, and `upper` bounds it."""
+
+    classes: Sequence[str]
+    measure: Callable[[Rate], Tally]
+    upper: Upper
+
+    def claims(self, wanted: Sequence[Wanted], rule: Rule | None, delta: float) -> list[Claim]:
+        if rule is None:
+            listed: list[tuple] = [("error", None, rates.ERROR)]
+            for name, rate in (("recall", rates.missed), ("precision", rates.imprecise)):
+                listed += [(name, c, rate(c)) for c in range(len(self.classes)) if name in wanted]
+            return self._measured(listed, delta)
+        positive = rule.positive
+        if positive is None:
+            return self._abstaining(rule, delta)
+        if rule.grid_size == 0:
+            return self._order_statistic(positive, rule.target, "precision" in wanted, delta)
+        listed = [
+            ("recall", positive, rates.missed(positive)),
+            ("false_alarms", positive, rates.false_alarms(positive)),
+            ("error", None, rates.misflagged(positive)),
+            ("precision", positive, rates.imprecise(positive)),
+        ]
+        return self._measured(listed[: 3 + ("precision" in wanted)], delta, rule.grid_size)
+
+    def _measured(self, listed: Sequence[tuple], delta: float, grid_size: int = 1) -> list[Claim]:
+        others = len(listed) - 1
+        shares = (
+            [round_down(delta / 2), *[round_down(delta / 2 / others)] * others]
+            if others
+            else [delta]
+        )
+        return [
+            self._claim(name, label, *self._bounded(rate, share / grid_size), share)
+            for (name, label, rate), share in zip(listed, shares, strict=True)
+        ]
+
+    def _bounded(self, rate: Rate, delta: float) -> tuple[float, int]:
+        """The upper bound, and the number of units behind it."""
+        if rate.conditioned_on_answer and self.upper is not binomial_upper:
+            # The selected examples are no independent sample here, so both parts are bounded.
+            (bad, n), (not_good, _) = (self._bounded(part, delta / 2) for part in rate.parts())
+            return min(1.0, round_up(bad / (bad + (1 - not_good)))), n
+        tally = self.measure(rate)
+        return (self.upper(rate.name, tally, delta) if tally.n else 1.0), tally.n
+
+    def _abstaining(self, rule: Rule, delta: float) -> list[Claim]:
+        listed = [
+            ("answered_error", None, rates.ANSWERED_ERROR),
+            ("answered", None, rates.UNANSWERED),
+        ]
+        wrong, answered = self._measured(listed, delta, rule.grid_size)
+        error = min(1.0, round_up(1 - answered["at_least"] * (1 - wrong["at_most"])))
+        return [wrong, answered, self._claim("error", None, error, answered["n"], 0.0)]
+
+    def _order_statistic(
+        self, positive: int, target: float, precision: bool, delta: float
+    ) -> list[Claim]:
+        """The threshold depends on the positives, so only the negatives are an independent sample.
+
+        The error and the precision follow from both rates and the share of positives.
+        """
+        half, quarter = recall_delta(delta), round_down(delta / 4)
+        misses = self.measure(rates.missed(positive))
+        alarms, negatives = self._bounded(rates.false_alarms(positive), quarter)
+        recall, n = 0.0, misses.n + negatives
+        if misses.n and misses.events <= max(0, most_misses(misses.n, target, half)):
+            recall = min(target, round_down(1 - clopper_pearson(0, misses.n, half)))
+        shares = (
+            1 - clopper_pearson(negatives, n, quarter / 2),
+            clopper_pearson(misses.n, n, quarter / 2),
+        )
+        error = max(share * (1 - recall) + (1 - share) * alarms for share in shares)
+        found = shares[0] * recall
+        claims = [
+            self._claim("recall", positive, 1 - recall, misses.n, half) | {"at_least": recall},
+            self._claim("false_alarms", positive, alarms, negatives, quarter),
+            self._claim("error", None, min(1.0, round_up(error)), n, quarter),
+            self._claim(
+                "precision", positive, 1 - found / (found + (1 - shares[0]) * alarms), n, 0
+            ),
+        ]
+        return claims[: 3 + precision]
+
+    def _claim(self, name: str, label: int | None, upper: float, n: int, delta: float) -> Claim:
+        value = {"at_least": round_down(1 - upper)} if name in _LOWER_BOUNDS else {"at_most": upper}
+        named = {"rate": name, "class": None if label is None else self.classes[label]}
+        return named | value | {"n": n, "delta": float(delta)}  # type: ignore[return-value]
+
+
+def recall_delta(delta: float) -> float:
+    return round_down(delta / 2)
+
+
+def most_misses(positives: int, recall: float, delta: float) -> int:
+    """The most with which Clopper–Pearson still proves this recall, or −1."""
+    low, high = -1, positives
+    while high - low > 1:
+        middle = (low + high) // 2
+        proves = clopper_pearson(middle, positives, delta) <= 1 - recall
+        low, high = (middle, high) if proves else (low, middle)
+    return low
+
+
+def error_bound(claims: Sequence[Claim]) -> float:
+    return next(claim["at_most"] for claim in claims if claim["rate"] == "error")

@@ -1,0 +1,79 @@
+"""A target, and the threshold on a score that is meant to reach it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pbprior.bounds.ranges import Count, Probability
+from pbprior.bounds.rates import ABSTAINED, OTHER
+from pbprior.errors import PBPriorError, require
+
+# YAML reads yes as true, and tables and arrays spell it in their own ways.
+_SPELLINGS = {"True": ("true", "yes", "1"), "False": ("false", "no", "0")}
+
+
+@dataclass
+class Target:
+    """A decision rule with a promise. Give positive and recall, or answered_error.
+
+    Args:
+        positive: The class to find.
+        recall: The share of that class that the rule must provably find.
+        answered_error: The rule abstains until its error on the rest is provably at most this.
+    """
+
+    positive: str | int | bool | None = None
+    recall: float | None = None
+    answered_error: float | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("recall", "answered_error"):
+            value = getattr(self, name)
+            require(
+                value is None or 0 < value < 1,
+                f"target.{name} is {value}. Give a share strictly between 0 and 1, such as 0.8.",
+            )
+        require(
+            (self.positive is None) == (self.recall is None),
+            "target.positive and target.recall go together. Give both, or neither.",
+        )
+        require(
+            self.recall is None or self.answered_error is None,
+            "target.recall and target.answered_error conflict: a rule has one threshold. Give one.",
+        )
+
+    def __bool__(self) -> bool:
+        return self.recall is not None or self.answered_error is not None
+
+    def positive_among(self, classes: Sequence[str]) -> int | None:
+        if self.positive is None:
+            return None
+        given = str(self.positive)
+        for name in (given, *_SPELLINGS.get(given.title(), ())):
+            if name in classes:
+                return classes.index(name)
+        raise PBPriorError(
+            f"target.positive is {given}, which is not a class. "
+            f"Give one of {', '.join(classes[:50])}."
+        )
+
+
+@dataclass(frozen=True)
+class Rule:
+    """With a `positive` class, scores from `threshold` up are flagged, and `target` is a recall.
+
+    Without one, lower scores abstain, and `target` is the error on the rest. The threshold is one
+    of `grid_size` that were fixed in advance, or with 0, an order statistic of the positives.
+    """
+
+    positive: Count | None
+    target: Probability
+    threshold: float
+    grid_size: Count
+
+    def apply(self, answers: np.ndarray, scores: np.ndarray, classes: int) -> np.ndarray:
+        reached = scores >= self.threshold
+        if self.positive is None:
+            return np.where(reached, answers, ABSTAINED)
+        return np.where(reached, self.positive, 1 - self.positive if classes == 2 else OTHER)

@@ -1,0 +1,101 @@
+"""verify, evaluate and plan. They have their own parser, because LightningCLI imports torch."""
+
+import math
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from pathlib import Path
+
+from pbprior.errors import require
+
+SUMMARIES = {
+    "verify": "Redo a certificate's arithmetic, and check any weights beside it. Needs no data.",
+    "evaluate": "Certify any model from its predictions on a test set. Running it declares that "
+    "the test set played no part in training or choosing the model.",
+    "plan": "Say how many labelled examples a wanted bound needs.",
+}
+
+
+def run(command: str, args: Sequence[str]) -> None:
+    parser = ArgumentParser(prog=f"pbprior {command}", description=SUMMARIES[command])
+    {"verify": _verify, "evaluate": _evaluate, "plan": _plan}[command](parser, args)
+
+
+def _verify(parser: ArgumentParser, args: Sequence[str]) -> None:
+    parser.add_argument("path", type=Path, help="A certificate.json, or the folder that holds it.")
+    parser.add_argument("--max_error", type=float, help="Fail if the error may be higher.")
+    parser.add_argument("--min_recall", type=float, help="Fail if a claimed recall may be lower.")
+    given = parser.parse_args(args)
+    from pbprior.certificates.verification import require_promise, verify
+    from pbprior.report import text
+
+    findings = verify(given.path.expanduser())
+    print(text.verification(findings))
+    require_promise(findings, given.max_error, given.min_recall)
+
+
+def _evaluate(parser: ArgumentParser, args: Sequence[str]) -> None:
+    parser.add_argument("--input", type=Path, required=True, help="A table of the test set.")
+    parser.add_argument("--label", required=True, help="The column of true classes.")
+    parser.add_argument("--prediction", help="The column of the model's answers.")
+    parser.add_argument("--output", type=Path, help="A new folder for the certificate and report.")
+    parser.add_argument("--score", help="For a target: the positive's score, or the confidence.")
+    parser.add_argument("--group", help="The column that names each row's patient or customer.")
+    parser.add_argument("--delta", type=float, default=0.05, help="Total probability of failure.")
+    parser.add_argument("--claims", default="[error, recall]", help="And precision, if wanted.")
+    parser.add_argument("--target.positive", help="The class to find.")
+    parser.add_argument("--target.recall", type=float, help="The share of it to find.")
+    parser.add_argument("--target.answered_error", type=float, help="Abstain to reach this error.")
+    parser.add_argument("--data.encoding", dest="encoding", help="As in fit.")
+    parser.add_argument(
+        "--data.decimal", dest="decimal", choices=["point", "comma"], help="As in fit."
+    )
+    given = parser.parse_args(args)
+    from pbprior.bounds.rules import Target
+    from pbprior.commands.evaluate import evaluate_columns
+    from pbprior.data.readers import predictions
+    from pbprior.settings.sections import Settings
+
+    claims = [name.strip("'\" ") for name in given.claims.strip("[]").split(",")]
+    settings = Settings(delta=given.delta, claims=claims, target=Target(**_under("target.", given)))
+    options = {name: getattr(given, name) for name in ("label", "prediction", "score", "group")}
+    columns = predictions.read(given.input.expanduser(), options, given.encoding, given.decimal)
+    output = given.output and given.output.expanduser()
+    certificate = evaluate_columns(columns, settings, output)
+    print(
+        f"The certificate and report.html are in {output}.\n" if output else "", certificate, sep=""
+    )
+
+
+def _plan(parser: ArgumentParser, args: Sequence[str]) -> None:
+    parser.add_argument(
+        "--error", type=float, required=True, help="The true error that you expect."
+    )
+    parser.add_argument("--bound", type=float, required=True, help="The bound that you want.")
+    parser.add_argument("--delta", type=float, default=0.05, help="Total probability of failure.")
+    parser.add_argument("--k", type=float, default=0.5, help="The share that fit would train on.")
+    given = parser.parse_args(args)
+    require(0 <= given.k < 1, f"--k is {given.k}. Give a number in [0, 1).")
+    from pbprior.bounds.planning import chance_of_success, examples_needed
+
+    terms, lines = (given.error, given.bound, given.delta), {}
+    for chance in (0.5, 0.8, 0.95):
+        n = examples_needed(*terms, chance)
+        reached, total = (
+            math.floor(100 * chance_of_success(n, *terms)),
+            math.ceil(n / (1 - given.k)),
+        )
+        lines[n] = f"{reached:>16}%  {n:>13,}  {total:>13,}"
+    print(
+        f"chance of success  test examples  {f'at k = {given.k:g}':>13}", *lines.values(), sep="\n"
+    )
+    print(
+        f"That many prove an error of at most {given.bound:g} for a model whose true error is "
+        f'{given.error:g}, with --claims "[error]". The test examples are for evaluate. The last '
+        "column is the total for fit --certify prior with that one k, and a table needs up to 11% "
+        "more for its preprocessing. With the default claims, plan with half the δ. A group counts "
+        "as one example, and needs somewhat more."
+    )
+
+
+def _under(prefix: str, given: Namespace) -> dict:
+    return {n.removeprefix(prefix): v for n, v in vars(given).items() if n.startswith(prefix)}
