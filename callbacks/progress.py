@@ -8,10 +8,10 @@ from pbprior.base.progress import progress_bar
 
 
 class StageProgress(Callback):
-    """Counts the batches of all epochs, and shows the module's `status` text."""
+    """Counts the batches of all epochs, and shows the `status` text of `source`."""
 
-    def __init__(self, title: str) -> None:
-        self.title = title
+    def __init__(self, title: str, source: Any) -> None:
+        self.title, self.source = title, source
         self._bar = progress_bar()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -22,11 +22,11 @@ class StageProgress(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self._done += 1
-        self._bar.update(self._task, completed=self._done, status=pl_module.status)
+        self._bar.update(self._task, completed=self._done, status=self.source.status)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # A stopping rule may have ended the stage inside its budget.
-        self._bar.update(self._task, total=self._done, status=pl_module.status)
+        self._bar.update(self._task, total=self._done, status=self.source.status)
         self._bar.stop()
 
     def on_exception(self, *_: Any) -> None:

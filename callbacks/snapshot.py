@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,9 @@ from pbprior.checks.probing import probe, require_no_faults
 from pbprior.compute.generators import random_state, seeded
 from pbprior.data.examples import Batch
 from pbprior.data.module import SplitDataModule
+from pbprior.data.orders import Steps
 from pbprior.errors import PBPriorError, require
+from pbprior.networks.preparing import copied
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,8 @@ class SnapshotCallback(Callback):
         self.snapshots: dict[float, Snapshot] = {}
         self.data: SplitDataModule | None = None
         self.untrained: nn.Module | None = None
+        self.module: LightningModule | None = None
+        self.untrained_module: LightningModule | None = None
         self.witness: copies.Witness | None = None
         self._waiting: dict[float, int] = {}
         self._seen = 0
@@ -57,7 +62,7 @@ class SnapshotCallback(Callback):
         if not isinstance(data, SplitDataModule):
             raise PBPriorError("Snapshots need the split. Pass datamodule=SplitDataModule(…).")
         require(
-            trainer.world_size == data.ranks.size,
+            trainer.world_size == data.feeding.ranks.size,
             "In your own Trainer, snapshots need one device. Set devices=1.",
         )
         require(
@@ -67,9 +72,8 @@ class SnapshotCallback(Callback):
             "Under SLURM, give the Trainer an empty default_root_dir.",
         )
         self.network = pl_module if self.network is None else self.network
-        # Priors are built on this copy, so state outside `state_dict` cannot carry the bound set.
-        self.data, self.untrained = data, copy.deepcopy(self.network).cpu()
-        self._check(self.network, data)
+        self.data = data
+        self._keep_start(pl_module, self.network, data)
         self._waiting = {k: data.prior_size(k) for k in self.ks}
         self._reach = data.batch_size + 1
         self._latest = self._take(trainer, pl_module)
@@ -79,8 +83,9 @@ class SnapshotCallback(Callback):
     ) -> None:
         if not self._waiting:
             return
+        batch = getattr(trainer.train_dataloader, "latest", batch)  # Before any hook changed it.
         require(
-            isinstance(batch, Batch) and self._comes_next(batch.positions),
+            isinstance(batch, Batch | Steps) and self._comes_next(batch.positions),
             f"After {self._seen} examples, a batch is not the next run of S, so w_k could depend "
             "on the bound set. Do not shuffle, limit or replace the first epoch's batches.",
         )
@@ -109,8 +114,14 @@ class SnapshotCallback(Callback):
             f"k = {list(self._waiting)}. Let the first epoch finish.",
         )
 
-    def _check(self, network: nn.Module, data: SplitDataModule) -> None:
-        """Refuse now, and not after training, a network whose copies would follow it."""
+    def _keep_start(
+        self, module: LightningModule, network: nn.Module, data: SplitDataModule
+    ) -> None:
+        """Priors are built on copies, so state outside `state_dict` cannot carry the bound set."""
+        self.module, self.untrained = module, copied(network).cpu()
+        with suppress(Exception):  # Only a continued prior needs it, and will say so.
+            self.untrained_module = copied(module).cpu()
+        # Refuse now, and not after training, a network whose copies would follow it.
         inputs = probe(data.examples)
         with seeded(0):
             try:

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from pbprior.api import audit, certify, export
     from pbprior.bounds.inequality import Inequality
     from pbprior.commands.evaluate import evaluate
+    from pbprior.commands.predict import load
     from pbprior.data.module import SplitDataModule
     from pbprior.priors.builder import PriorBuilder
     from pbprior.report.certificate import Certificate
@@ -26,6 +27,7 @@ __all__ = [
     "certify",
     "evaluate",
     "export",
+    "load",
 ]
 
 # Imported on first use, because torch takes seconds and reading a certificate does not need it.
@@ -34,6 +36,7 @@ _HOMES = {
     "certify": "pbprior.api",
     "evaluate": "pbprior.commands.evaluate",
     "export": "pbprior.api",
+    "load": "pbprior.commands.predict",
     "Certificate": "pbprior.report.certificate",
     "Inequality": "pbprior.bounds.inequality",
     "PriorBuilder": "pbprior.priors.builder",

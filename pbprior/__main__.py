@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from pbprior.cli import light
+from pbprior.cli import overview
 from pbprior.errors import PBPriorError
 
 
@@ -38,12 +38,21 @@ def main(args: Sequence[str] | None = None) -> int:
 
 def _run(args: list[str]) -> None:
     # Late, because Lightning takes seconds to import and some commands do without it.
-    if args and args[0] in light.SUMMARIES:
-        light.run(args[0], args[1:])
+    command = args[0] if args else ""
+    if command not in overview.COMMANDS:
+        overview.run(args)
+    elif command == "predict":
+        from pbprior.cli import predict
+
+        predict.run(args[1:])
+    elif command in ("verify", "evaluate", "plan"):
+        from pbprior.cli import light
+
+        light.run(command, args[1:])
     else:
         from pbprior.cli.parser import PBPriorCLI
 
-        PBPriorCLI(args or ["--help"]).run_command()
+        PBPriorCLI(args).run_command()
 
 
 def _show_thread_error(failure: threading.ExceptHookArgs) -> None:

@@ -1,31 +1,38 @@
 """The Python interface: arguments in, results out."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from torch import nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
-from pbprior.base.seeds import derive
 from pbprior.callbacks import SnapshotCallback
 from pbprior.commands import audit as auditing
 from pbprior.commands import export as exporting
 from pbprior.commands.fit import fit
-from pbprior.commands.job import Job
-from pbprior.compute.generators import seeded
+from pbprior.commands.job import Job, load
 from pbprior.data.module import SplitDataModule
+from pbprior.data.readers.arrays import is_frame
+from pbprior.data.readers.sources import IN_MEMORY, absolute_paths
 from pbprior.data.reading import Reading
 from pbprior.errors import require
 from pbprior.method.leaks import Loop
-from pbprior.networks.building import spec_for, stored_network
+from pbprior.networks.building import GIVE_MODEL, build_network, built, spec_for, stored_network
+from pbprior.networks.preparing import prepared
 from pbprior.report.certificate import Certificate, NetworkCertificate
 from pbprior.settings.merging import Layer, merged
+from pbprior.settings.presets import read_config
 from pbprior.settings.sections import settings_from
 from pbprior.storage.resuming import ResumingTrainers
 from pbprior.storage.run_folder import RunFolder
+from pbprior.training.parts import Rebound
 
-Model = nn.Module | Callable[[], nn.Module]
-_GIVE_MODEL = "Give an nn.Module, or a function that returns one."
+Model = nn.Module | Callable[..., nn.Module] | None
+_LARGE = 1_000_000
+_NETWORK = {"class_path": "pbprior.networks.FullyConnected"}
 
 
 def certify(
@@ -35,8 +42,14 @@ def certify(
     delta: float | None = None,
     seed: int | None = None,
     *,
+    label: str | None = None,
     test: Any = None,
     group: Any = None,
+    collate_fn: Any = None,
+    loss: Any = None,
+    optimizer: Any = None,
+    scheduler: Any = None,
+    augment: Any = None,
     pretrained: bool | None = None,
     parameters: Sequence[str] | None = None,
     config: str | Path | Mapping[str, Any] | None = None,
@@ -51,16 +64,25 @@ def certify(
 
     Args:
         model: An untrained classifier. It returns class scores, or one logit for two classes.
-            Or a function, or a class, that builds one. It is called several times, under seeds.
-        dataset: A map-style Dataset, a pair (inputs, labels) of arrays, or a SplitDataModule.
+            Or a function, or a class, that builds one. It is called several times, under seeds,
+            and may take `input_shape` and `classes`. With None, the preset's network is built.
+        dataset: A DataFrame, a pair (inputs, labels) of arrays, a map-style Dataset, a DataLoader,
+            a path or a SplitDataModule.
         ks: The fractions of the data that the priors see. By default [0.5].
         delta: The probability that the guarantee fails. By default 0.05.
         seed: Drives training and the Monte Carlo. By default 0.
+        label: The column of a table that holds the class.
         test: Data in the same form, on which the error is reported but nothing is chosen.
         group: For each example, its patient, customer or speaker. A group counts as one example.
+            For a table, it may be a column's name.
+        collate_fn: Makes a batch of a Dataset's items. Its padding must change no prediction.
+        loss: Takes the model's scores and the labels. By default the cross-entropy.
+        optimizer: A class, a function of the parameters, or a new optimizer of `model`.
+        scheduler: A function of the optimizer, or a scheduler of `optimizer`.
+        augment: A torchvision transform, or any function of one input. Only training sees it.
         pretrained: Declares that `model` was trained on other data, and on none of `dataset`.
         parameters: Patterns such as "head.*" that name the random parameters. By default, all.
-        config: Settings that replace those of the preset "general": nested dicts with the keys
+        config: Settings that replace those of the default preset: nested dicts with the keys
             of the command line, a YAML file, or another preset's name.
         snapshots: The callback from your own training of `model` on the SplitDataModule
             `dataset`. Its snapshots are certified, and no SGD is run.
@@ -80,7 +102,11 @@ def certify(
     }
     given["posterior"] = None if parameters is None else {"parameters": parameters}
     own_loop = {"ks": snapshots.ks, "prior": {"kind": "snapshot"}} if snapshots else {}
-    job = _job(model, dataset, test, [own_loop, config or {}, given], progress, snapshots, group)
+    recipe = _recipe(model, loss, optimizer, scheduler, augment)
+    reading = {"label": label, "test": test, "group": group, "collate_fn": collate_fn}
+    job = _job(
+        model, dataset, reading, [own_loop, config or {}, given, recipe], progress, snapshots
+    )
     return Certificate(**vars(fit(job, Path(run_dir).expanduser() if run_dir else None, resume)))
 
 
@@ -92,7 +118,14 @@ def audit(
     *,
     config: str | Path | Mapping[str, Any] | None = None,
     train: Loop | None = None,
+    label: str | None = None,
     group: Any = None,
+    collate_fn: Any = None,
+    loss: Any = None,
+    optimizer: Any = None,
+    scheduler: Any = None,
+    augment: Any = None,
+    pretrained: bool | None = None,
     progress: bool = True,
 ) -> str:
     """Build the priors again with the bound set replaced, and require that they stay the same.
@@ -109,8 +142,10 @@ def audit(
     Raises:
         PBPriorError: If the bound set leaks into a prior, or training is not repeatable.
     """
-    layers = [config or {}, {"ks": ks, "seed_everything": seed}]
-    return auditing.audit(_job(model, dataset, None, layers, progress, group=group), train)
+    given = {"ks": ks, "seed_everything": seed, "pretrained": pretrained}
+    layers = [config or {}, given, _recipe(model, loss, optimizer, scheduler, augment)]
+    reading = {"label": label, "group": group, "collate_fn": collate_fn}
+    return auditing.audit(_job(model, dataset, reading, layers, progress), train)
 
 
 def export(
@@ -118,7 +153,7 @@ def export(
     output: str | Path,
     classifier: exporting.Choice | nn.Module = "best",
     *,
-    model: nn.Module | None = None,
+    model: Model = None,
     unlabelled: Any = None,
     progress: bool = True,
 ) -> NetworkCertificate:
@@ -130,7 +165,8 @@ def export(
         classifier: "drawn" is the run's one draw from the posterior, "prior" the prior's mean,
             and "best" whichever of those has the lower bound. "sgd" is w_T. Your own trained
             network may stand here too, if it takes the same inputs as the run's.
-        model: An instance of the run's network class, if that is your own. It is left unchanged.
+        model: The run's network, if its class is your own: an instance, which is left unchanged,
+            the class, or a function that builds one.
         unlabelled: For "sgd" or your own network, new inputs from the same distribution: a file,
             a folder, an array, or "test" for the inputs of the run's test split.
         progress: Show progress bars.
@@ -140,47 +176,90 @@ def export(
     """
     run, reading = RunFolder(Path(run_dir).expanduser()), Reading(show_progress=progress)
     spec = run.config()["network"]
-    network = stored_network(spec, run.preprocessing()) if model is None else model
-    spec = spec_for(classifier) if isinstance(classifier, nn.Module) else spec
+    preprocessing = run.preprocessing()
+    if isinstance(model, nn.Module):  # Not a copy, since the checks look for links to the original.
+        network = prepared(model, preprocessing["inputs"])
+    else:
+        network = stored_network(spec, preprocessing, model)
+    if isinstance(classifier, nn.Module):
+        classifier = prepared(classifier, preprocessing["inputs"])
+        spec = spec_for(classifier)
     destination = Path(output).expanduser()
     record = exporting.export(run, destination, classifier, network, spec, unlabelled, reading)
     return NetworkCertificate.of(record)
 
 
+def _recipe(model: Model, loss: Any, optimizer: Any, scheduler: Any, augment: Any) -> Layer:
+    if isinstance(optimizer, Optimizer):
+        is_made = scheduler is not None and not callable(scheduler)
+        optimizer = Rebound(model, optimizer, scheduler if is_made else None)
+        scheduler = None if is_made else scheduler
+    parts = {"loss": loss, "optimizer": optimizer, "scheduler": scheduler, "transform": augment}
+    return {"sgd": {name: part for name, part in parts.items() if part is not None}}
+
+
 def _job(
     model: Model,
     dataset: Any,
-    test: Any,
+    reading: dict[str, Any],
     layers: Sequence[Layer],
     progress: bool,
     own_loop: SnapshotCallback | None = None,
-    group: Any = None,
 ) -> Job:
-    require(callable(model), f"model is a {type(model).__name__}. {_GIVE_MODEL}")
-    values = merged("general", *layers)
-    settings = settings_from(values)
-    if isinstance(dataset, SplitDataModule):
-        require(
-            test is None and group is None,
-            "Give test and group to SplitDataModule.from_dataset, not to certify.",
-        )
-        for name in ("split_seed", "split_order", "limit"):
-            require(
-                values["data"].get(name) in (None, dataset.options[name]),
-                f"data.{name} differs from your SplitDataModule's. Give it to the DataModule.",
-            )
-    else:
-        dataset = SplitDataModule.from_dataset(dataset, test, group=group, **values["data"])
-    trainers = ResumingTrainers(
+    require(model is None or callable(model), f"model is a {type(model).__name__}. {GIVE_MODEL}")
+    is_table = is_frame(dataset) or reading["label"] is not None
+    preset = "table" if model is None and is_table else "general"
+    values = merged(preset, *layers)
+    settings_from(values)  # So that bad settings are refused before the data is read.
+    trainers = _trainers(values, progress)
+    data = _data(dataset, reading, values["data"])
+
+    def build(seed: int) -> nn.Module:
+        sizes = data.input_shape, len(data.loaded.classes)
+        if model is not None:
+            return built(model, *sizes, seed)
+        files = (read_config(str(x)) if isinstance(x, str | Path) else x for x in (preset, *layers))
+        specs = [layer["network"] for layer in files if "network" in layer] or [_NETWORK]
+        return build_network(_NETWORK | specs[-1], *sizes, seed)
+
+    if values["pretrained"] and model is not None and own_loop is None:
+        load(data, trainers)
+        network = model if isinstance(model, nn.Module) else build(0)
+        trained = (p for p in network.parameters() if p.requires_grad and not is_lazy(p))
+        if sum(parameter.numel() for parameter in trained) >= _LARGE:
+            values = merged("fine-tune", *layers)
+            trainers.options["max_epochs"] = values["trainer"]["max_epochs"]
+            data.batch_size = data.batch_size if data is dataset else values["data"]["batch_size"]
+    settings, options = settings_from(values), data.options
+    if data.source != IN_MEMORY:
+        options |= absolute_paths(data.source, data.reading.root)
+    config = settings.as_config() | {"data": options, "trainer": values["trainer"]}
+    given = model if isinstance(model, nn.Module) else build
+    return Job(config, settings, trainers, data, given, own_loop)
+
+
+def _trainers(values: dict[str, Any], progress: bool) -> ResumingTrainers:
+    return ResumingTrainers(
         values["trainer"] | ({} if progress else {"enable_progress_bar": False})
     )
 
-    def build(seed: int) -> nn.Module:
-        with seeded(derive(seed, "initial weights")):
-            network = model()
-        require(isinstance(network, nn.Module), f"model() is no nn.Module. {_GIVE_MODEL}")
-        return network
 
-    config = settings.as_config() | {"data": dataset.options, "trainer": values["trainer"]}
-    given = model if isinstance(model, nn.Module) else build
-    return Job(config, settings, trainers, dataset, given, own_loop)
+def _data(dataset: Any, reading: dict[str, Any], options: dict[str, Any]) -> SplitDataModule:
+    given = {name: value for name, value in reading.items() if value is not None}
+    if isinstance(dataset, str | os.PathLike):
+        require(
+            given.keys() <= {"label", "group"} and isinstance(given.get("group", ""), str),
+            "With a path, label and group name columns, and there is no test or collate_fn.",
+        )
+        return SplitDataModule(os.fspath(dataset), **options, **given)
+    if not isinstance(dataset, SplitDataModule):
+        return SplitDataModule.from_dataset(dataset, **options, **given)
+    require(
+        not given, f"Give {' and '.join(given)} to SplitDataModule.from_dataset, not to certify."
+    )
+    for name in ("split_seed", "split_order", "limit"):
+        require(
+            options.get(name) in (None, dataset.options[name]),
+            f"data.{name} differs from your SplitDataModule's. Give it to the DataModule.",
+        )
+    return dataset

@@ -67,13 +67,24 @@ def class_path(instance: object) -> str:
     return f"{type(instance).__module__}.{type(instance).__qualname__}"
 
 
-def import_class(path: str, base: type[T]) -> type[T]:
+def name_of(given: Any) -> str:
+    """Of a function or a class, or of an object's class."""
+    given = getattr(given, "func", given)  # A functools.partial.
+    named = hasattr(given, "__qualname__")
+    return f"{given.__module__}.{given.__qualname__}" if named else class_path(given)
+
+
+def imported(path: str) -> Any:
     """Importing runs code, so `path` must come from the user and never from a stored file."""
     module, _, name = path.rpartition(".")
     try:
-        found = getattr(importlib.import_module(module), name)
+        return getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError, ValueError) as error:
         raise PBPriorError(f"Cannot import {path}: {error}. Check the import path.") from error
+
+
+def import_class(path: str, base: type[T]) -> type[T]:
+    found = imported(path)
     require(
         isinstance(found, type) and issubclass(found, base),
         f"{path} is not a subclass of {base.__name__}. Give such a class.",

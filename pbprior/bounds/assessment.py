@@ -125,6 +125,7 @@ class Sample:
         delta: float,
         grid: Sequence[float] = LOG_ODDS_GRID,
         margin: float = 0.0,
+        floor: float = 0.0,
     ) -> Assessment:
         """With the rule that meets the target at the least cost, or else comes nearest to it.
 
@@ -140,8 +141,7 @@ class Sample:
         if not self.needs_grid(target):
             scores = np.sort(self.scores[self.labels == positive])
             misses = max(0, most_misses(len(scores), aim, recall_delta(delta)))
-            threshold = float(scores[misses]) if len(scores) else 0.0
-            threshold = max(threshold - margin * (1 + abs(threshold)), -1e308)
+            threshold = lowered(float(scores[misses]) if len(scores) else 0.0, margin, floor)
             return self.assess(wanted, delta, Rule(positive, aim, threshold, 0))
         found = [
             self.assess(wanted, delta, Rule(positive, aim, t, len(grid))) for t in sorted(grid)
@@ -151,6 +151,11 @@ class Sample:
         return min(
             found, key=lambda a: a.claims[0].get("at_most", 1 - a.claims[0].get("at_least", 0))
         )
+
+
+def lowered(threshold: float, margin: float, floor: float = 0.0) -> float:
+    """By a share `margin` of its size, to which `floor` is added."""
+    return max(threshold - margin * (floor + abs(threshold)), -1e308)
 
 
 def fixed_upper(grouped: bool) -> Upper:

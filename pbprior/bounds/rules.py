@@ -34,6 +34,7 @@ class Target:
                 value is None or 0 < value < 1,
                 f"target.{name} is {value}. Give a share strictly between 0 and 1, such as 0.8.",
             )
+            setattr(self, name, value and float(str(value)))  # It may be one of NumPy's.
         require(
             (self.positive is None) == (self.recall is None),
             "target.positive and target.recall go together. Give both, or neither.",

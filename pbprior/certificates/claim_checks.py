@@ -4,11 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pbprior.bounds.assessment import Assessment, fixed_upper
+from pbprior.bounds.assessment import LOG_ODDS_GRID, Assessment, fixed_upper
 from pbprior.bounds.claims import Claim, Claimer, Upper
 from pbprior.bounds.rates import Outcomes, Rate, Tally
 from pbprior.certificates.findings import Findings
+from pbprior.certificates.records import EvaluationRecord
 from pbprior.errors import require
+
+_THRESHOLD = "The threshold, and any grid, are those with which the answers were counted."
 
 
 def check_assessment(
@@ -35,14 +38,29 @@ def check_assessment(
             stored.positive is not None and not stored.grouped,
             f"{name} threshold needs a grid, which is not paid for.",
         )
+    if (
+        stored.rule
+        and stored.rule.grid_size
+        and not isinstance(findings.certificate, EvaluationRecord)
+    ):
+        findings.expect(
+            stored.rule.grid_size == len(LOG_ODDS_GRID) and stored.rule.threshold in LOG_ODDS_GRID,
+            f"{name} threshold is not on the grid that is paid for.",
+        )
+    elif stored.rule and _THRESHOLD not in findings.trusted:
+        findings.trusted.append(_THRESHOLD)
 
     def measure(rate: Rate) -> Tally:
         require(rate.name in stored.tallies, f"{name} tally of {rate.name} is missing.")
         tally = stored.tallies[rate.name]
-        if stored.grouped:  # Means of groups do not follow from the pooled rows.
+        pooled = Outcomes(labels, answers, rows).tally(rate)
+        fits = tally == pooled
+        if stored.grouped:  # The pooled rows only limit the means of the groups.
             fits = tally.events <= tally.n <= n and (rate.condition is not None or tally.n == n)
-        else:
-            fits = tally == Outcomes(labels, answers, rows).tally(rate)
+            fits &= tally.events <= pooled.events + 1e-6 and (tally.events > 0) == (
+                pooled.events > 0
+            )
+            fits &= tally.n - tally.events <= pooled.n - pooled.events + 1e-6
         require(fits, f"{name} tally of {rate.name} does not fit its counts.")
         return tally
 

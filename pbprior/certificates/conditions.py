@@ -1,5 +1,6 @@
 """The parts of a certificate that follow from its other fields, for writers and `verify` alike."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -132,11 +133,11 @@ def target_message(assessment: Assessment) -> str:
     assert rule is not None
     units = "groups" if assessment.grouped else "examples"
     if rule.positive is None:
-        best = f"an error of {first['at_most']:.2%} on what is answered"
+        best = f"an error of {math.ceil(first['at_most'] * 1e4) / 1e4:.2%} on what is answered"
         counted = f"answered {units}"
     else:
         best, counted = (
-            f"a recall of {first['at_least']:.2%}",
+            f"a recall of {math.floor(first['at_least'] * 1e4) / 1e4:.2%}",
             f"{units} of the class {first['class']}",
         )
     remedy = "No number of examples would be enough for this model. Improve it, or ease the target."

@@ -36,13 +36,20 @@ def verify_json(content: str | bytes, name: str = "The certificate") -> Findings
     return findings
 
 
-def require_promise(findings: Findings, max_error: float | None, min_recall: float | None) -> None:
+def require_promise(
+    findings: Findings, max_error: float | None, min_recall: float | None, max_delta: float | None
+) -> None:
     """A gate for the classifier that a valid certificate leads with."""
-    limits = [limit for limit in (max_error, min_recall) if limit is not None]
+    limits = [limit for limit in (max_error, min_recall, max_delta) if limit is not None]
     require(all(0 <= limit <= 1 for limit in limits), "Give each limit as a share, such as 0.02.")
     leading, faults = promise(findings.certificate), []
     if limits and findings.unchecked and leading.origin == "Gibbs":
         faults.append("its bound could not be checked")
+    if max_delta is not None and findings.certificate.delta > max_delta:
+        faults.append(f"its δ is {findings.certificate.delta:g}, above {max_delta:g}")
+    one_against_rest = leading.assessment and leading.assessment.positive is not None
+    if max_error is not None and one_against_rest and len(findings.certificate.data["classes"]) > 2:
+        faults.append("it tells one class from the rest, and claims no error over all the classes")
     if max_error is not None and leading.bound > max_error:
         faults.append(f"its bound on the error is {leading.bound:.6g}, above {max_error:g}")
     if min_recall is not None:

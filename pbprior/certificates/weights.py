@@ -4,6 +4,7 @@ The KL is computed with NumPy and in another way than `gaussian` does, so each c
 """
 
 import hashlib
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,6 +46,11 @@ def check(
             findings.expect(missing_ok, f"{name} is missing.")
         elif hashlib.sha256((folder / name).read_bytes()).hexdigest() != sha256:
             findings.faults.append(f"{name} is not the file that was certified.")
+    if not findings.faults and files.PREPROCESSING not in missing:
+        findings.expect(
+            _classes(folder / files.PREPROCESSING) == certificate.data["classes"],
+            f"The classes are not those of {files.PREPROCESSING}.",
+        )
     findings.checked.append(f"The {len(hashes)} files that it names have the stored hashes.")
     if isinstance(certificate, ExportRecord):
         findings.trusted.insert(0, "The KLs and m, which need the run's folder.")
@@ -59,6 +65,13 @@ def check(
             _check_row(row, certificate, folder, findings)
         findings.checked.append("Each KL follows from the weights, and m from the fingerprints.")
         findings.checked.append("Each drawn network is the seed's draw, with that density ratio.")
+
+
+def _classes(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())["classes"]
+    except (ValueError, KeyError, TypeError):
+        return None
 
 
 def _hashes(certificate: RunRecord | ExportRecord) -> dict[str, str]:

@@ -2,12 +2,11 @@
 
 import copy
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from pbprior.checks import behaviour, copies, instances
+from pbprior.checks import behaviour, copies, instances, padding
 from pbprior.checks.probing import Fault, probe, require_no_faults
 from pbprior.compute import forward
 from pbprior.compute.generators import seeded
@@ -16,6 +15,7 @@ from pbprior.compute.uses import registered
 from pbprior.data.examples import Examples
 from pbprior.data.module import SplitDataModule
 from pbprior.errors import PBPriorError
+from pbprior.networks.preparing import ends_in
 
 _PROBE_SIZE = 7
 
@@ -55,6 +55,8 @@ def require_deterministic(network: nn.Module, examples: Examples, classes: int) 
     """For a network that is already trained, and only has to predict."""
     with seeded(0):
         require_no_faults(network, _when_run(network, examples, classes, will_train=False))
+        if examples.lengths is not None:
+            padding.require_padding_free(network, examples)
 
 
 def _structure(network: nn.Module) -> Iterator[Fault]:
@@ -136,27 +138,27 @@ def _static_batch_norm(network: nn.Module) -> Iterator[Fault]:
 
 def _output(network: nn.Module, inputs: Inputs, classes: int, will_train: bool) -> Iterator[Fault]:
     with torch.enable_grad():
-        output: Any = forward.scores_in(forward.output(network, inputs))
-    logits = forward.as_logits(output, count(inputs))
+        whole = forward.output(network, inputs)
+        output, logits = forward.scores_in(whole), forward.as_logits(whole, count(inputs), network)
+    others = [t.shape for t in tensors(whole[1:])] if isinstance(whole, tuple | list) else []
+    if logits.size(1) != classes and (len(logits), classes) in others:
+        yield "", "its first output has another width than the classes. Return the scores first."
     forward.logits(network, split(inputs, 1)[0])
     if logits.size(1) < classes:
         yield (
             "",
             (
                 f"its output has the shape {tuple(output.shape)}, and the labels need {classes} "
-                f"classes. Give the last layer {classes} outputs, or number the classes from 0."
+                f"classes. Give the last layer {classes} outputs."
             ),
         )
     if logits.isnan().any():
         yield "", "its output is NaN on the first examples. Look for a division or a root."
     if will_train and not logits.requires_grad:
         yield "", "its output has no gradient. Return the scores, not a detached copy."
-    elif output.numel() == count(inputs) and _ends_in_sigmoid(output):
+    elif (
+        output.numel() == count(inputs)
+        and not vars(network).get(forward.ENDING)
+        and ends_in(output, "Sigmoid")
+    ):
         yield "", "its one output is a probability. Remove the final sigmoid, and return the logit."
-
-
-def _ends_in_sigmoid(output: Tensor) -> bool:
-    step: Any = output.grad_fn
-    while step and step.name().startswith(("Squeeze", "View", "Select", "Reshape")):
-        step = step.next_functions[0][0]
-    return bool(step) and step.name().startswith("Sigmoid")

@@ -15,6 +15,7 @@ from pbprior.compute import forward
 from pbprior.compute.generators import seeded
 from pbprior.compute.inputs import Inputs, each, split
 from pbprior.compute.uses import Uses
+from pbprior.networks.preparing import copied
 
 Build = Callable[[int], nn.Module]
 """From a seed to a new instance."""
@@ -64,7 +65,8 @@ def _renewed(module: nn.Module, name: str, old: list[str]) -> nn.Module:
     if not type(module).__module__.startswith("torch."):
         try:
             inspect.signature(type(module)).bind()
-            new = copy.deepcopy(type(module)())
+            new = copied(type(module)())
+            vars(new).update({k: v for k, v in vars(module).items() if k == forward.ENDING})
             new.load_state_dict(module.state_dict())
             return new
         except Exception:  # It needs arguments, or other ones than the defaults.

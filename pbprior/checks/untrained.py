@@ -10,9 +10,10 @@ from torch.nn import functional
 
 from pbprior.checks.copies import unregistered_arrays
 from pbprior.checks.instances import Build
+from pbprior.checks.probing import probe
 from pbprior.compute import forward
 from pbprior.compute.generators import seeded
-from pbprior.compute.uses import registered
+from pbprior.compute.uses import Uses, registered
 from pbprior.data.examples import Examples, Subset
 from pbprior.errors import PBPriorError
 
@@ -76,9 +77,18 @@ def require_untrained(network: nn.Module, examples: Examples) -> None:
     )
 
 
+def _reads_fixed_arrays(network: nn.Module, examples: Examples) -> bool:
+    """Does a prediction read a buffer or a plain array that could hold something fitted?"""
+    trial = copy.deepcopy(network).cpu().eval()
+    held = unregistered_arrays(trial) | {id(buffer): buffer for buffer in trial.buffers()}
+    with torch.no_grad(), Uses(lambda tensor: id(tensor) in held) as uses:
+        forward.output(trial, probe(examples))
+    return any(map(_varies, uses.found.values())) or not all(map(torch.is_tensor, held.values()))
+
+
 def _rests_on_buffers(own: _Performance, network: nn.Module, sample: Examples) -> bool:
     """A fitted buffer stays under fresh weights, so most of those are as far from chance."""
-    if not (any(map(_varies, network.buffers())) or unregistered_arrays(network)):
+    if not _reads_fixed_arrays(network, sample):
         return False
     alike = 0
     with seeded(1):

@@ -13,8 +13,7 @@ from jsonargparse import ArgumentParser, Namespace
 from rich.console import Console
 from safetensors import SafetensorError
 
-from pbprior.base.files import write_whole
-from pbprior.commands import audit, compare, export, fit, predict, validate
+from pbprior.commands import audit, compare, export, fit, validate
 from pbprior.commands.job import Job
 from pbprior.data.module import SplitDataModule
 from pbprior.data.readers.sources import absolute_paths
@@ -23,6 +22,7 @@ from pbprior.errors import PBPriorError, require
 from pbprior.networks.building import build_network, stored_network, with_weights
 from pbprior.report import comparison, text
 from pbprior.report.certificate import shown
+from pbprior.settings.presets import require_filled
 from pbprior.settings.sections import settings_from
 from pbprior.storage import claiming
 from pbprior.storage.resuming import ResumingTrainers
@@ -31,7 +31,6 @@ from pbprior.training.trainers import Trainers
 
 
 def run_fit(config: Namespace, parser: ArgumentParser) -> None:
-    """Train a network and certify it."""
     require(
         not (config.resume and isinstance(config.seed_everything, bool)),
         "A run with a random seed resumes from its own settings: add --config RUN/config.yaml.",
@@ -53,7 +52,6 @@ def run_fit(config: Namespace, parser: ArgumentParser) -> None:
 
 
 def run_validate(config: Namespace, _: ArgumentParser) -> None:
-    """Certify a run's stored posteriors again, with fresh draws."""
     moved = {name: value for name, value in config.data.items() if value is not None}
     trainers = Trainers(config.trainer.as_dict())
     stored, fresh = validate.validate(
@@ -64,7 +62,6 @@ def run_validate(config: Namespace, _: ArgumentParser) -> None:
 
 
 def run_audit(config: Namespace, parser: ArgumentParser) -> None:
-    """Build the priors again with the bound set replaced, and compare. Writes nothing."""
     job = _job(config, parser)
     found = audit.audit(job)
     if job.trainers.ranks.is_first:
@@ -72,7 +69,6 @@ def run_audit(config: Namespace, parser: ArgumentParser) -> None:
 
 
 def run_export(config: Namespace, _: ArgumentParser) -> None:
-    """Write one network of a run, with a certificate for exactly its weights."""
     run, fixed = RunFolder(_path(config.run_dir)), config.fixed
     preprocessing, spec = run.preprocessing(), run.config()["network"]
     architecture = stored_network(spec, preprocessing, config.network)
@@ -92,22 +88,7 @@ def run_export(config: Namespace, _: ArgumentParser) -> None:
     print(f"The network, its certificate and its report are in {output}.\n{shown(record)}")
 
 
-def run_predict(config: Namespace, _: ArgumentParser) -> None:
-    """Classify new inputs with an exported network."""
-    output = _path(config.output) if config.output else None
-    require(not (output and output.exists()), f"{output} already exists. Give a new --output.")
-    table, rows = predict.predict(
-        _path(config.model_dir), _path(config.input), config.network, _reading(config)
-    )
-    if output is None:
-        sys.stdout.write(table)
-    else:
-        write_whole(output, table.encode())
-        print(f"{rows:,} predictions are in {output}.", file=sys.stderr)
-
-
 def run_compare(config: Namespace, _: ArgumentParser) -> None:
-    """Put several runs in one figure and one table."""
     output = _path(config.output)
     cells, verdict = compare.compare([_path(run) for run in config.runs], output)
     Console().print(text.terminal_table(comparison.HEADERS, cells))
@@ -115,6 +96,7 @@ def run_compare(config: Namespace, _: ArgumentParser) -> None:
 
 
 def _job(config: Namespace, parser: ArgumentParser) -> Job:
+    require_filled(config.as_dict())
     settings = settings_from(config.as_dict())
     trainers = ResumingTrainers(vars(parser.instantiate_classes(config).trainer))
     if isinstance(config.seed_everything, bool):

@@ -1,36 +1,55 @@
-"""verify, evaluate and plan. They have their own parser, because LightningCLI imports torch."""
+"""The commands that need no Lightning. They have their own parser, which is quick to import."""
 
 import math
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from pbprior.cli.overview import COMMANDS
 from pbprior.errors import require
-
-SUMMARIES = {
-    "verify": "Redo a certificate's arithmetic, and check any weights beside it. Needs no data.",
-    "evaluate": "Certify any model from its predictions on a test set. Running it declares that "
-    "the test set played no part in training or choosing the model.",
-    "plan": "Say how many labelled examples a wanted bound needs.",
-}
 
 
 def run(command: str, args: Sequence[str]) -> None:
-    parser = ArgumentParser(prog=f"pbprior {command}", description=SUMMARIES[command])
+    parser = ArgumentParser(prog=f"pbprior {command}", description=COMMANDS[command])
     {"verify": _verify, "evaluate": _evaluate, "plan": _plan}[command](parser, args)
+
+
+def add_table_options(parser: ArgumentParser) -> None:
+    parser.add_argument("--data.encoding", dest="encoding", type=or_null, help="As in fit.")
+    parser.add_argument("--data.sheet", dest="sheet", type=or_null, help="As in fit.")
+    parser.add_argument(
+        "--data.decimal",
+        dest="decimal",
+        type=or_null,
+        choices=["point", "comma", None],
+        metavar="{point,comma}",
+        help="As in fit.",
+    )
+
+
+def or_null(text: str) -> str | None:
+    return None if text == "null" else text
+
+
+def flag(text: str) -> bool:
+    if text.lower() not in ("true", "yes", "false", "no"):
+        raise ValueError(text)
+    return text.lower() in ("true", "yes")
 
 
 def _verify(parser: ArgumentParser, args: Sequence[str]) -> None:
     parser.add_argument("path", type=Path, help="A certificate.json, or the folder that holds it.")
     parser.add_argument("--max_error", type=float, help="Fail if the error may be higher.")
     parser.add_argument("--min_recall", type=float, help="Fail if a claimed recall may be lower.")
+    parser.add_argument("--max_delta", type=float, help="Fail if the claims may fail more often.")
     given = parser.parse_args(args)
     from pbprior.certificates.verification import require_promise, verify
     from pbprior.report import text
 
     findings = verify(given.path.expanduser())
     print(text.verification(findings))
-    require_promise(findings, given.max_error, given.min_recall)
+    require_promise(findings, given.max_error, given.min_recall, given.max_delta)
 
 
 def _evaluate(parser: ArgumentParser, args: Sequence[str]) -> None:
@@ -45,20 +64,21 @@ def _evaluate(parser: ArgumentParser, args: Sequence[str]) -> None:
     parser.add_argument("--target.positive", help="The class to find.")
     parser.add_argument("--target.recall", type=float, help="The share of it to find.")
     parser.add_argument("--target.answered_error", type=float, help="Abstain to reach this error.")
-    parser.add_argument("--data.encoding", dest="encoding", help="As in fit.")
-    parser.add_argument(
-        "--data.decimal", dest="decimal", choices=["point", "comma"], help="As in fit."
-    )
+    add_table_options(parser)
+    parser.add_argument("--data.case_sensitive", dest="cases", type=flag, help="As in fit.")
     given = parser.parse_args(args)
     from pbprior.bounds.rules import Target
     from pbprior.commands.evaluate import evaluate_columns
     from pbprior.data.readers import predictions
+    from pbprior.data.readers.tables.shape import Request
     from pbprior.settings.sections import Settings
 
     claims = [name.strip("'\" ") for name in given.claims.strip("[]").split(",")]
     settings = Settings(delta=given.delta, claims=claims, target=Target(**_under("target.", given)))
     options = {name: getattr(given, name) for name in ("label", "prediction", "score", "group")}
-    columns = predictions.read(given.input.expanduser(), options, given.encoding, given.decimal)
+    request = Request(encoding=given.encoding, sheet=given.sheet)
+    columns = predictions.read(given.input.expanduser(), options, request, given.decimal)
+    columns = replace(columns, case_sensitive=bool(given.cases))
     output = given.output and given.output.expanduser()
     certificate = evaluate_columns(columns, settings, output)
     print(

@@ -9,14 +9,18 @@ from typing import Any, Literal, NoReturn
 from jsonargparse import set_parsing_settings
 from lightning import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from omegaconf.errors import OmegaConfBaseException
 from torch import nn
 
 from pbprior import networks
-from pbprior.cli import handlers, light
+from pbprior.cli import handlers
+from pbprior.cli.arguments import normalised
+from pbprior.cli.overview import COMMANDS
 from pbprior.commands.export import Choice
 from pbprior.data.module import SplitDataModule
+from pbprior.errors import PBPriorError
 from pbprior.networks.building import FROM_DATA
-from pbprior.settings.presets import presets, with_preset_paths
+from pbprior.settings.presets import presets
 from pbprior.settings.sections import SECTIONS, Settings
 from pbprior.training import trainer_options
 from pbprior.training.launch import naming_lost_ranks
@@ -43,8 +47,9 @@ class PBPriorCLI(LightningCLI):
     def __init__(self, args: list[str]) -> None:
         # So that ${sgd.learning_rate} means the same inside a subcommand as in a file.
         set_parsing_settings(omegaconf_absolute_to_relative_paths=True)
+        self.command = args[0]
         super().__init__(
-            args=with_preset_paths(args),
+            args=normalised(args),
             run=False,
             parser_class=_Parser,
             parser_kwargs={
@@ -61,25 +66,27 @@ class PBPriorCLI(LightningCLI):
     def setup_parser(self, add_subcommands: bool, main_kwargs: dict[str, Any], _: Any) -> None:
         self.parser = self.init_parser(**main_kwargs)
         commands = self.parser.add_subcommands()
-        self.parsers = {}
-        for name in ("fit", "validate", "audit", "export", "predict", "compare"):
-            summary = getattr(handlers, f"run_{name}").__doc__
-            self.parsers[name] = getattr(self, f"_add_{name}_arguments")(summary)
-            commands.add_subcommand(name, self.parsers[name], help=summary)
-        for name, summary in light.SUMMARIES.items():  # For --help.
-            commands.add_subcommand(name, self.parser_class(), help=summary)
+        # Only this command's, since a parser with a Trainer's options takes long to build.
+        self.command_parser = getattr(self, f"_add_{self.command}_arguments")(
+            COMMANDS[self.command]
+        )
+        commands.add_subcommand(self.command, self.command_parser)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        self.config = parser.parse_args(args)
+        try:
+            self.config = parser.parse_args(args)
+        except OmegaConfBaseException as error:
+            raise PBPriorError(
+                f"A ${{reference}} in the settings cannot be resolved: {error}"
+            ) from error
         self.config["seed_everything"] = False  # Each stage derives its own seed instead.
 
     def instantiate_classes(self) -> None:
         """Each command builds what it needs, in an order that reports bad input early."""
 
     def run_command(self) -> None:
-        name = self.config["subcommand"]
         with naming_lost_ranks():
-            getattr(handlers, f"run_{name}")(self.config[name], self.parsers[name])
+            getattr(handlers, f"run_{self.command}")(self.config[self.command], self.command_parser)
 
     def _add_fit_arguments(self, summary: str) -> LightningArgumentParser:
         return self._run_parser("fit", summary, shown=lambda text: text)
@@ -168,16 +175,6 @@ class PBPriorCLI(LightningCLI):
         parser.add_argument("--fixed.init_args", type=dict[str, Any] | None, help="Its arguments.")
         return _with_input_options(parser)
 
-    def _add_predict_arguments(self, summary: str) -> LightningArgumentParser:
-        parser = self.parser_class(description=summary)
-        parser.add_argument("--model_dir", type=str, required=True, help="What export wrote.")
-        parser.add_argument(
-            "--input", type=str, required=True, help="A table, an npz file, an image or a folder."
-        )
-        parser.add_argument("--output", type=str | None, help="A new CSV file. With null, stdout.")
-        parser.add_argument("--network", type=str | None, help=_OWN_NETWORK)
-        return _with_input_options(parser)
-
     def _add_compare_arguments(self, summary: str) -> LightningArgumentParser:
         parser = self.parser_class(description=summary)
         parser.add_argument("runs", type=str, nargs="+", help="Folders of finished runs.")
@@ -193,5 +190,7 @@ class PBPriorCLI(LightningCLI):
 def _with_input_options(parser: LightningArgumentParser) -> LightningArgumentParser:
     parser.add_argument("--data.decimal", type=Literal["point", "comma"] | None, help="As in fit.")
     parser.add_argument("--data.encoding", type=str | None, help="As in fit.")
+    parser.add_argument("--data.sheet", type=str | None, help="As in fit.")
+    parser.add_argument("--data.date_order", type=Literal["dmy", "mdy"] | None, help="As in fit.")
     parser.add_argument("--progress", type=bool, default=True, help="Show progress bars.")
     return parser

@@ -1,15 +1,16 @@
 """`pbprior audit` and `pbprior.audit`."""
 
-from pbprior.checks.architecture import require_certifiable
-from pbprior.commands.job import Job, load
+from pbprior.commands.job import Job
 from pbprior.method.leaks import Loop, loop_priors, own_priors, require_no_leak
+from pbprior.method.stages import Stages
 
 
 def audit(job: Job, train: Loop | None = None) -> str:
     """`train` is the user's own loop, whose snapshots are then compared."""
-    load(job.data, job.trainers)
+    job.load()
     if train is None:
-        require_certifiable(job.untrained, job.data, job.build)
+        job.check_network()
+        job.check_recipe(Stages(job.network(), job.data, job.settings, job.trainers))
         build = own_priors(job.network(), job.settings, job.trainers)
     else:
         build = loop_priors(job.network(), job.settings, train)

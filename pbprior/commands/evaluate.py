@@ -11,7 +11,7 @@ import numpy as np
 from pbprior.base.caveats import caveat, collecting
 from pbprior.base.files import CERTIFICATE, REPORT, require_unused, write_whole
 from pbprior.base.seeds import hashed_order
-from pbprior.bounds.assessment import Assessment, Sample
+from pbprior.bounds.assessment import Assessment, Sample, lowered
 from pbprior.bounds.claims import error_bound
 from pbprior.bounds.rules import Target
 from pbprior.certificates.conditions import UNSEEN, assessment_warnings, target_message
@@ -24,6 +24,8 @@ from pbprior.report.templating import render
 from pbprior.settings.sections import Settings
 
 _GRID_SIZE = 40
+# Scores are often tied, and a threshold on a tie would lose it all to rounding in float32.
+_MARGIN = 3e-7
 
 
 def evaluate(
@@ -88,7 +90,8 @@ def evaluate_columns(
         if assessment.meets_target:  # Otherwise the remark is raised below.
             for remark in remarks:
                 caveat(remark)
-    digest = hashlib.sha256(sample.labels.tobytes() + sample.answers.tobytes()).hexdigest()
+    arrays = (sample.labels, sample.answers, sample.scores, sample.groups)
+    digest = hashlib.sha256(b"".join(a.tobytes() for a in arrays if a is not None)).hexdigest()
     certificate = EvaluationCertificate(
         format=FORMAT,
         classifier="evaluated predictions",
@@ -123,13 +126,14 @@ def _assess(sample: Sample, settings: Settings) -> tuple[Assessment, int, int]:
     units = np.arange(len(sample.labels)) if sample.groups is None else sample.groups
     count, target = int(units.max()) + 1, settings.target
     if sample.scores is None or not sample.needs_grid(target):
-        return sample.aim(target, settings.claims, settings.delta), count, 0
+        return sample.aim(target, settings.claims, settings.delta, margin=_MARGIN), count, 0
     # Scores have no known scale, so a random slice fixes the grid, and is then left out.
     leading = hashed_order(0, count)[: min(max(2, count // 10), 2000)]
     aside, positive = np.isin(units, leading), target.positive_among(sample.classes)
     known = sample.scores[aside & (sample.labels == positive)]
     known = known if len(known) >= _GRID_SIZE else sample.scores[aside]
-    grid = {-1e308, *np.quantile(known, np.linspace(0, 1, _GRID_SIZE), method="lower").tolist()}
+    quantiles = np.quantile(known, np.linspace(0, 1, _GRID_SIZE), method="lower").tolist()
+    grid = {-1e308, *(lowered(value, _MARGIN) for value in quantiles)}
     groups = None if sample.groups is None else sample.groups[~aside]
     rest = Sample(
         sample.classes, sample.labels[~aside], sample.answers[~aside], sample.scores[~aside], groups

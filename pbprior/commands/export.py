@@ -1,7 +1,6 @@
 """`pbprior export` and `pbprior.export`: one network of a run, with its own certificate."""
 
 import copy
-import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,12 +11,13 @@ from torch import nn
 from pbprior.base import files
 from pbprior.base.caveats import caveat, collecting
 from pbprior.bounds.deployable import Disagreement
-from pbprior.certificates.conditions import export_headline, lasting, with_remarks
-from pbprior.certificates.records import FORMAT, ExportRecord
+from pbprior.certificates.conditions import lasting
+from pbprior.certificates.records import ExportRecord
 from pbprior.checks.architecture import require_deterministic, require_storable
 from pbprior.checks.probing import probe
 from pbprior.compute.inputs import example_like
 from pbprior.compute.signature import signature
+from pbprior.data.conforming import Conformed
 from pbprior.data.examples import Examples
 from pbprior.data.fingerprints import require_fresh
 from pbprior.data.module import SplitDataModule
@@ -28,6 +28,7 @@ from pbprior.errors import PBPriorError, require
 from pbprior.gaussian.counting import scored_answers
 from pbprior.report import figure, page
 from pbprior.storage import program
+from pbprior.storage.exports import describe, require_exportable
 from pbprior.storage.run_folder import RunFolder, serialise
 
 Choice = Literal["best", "drawn", "prior", "sgd"]
@@ -57,12 +58,7 @@ def export(
         "The SGD solution and your own network are certified on unlabelled inputs, and only they. "
         "Give both --classifier sgd (or --fixed.weights) and --unlabelled, or neither.",
     )
-    named, kind = stored.deployable.named, "fixed" if unlabelled is not None else origin
-    require(
-        named is None or (named != "gibbs" and kind in ("best", named)),
-        f"This run gave all of δ to the {named} classifier, so no other can be exported. Run fit "
-        "again without --certify or a target.",
-    )
+    require_exportable(stored, "fixed" if unlabelled is not None else origin)
     require(
         unlabelled is None or stored.data["group"] is None,
         "This run has groups, and a bound through unlabelled inputs does not cover those. Export "
@@ -89,18 +85,7 @@ def export(
             program.serialised(network, preprocessing),
         )
 
-    record = ExportRecord(
-        format=FORMAT,
-        **export_headline(stored, origin, measured, gap),
-        warnings=tuple(warnings),
-        origin=origin,
-        weights_sha256=hashlib.sha256(weights).hexdigest(),
-        measured=measured,
-        disagreement=gap,
-        unlabelled=facts,
-        run=stored,
-    )
-    record = with_remarks(record)
+    record = describe(stored, origin, measured, network, warnings, gap, facts)
     described = {**spec, "signature": signature(network, preprocessing["inputs"])}
     contents = (
         weights,
@@ -164,8 +149,8 @@ def _unlabelled(given: Any, run: RunFolder, reading: Reading) -> tuple[str, Exam
         source = SplitDataModule.from_config(options).load(show_progress=reading.show_progress)
         if source.test is None:
             raise PBPriorError(f"{source.name} has no test split. Give --unlabelled a path.")
-        return f"the test split of {source.name}", source.test
-    if isinstance(given, str | Path):
-        path = Path(given).expanduser()
-        return path.name, new_inputs.read(path, run.preprocessing(), reading)[0]
-    return "the given array", new_inputs.from_memory(given, run.preprocessing())
+        return f"the test split of {source.name}", Conformed(
+            source.test, run.preprocessing()["inputs"]
+        )
+    name = Path(given).name if isinstance(given, str | Path) else "the given array"
+    return name, new_inputs.read(given, run.preprocessing(), reading)[0]

@@ -13,7 +13,7 @@ from pbprior.base.files import CERTIFICATE, CONFIG, REPORT
 from pbprior.certificates.conditions import promise, target_message, with_remarks
 from pbprior.certificates.records import RunRecord
 from pbprior.certificates.verification import verify
-from pbprior.commands.job import Job, load
+from pbprior.commands.job import Job
 from pbprior.errors import TUNING, PBPriorError, require
 from pbprior.networks.building import spec_for
 from pbprior.report import board, figure, page
@@ -33,10 +33,14 @@ def fit(job: Job, run_dir: Path | None, resume: bool, say: Say = lambda _: None)
         ranks.on_first(lambda: claiming.require_available(folder, resume))
         if resume and ranks.first((folder.path / CONFIG).exists()):
             data.default_to_order(ranks.on_first(folder.config)["data"].get("split_order"))
-        load(data, job.trainers)
+        is_finished = resume and ranks.first(folder.is_finished)
+        if is_finished:
+            data.read_as(ranks.on_first(folder.preprocessing))
+        job.load()
         config = {"network": spec_for(job.untrained)} | job.config
         config["data"] = config["data"] | {"split_order": data.split_order}
-        if resume and ranks.first(folder.is_finished):
+        if is_finished:
+            job.name_random_parameters()
             stages = job.stages(folder)
             record = ranks.on_first(lambda: _finished(stages, config))
             say("This run had already finished.")
@@ -54,6 +58,7 @@ def _run(
     data, trainers, ranks = job.data, job.trainers, job.trainers.ranks
     assumed, warned = job.check()
     stages = job.stages(folder)
+    assumed += job.check_recipe(stages)
     with claiming.claimed(stages, config, resume) as checkpoints, ExitStack() as held:
         writer = None
         if keep:

@@ -2,8 +2,8 @@
 
 import copy
 import warnings
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 from torch import nn
@@ -13,24 +13,37 @@ from pbprior.callbacks import SnapshotCallback
 from pbprior.certificates.conditions import repeat_warnings
 from pbprior.checks.architecture import require_certifiable
 from pbprior.checks.instances import Build
+from pbprior.checks.padding import safely_random
 from pbprior.checks.untrained import builds_fresh, require_untrained
+from pbprior.commands.adapting import adapted, with_last_layer
+from pbprior.compute.generators import seeded
+from pbprior.compute.uses import Uses
 from pbprior.data.fingerprints import repeated_share
 from pbprior.data.module import SplitDataModule
 from pbprior.data.readers.sources import download
 from pbprior.errors import PBPriorError, require
 from pbprior.gaussian.layout import Layout
-from pbprior.method.stages import FullRun
+from pbprior.method.leaks import require_sound_recipe
+from pbprior.method.stages import FullRun, Stages
+from pbprior.networks.building import with_weights
+from pbprior.networks.preparing import prepared
 from pbprior.priors import PRIORS
 from pbprior.settings.sections import Settings
 from pbprior.storage.resuming import ResumingTrainers
 from pbprior.storage.run_folder import RunFolder
 from pbprior.storage.stages import StoredStages
+from pbprior.training.recipe import OwnLoop
 from pbprior.training.trainers import Trainers
 
 _MANY_RANDOM_WEIGHTS = 5_000_000
 _PRETRAINED = "the pretrained weights were trained and chosen without any of these examples."
 _UNTRAINED = "no part of the initial weights was trained on these examples."
 _OWN_LOOP = "in its first epoch, your training loop used no data but the batches that it was given."
+_OWN_RECIPE = (
+    "your loss, optimiser, schedule and augmentation hold nothing that was computed from these "
+    "examples, such as class weights that were counted on all of them."
+)
+_ROWS = "the total number of rows, which your schedule may use, is known in advance."
 
 
 @dataclass
@@ -58,18 +71,30 @@ class Job:
             "Declare that with --pretrained true, or pretrained=True.",
         )
 
+    def load(self) -> None:
+        """Read the data, build the network, and make the two fit each other."""
+        load(self.data, self.trainers)
+        if self.own_loop:
+            given = self._start_of(self.own_loop)
+        else:
+            given = (
+                self.model if isinstance(self.model, nn.Module) else self.model(self.settings.seed)
+            )
+        with collecting() as self._warned:
+            # It is the user's own object, unless that needed changes. It must stay as it is.
+            self.untrained, self.data = adapted(given, self.data, self.settings.seed)
+
     @property
     def build(self) -> Build | None:
         """Builds other instances than the run's, by number."""
-        model, seed = self.model, self.settings.seed
-        return None if isinstance(model, nn.Module) else lambda other: model(seed + other)
+        if isinstance(model := self.model, nn.Module):
+            return None
 
-    @cached_property
-    def untrained(self) -> nn.Module:
-        """The user's own object, if they gave one. It must stay unchanged."""
-        if self.own_loop:
-            return self._start_of(self.own_loop)
-        return self.model if isinstance(self.model, nn.Module) else self.model(self.settings.seed)
+        def build(other: int) -> nn.Module:
+            with seeded(self.settings.seed + other):
+                return prepared(model(self.settings.seed + other), self.data.input_spec)
+
+        return build
 
     def network(self) -> nn.Module:
         """A copy of the first rank's network. Each rank ran the script, and initialised its own."""
@@ -82,18 +107,52 @@ class Job:
         return StoredStages(self.network(), *terms, folder=folder)
 
     def _own_run(self) -> FullRun | None:
-        if self.own_loop is None or self.own_loop.network is None:
+        callback = self.own_loop
+        if callback is None or callback.network is None or callback.module is None:
             return None
-        # A continued prior uses our optimiser, which cannot load the state of theirs.
-        snapshots = {k: replace(s, optimizer_state={}) for k, s in self.own_loop.snapshots.items()}
-        return FullRun(copy.deepcopy(self.own_loop.network).cpu(), snapshots)
+        snapshots, loop = callback.snapshots, None
+        names = {module: name for name, module in callback.module.named_modules()}
+        if self.settings.sgd.own_steps and self._continues and callback.network in names:
+            loop = OwnLoop(callback.untrained_module, names[callback.network])
+        else:  # Our optimiser cannot load the state of theirs.
+            snapshots = {k: replace(s, optimizer_state={}) for k, s in snapshots.items()}
+        trained = with_weights(copy.deepcopy(self.untrained), callback.network.state_dict())
+        return FullRun(trained, snapshots, loop=loop)
+
+    @property
+    def _continues(self) -> bool:
+        return self.settings.prior.kind not in ("snapshot", "zero")
+
+    def check_network(self) -> None:
+        require_certifiable(self.untrained, self.data, self.build)
+        self.name_random_parameters()
+
+    def name_random_parameters(self) -> None:
+        posterior, terms = self.settings.posterior, (self.untrained, self.data.examples)
+        named = with_last_layer(posterior.parameters, *terms)
+        posterior.parameters = safely_random(terms[0], named, terms[1])
+
+    def check_recipe(self, stages: Stages) -> list[str]:
+        """Returns what is assumed about it."""
+        if not stages.recipe.is_own or (self.own_loop and not self._continues):
+            return []
+        trained = self.own_loop.module if self.own_loop else None
+        with Uses.of(trained) if trained else nullcontext(None) as uses:
+            require_sound_recipe(stages)
+        require(
+            not (uses and uses.found),
+            "A copy of your LightningModule still reaches the one that was trained on all the "
+            "data. Replace its lambdas and closures with methods, or turn off sgd.own_steps.",
+        )
+        return [_OWN_RECIPE, *([_ROWS] if self.data.loaded.groups is not None else [])]
 
     def check(self) -> tuple[list[str], list[str]]:
         """Refuse what is plainly wrong. Returns the assumptions and warnings that remain."""
         network, settings = self.untrained, self.settings
         settings.target.positive_among(self.data.loaded.classes)
         with collecting() as warned:
-            require_certifiable(network, self.data, self.build)
+            warned += self._warned
+            self.check_network()
             for warning in repeat_warnings(repeated_share(self.data.fingerprints["exact"])):
                 caveat(warning)
         size = Layout.of(network, settings.posterior.parameters).size

@@ -37,10 +37,13 @@ def validate(
     folder = RunFolder(run_dir)
     verify(run_dir)
     stored, config = folder.certificate(), folder.config()
-    architecture = stored_network(config["network"], folder.preprocessing(), network)
+    preprocessing = folder.preprocessing()
+    architecture = stored_network(config["network"], preprocessing, network)
     no_root = {"root": None} if "source" in moved else {}
     data = SplitDataModule.from_config(config["data"] | no_root | moved)
+    data.read_as(preprocessing)
     load(data, trainers)
+    data = data.conformed_to(preprocessing["inputs"], preprocessing["classes"])
     seed = trainers.ranks.first(secrets.randbits(63) if seed is None else derive(seed, "validate"))
     return stored, revalidate(folder, architecture, data, trainers, seed)
 

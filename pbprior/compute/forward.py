@@ -13,12 +13,21 @@ from pbprior.errors import PBPriorError
 
 Weights = Mapping[str, Tensor] | None
 
+ENDING = "_pbprior_ending"
+"""The attribute that marks a network whose last operation is a Sigmoid or a Softmax."""
+_SCORE_KEYS = ("logits", "logit", "scores", "out", "output")
+
 
 def logits(
     network: nn.Module, inputs: Inputs, weights: Weights = None, fused: bool = False
 ) -> Tensor:
     """One row of class scores for each example. `weights` stand in for parameters, by name."""
-    return as_logits(output(network, inputs, weights, fused), count(inputs))
+    return as_logits(output(network, inputs, weights, fused), count(inputs), network)
+
+
+def probabilities(network: nn.Module, inputs: Inputs) -> Tensor:
+    scores = logits(network, inputs)
+    return scores if vars(network).get(ENDING) == "Softmax" else scores.softmax(1)
 
 
 def output(network: nn.Module, inputs: Inputs, weights: Weights = None, fused: bool = False) -> Any:
@@ -48,23 +57,35 @@ def arguments(network: nn.Module, inputs: Inputs) -> tuple[tuple, dict[str, Any]
 
 
 def scores_in(result: Any) -> Any:
+    """Of a tuple, the first part."""
     if isinstance(result, Mapping):
-        return result.get("logits", result)
-    return getattr(result, "logits", result)
+        keys = [key for key in _SCORE_KEYS if key in result] or list(result)[: len(result) == 1]
+        return result[keys[0]] if keys else result
+    result = getattr(result, "logits", result)
+    return result[0] if isinstance(result, tuple | list) and result else result
 
 
-def as_logits(result: Any, examples: int) -> Tensor:
+def as_logits(result: Any, examples: int, network: nn.Module) -> Tensor:
     """A single logit z becomes (0, z), so that z > 0 means class 1."""
     scores = scores_in(result)
     if not isinstance(scores, Tensor) or not scores.is_floating_point():
         kind = scores.dtype if isinstance(scores, Tensor) else type(scores).__name__
-        raise PBPriorError(f"The output is a {kind}. Return a float tensor of class scores.")
+        raise PBPriorError(
+            f"The output is a {kind}. Return a float tensor of class scores: alone, first in a "
+            "tuple, or under the name logits."
+        )
     shape = tuple(scores.shape)
     if scores.dim() < 2 and (scores.numel() == examples or examples == 1):
         scores = scores.reshape(examples, -1)
+    if scores.dim() > 2 and scores.numel() == examples * max(scores.shape[1:]):
+        scores = scores.flatten(1)  # As after global pooling.
     if scores.dim() != 2 or scores.shape[0] != examples:
         raise PBPriorError(
             f"For {examples} examples the output has the shape {shape}. Return one row of class "
             f"scores for each example, ({examples}, classes), or one logit each for two classes."
         )
-    return torch.cat([torch.zeros_like(scores), scores], dim=1) if scores.size(1) == 1 else scores
+    if scores.size(1) > 1:
+        return scores
+    if vars(network).get(ENDING) == "Sigmoid":
+        scores = scores.float().logit(eps=1e-7)
+    return torch.cat([torch.zeros_like(scores), scores], dim=1)

@@ -1,8 +1,10 @@
-"""torch's random generators."""
+"""Random generators."""
 
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 
 from pbprior.base.seeds import derive
@@ -14,11 +16,23 @@ def generator(seed: int, *labels: object) -> torch.Generator:
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Seed torch's global generators, which drive initialisation and dropout, and restore them."""
+    """Seed the global generators of torch, NumPy and Python, and restore them afterwards."""
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     with torch.random.fork_rng(devices=gpus):
+        python, numpy = random.getstate(), np.random.get_state()
         torch.manual_seed(seed)
-        yield
+        seed_others(seed)
+        try:
+            yield
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)
+
+
+def seed_others(seed: int) -> None:
+    """A user's augmentation may draw from these."""
+    random.seed(seed)
+    np.random.seed(derive(seed, "NumPy") % 2**32)
 
 
 def random_state(device: torch.device) -> torch.Tensor:

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 Inputs = Any
 
 
-def each(change: Callable[[Tensor], Tensor], inputs: Inputs) -> Inputs:
+def each(change: Callable[[Tensor], Any], inputs: Inputs) -> Inputs:
     return change(inputs) if isinstance(inputs, Tensor) else tree_map(change, inputs)
 
 

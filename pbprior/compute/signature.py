@@ -41,6 +41,6 @@ def require_signature(network: nn.Module, inputs: dict[str, Any], stored: Sequen
     require(
         has_signature(network, inputs, stored),
         f"With the stored weights, this {type(network).__name__} does not compute what the "
-        "certified network did. Use the same code and arguments (for predict, as init_args in "
-        "network.json), and keep all random or learned state in parameters or persistent buffers.",
+        "certified network did. Use the same code and arguments (for predict, in "
+        "--init_args), and keep all random or learned state in parameters or persistent buffers.",
     )

@@ -12,10 +12,12 @@ from torch import Tensor
 
 from pbprior.compute.inputs import Inputs, each, take, tensors
 
+LABEL_KEYS = ("label", "labels", "target", "y")
+
 
 @dataclass(eq=False)
 class Batch:
-    """Unpacks as `inputs, labels = batch`.
+    """Unpacks as `inputs, labels = batch`. It can be indexed by 0 and 1, or by an item's keys.
 
     Attributes:
         positions: Which examples this step trains on. Each of several ranks holds a part of them.
@@ -30,14 +32,48 @@ class Batch:
     def __iter__(self) -> Iterator[Any]:
         return iter((self.inputs, self.labels))
 
+    def __len__(self) -> int:
+        return 2
+
+    def __getitem__(self, key: int | slice | str) -> Any:
+        if not isinstance(key, str):
+            return (self.inputs, self.labels)[key]
+        named = self.inputs if isinstance(self.inputs, dict) else {}
+        return (dict.fromkeys(LABEL_KEYS, self.labels) | named)[key]
+
     def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
         inputs = each(lambda tensor: tensor.to(device, non_blocking=non_blocking), self.inputs)
         labels = self.labels.to(device, non_blocking=non_blocking)
         return Batch(inputs, labels, self.positions, self.weight)
 
 
+@dataclass(frozen=True)
+class Form:
+    """How the user's own DataLoader would lay out a batch.
+
+    Attributes:
+        key: The label's key, if the items are dicts.
+        spread: The items are longer tuples, which end in the label.
+        labels: Each class's label as it was given, if that is a number or a one-hot row.
+    """
+
+    key: str | None = None
+    spread: bool = False
+    labels: Tensor | None = None
+
+    def given(self, numbers: Tensor) -> Tensor:
+        return numbers if self.labels is None else self.labels.to(numbers.device)[numbers]
+
+    def batch(self, inputs: Inputs, labels: Tensor) -> Any:
+        if self.key:
+            return {**inputs, self.key: labels}
+        return [*inputs, labels] if self.spread else [inputs, labels]
+
+
 class Examples(ABC):
     labels: Tensor
+    lengths: Tensor | None = None
+    """The size of each example, if a `collate_fn` pads each batch to its own shape."""
 
     @abstractmethod
     def inputs(self, positions: Tensor) -> Inputs:
@@ -95,6 +131,7 @@ class Subset(Examples):
     def __init__(self, examples: Examples, positions: Tensor) -> None:
         self._examples, self._positions = examples, positions
         self.labels = examples.labels[positions]
+        self.lengths = None if examples.lengths is None else examples.lengths[positions]
 
     def inputs(self, positions: Tensor) -> Inputs:
         return self._examples.inputs(self._positions[positions])
@@ -130,3 +167,4 @@ class Source:
     built_in: bool = False
     groups: np.ndarray | None = None
     label: str | None = None
+    form: Form = field(default_factory=Form)

@@ -20,7 +20,8 @@ Fingerprints = dict[str, Tensor]
 def fingerprints_of(examples: Examples) -> Fingerprints:
     found = {"exact": _hashes(examples.identity, len(examples))}
     first = examples.inputs(torch.arange(min(len(examples), 100)))
-    if isinstance(first, Tensor) and first.dim() == 2 and first.is_floating_point():
+    is_table = isinstance(first, Tensor) and first.dim() == 2 and examples.lengths is None
+    if is_table and first.is_floating_point():
         # Saving a table again changes its last digits.
         found["step"] = (first.std(0).median() / 16).clamp(min=1e-6)
         found["coarse"] = _coarse(examples, found["step"])

@@ -14,11 +14,12 @@ from lightning import LightningDataModule
 
 from pbprior.base.caveats import collecting
 from pbprior.compute.inputs import spec_of, tensors
-from pbprior.compute.ranks import SOLO, Ranks
 from pbprior.data import orders
+from pbprior.data.conforming import conformed
 from pbprior.data.examples import Examples, Source, Subset
 from pbprior.data.fingerprints import Fingerprints, fingerprints_of, repeated_share
 from pbprior.data.groups import Units
+from pbprior.data.readers.datasets import Collate
 from pbprior.data.readers.in_memory import source_in_memory
 from pbprior.data.readers.sources import IN_MEMORY, load_source
 from pbprior.data.reading import Reading, Shuffle, SplitOrder
@@ -35,8 +36,8 @@ class SplitDataModule(LightningDataModule):
     """The data, and its split.
 
     Args:
-        source: sample, mnist, fashion-mnist or cifar10; a CSV, TSV, Parquet, xlsx or npz file;
-            or a folder of images, with one folder for each class, or of IDX files.
+        source: sample, mnist, fashion-mnist or cifar10; a CSV, TSV, JSON Lines, Parquet, xlsx or
+            npz file; or a folder of images, with one folder for each class, or of IDX files.
         root: Where mnist, fashion-mnist or cifar10 is, or will be downloaded. With null, ./data.
         split_seed: Orders the examples, and so decides which ones fall in S_k.
         batch_size: Examples in an SGD step.
@@ -55,6 +56,9 @@ class SplitDataModule(LightningDataModule):
             and all other data is hashed.
         group: The column of a table, or the array of an npz file, that names each row's patient,
             customer or speaker. A group then counts as one example, also in data.limit.
+        sheet: The sheet of an xlsx file, if several have the label.
+        date_order: Whether 01/02/2026 has the day or the month first, if the file leaves it open.
+        case_sensitive: Keep classes apart whose names differ only in letter case.
     """
 
     def __init__(
@@ -74,6 +78,9 @@ class SplitDataModule(LightningDataModule):
         backbone: str | None = None,
         split_order: SplitOrder | None = None,
         group: str | None = None,
+        sheet: str | None = None,
+        date_order: Literal["dmy", "mdy"] | None = None,
+        case_sensitive: bool = False,
     ) -> None:
         super().__init__()
         require(batch_size >= 1, f"data.batch_size is {batch_size}. Give at least 1.")
@@ -81,17 +88,20 @@ class SplitDataModule(LightningDataModule):
         self.reading = Reading(
             Shuffle(split_seed, limit, split_order),
             root=root and str(root),
-            label=label,
-            ignore=[ignore] if isinstance(ignore, str) else list(ignore),
-            categorical=[categorical] if isinstance(categorical, str) else list(categorical),
+            label=None if label is None else str(label),
+            ignore=_names(ignore),
+            categorical=_names(categorical),
             decimal=decimal,
             encoding=encoding,
             standardise=standardise,
             image_size=image_size,
             backbone=backbone,
             group=group,
+            sheet=sheet,
+            date_order=date_order,
+            case_sensitive=case_sensitive,
         )
-        self.ranks: Ranks = SOLO
+        self.feeding = orders.Feeding()
         self._loaded: Source | None = None
 
     @classmethod
@@ -104,10 +114,24 @@ class SplitDataModule(LightningDataModule):
         limit: int | None = None,
         split_order: SplitOrder | None = None,
         group: Any = None,
+        *,
+        collate_fn: Collate | None = None,
+        **options: Any,
     ) -> "SplitDataModule":
-        """For a map-style Dataset, or a pair (inputs, labels) of arrays. They are used as given."""
-        module = cls(IN_MEMORY, None, split_seed, batch_size, limit, split_order=split_order)
-        module._read(lambda: source_in_memory(dataset, test, group=group))
+        """For data in memory. `options` are the constructor's, such as a DataFrame's `label`."""
+        column = group if isinstance(group, str) else None
+        module = cls(
+            IN_MEMORY,
+            None,
+            split_seed,
+            batch_size,
+            limit,
+            split_order=split_order,
+            group=column,
+            **options,
+        )
+        terms = {"group": group, "collate": collate_fn, "reading": module.reading}
+        module._read(lambda: source_in_memory(dataset, test, **terms))
         return module
 
     @classmethod
@@ -124,6 +148,15 @@ class SplitDataModule(LightningDataModule):
         vars(module).update({name: v for name, v in vars(self).items() if name not in stale})
         module._loaded = source
         return module
+
+    def conformed_to(self, spec: dict[str, Any], classes: Sequence[str]) -> "SplitDataModule":
+        source = conformed(self.loaded, spec, classes)
+        return self if source is self.loaded else self.with_source(source)
+
+    def read_as(self, preprocessing: dict[str, Any]) -> None:
+        """Make `load` read a table as the run that stored this preprocessing did."""
+        if preprocessing["kind"] == "table":
+            self.reading = replace(self.reading, stored=preprocessing)
 
     def load(self, device: torch.device | None = None, show_progress: bool = False) -> Source:
         """Read the source, once. A backbone runs on `device`."""
@@ -223,6 +256,10 @@ class SplitDataModule(LightningDataModule):
         """Independent examples: of each group, one random row."""
         return Subset(self.examples, torch.from_numpy(self.units.starts[self._prior_units(k) : -1]))
 
+    def expected_rows(self, k: float) -> int:
+        """The number of all rows, as estimated from the sizes of the groups in S_k."""
+        return math.ceil(self.prior_size(k) * len(self.units) / max(self._prior_units(k), 1))
+
     def held_out(self, k: float) -> Examples:
         """Every row outside S_k."""
         return Subset(self.examples, torch.arange(self.prior_size(k), len(self.examples)))
@@ -247,8 +284,12 @@ class SplitDataModule(LightningDataModule):
         order = orders.coupled(len(self.examples), torch.initial_seed())
         device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
         loader = orders.Loader(resident(self.examples, device), order, self.batch_size)
-        loader.ranks = self.ranks
+        loader.feeding = self.feeding
         return loader
+
+
+def _names(given: str | Sequence[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(map(str, given))
 
 
 def _shapes(examples: Examples) -> list[tuple[int, ...]]:
@@ -257,7 +298,7 @@ def _shapes(examples: Examples) -> list[tuple[int, ...]]:
 
 def _checked(source: Source, shuffle: Shuffle) -> Source:
     shuffle.require_enough(len(source.train))
-    if source.test is not None:
+    if source.test is not None and source.train.lengths is None:
         require(
             _shapes(source.test) == _shapes(source.train),
             f"Training inputs have the shape {_shapes(source.train)} and test inputs "

@@ -1,7 +1,11 @@
 """The order in which each stage meets its examples. Orders depend on sizes and seeds alone."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,6 +54,29 @@ def repeated(size: int, length: int, seed: int) -> Order:
     return order
 
 
+@dataclass(frozen=True)
+class Feeding:
+    """How a stage takes its batches.
+
+    Attributes:
+        present: Turns a batch into what a user's own `training_step` expects.
+        at_once: Above 1, a Lightning step gets this many batches, as `Steps`.
+        pauses: A Lightning step ends with the last whole batch within so many examples.
+    """
+
+    ranks: Ranks = SOLO
+    present: Callable[[Batch], Any] | None = None
+    at_once: int = 1
+    pauses: Sequence[int] = ()
+
+
+class Steps:
+    """Several batches in a row. Each is read when its turn comes."""
+
+    def __init__(self, positions: Tensor, batches: Iterator[Batch]) -> None:
+        self.positions, self.batches = positions, batches
+
+
 class Loader:
     """Batches for a Trainer. Each is one indexing of tensors in memory, so it needs no workers.
 
@@ -58,25 +85,47 @@ class Loader:
 
     def __init__(self, examples: Examples, order: Order, batch_size: int) -> None:
         self.examples, self.order, self.batch_size = examples, order, batch_size
-        self.ranks: Ranks = SOLO
+        self.dataset = examples  # As a DataLoader names it.
+        self.feeding = Feeding()
         self.epoch = 0
         self.sampler = self  # Lightning announces each epoch to `loader.sampler`.
+        self.latest: Batch | Steps | None = None
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
 
-    def __len__(self) -> int:
-        # Lightning asks once, and only a mirrored run's first epoch is shorter than the others.
+    @cached_property
+    def steps(self) -> int:
+        """In an epoch. Only a mirrored run's first epoch is shorter than the others."""
         return len(self._batches(self.order(1)))
 
-    def __iter__(self) -> Iterator[Batch]:
-        order = self.order(self.epoch)
+    def __len__(self) -> int:
+        return len(self._groups(self.steps))
+
+    def __iter__(self) -> Iterator[Any]:
+        order, feeding = self.order(self.epoch), self.feeding
+        batches = self._batches(order)
         near_data = self._batches(order.to(self.examples.labels.device))
-        for positions, rows in zip(self._batches(order), near_data, strict=True):
-            # Batch norm needs two examples, so each rank takes all of a very short batch.
-            ranks = self.ranks if len(rows) >= 2 * self.ranks.size else SOLO
-            inputs, labels = self.examples.batch(rows[ranks.share(len(rows))])
-            yield Batch(inputs, labels, positions, len(labels) * ranks.size / len(rows))
+        for group in self._groups(len(batches)):
+            read = map(self._read, batches[group], near_data[group])
+            if feeding.at_once > 1:
+                self.latest = Steps(torch.cat(batches[group]), read)
+                yield self.latest
+            else:
+                self.latest = next(read)
+                yield feeding.present(self.latest) if feeding.present else self.latest
+
+    def _read(self, positions: Tensor, rows: Tensor) -> Batch:
+        # Batch norm needs two examples, so each rank takes all of a very short batch.
+        ranks = self.feeding.ranks if len(rows) >= 2 * self.feeding.ranks.size else SOLO
+        inputs, labels = self.examples.batch(rows[ranks.share(len(rows))])
+        return Batch(inputs, labels, positions, len(labels) * ranks.size / len(rows))
+
+    def _groups(self, batches: int) -> list[slice]:
+        # The last batch may have taken in one more example, so a pause never falls after it.
+        pauses = {min(size // self.batch_size, batches - 1) for size in self.feeding.pauses}
+        cuts = sorted({*range(0, batches, self.feeding.at_once), *pauses, batches})
+        return [slice(*ends) for ends in pairwise(cuts)]
 
     def _batches(self, order: Tensor) -> list[Tensor]:
         batches = list(order.split(self.batch_size))

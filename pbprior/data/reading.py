@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
@@ -80,7 +80,7 @@ class Shuffle:
 
 @dataclass(frozen=True)
 class Reading:
-    """`SplitDataModule` describes the options."""
+    """`SplitDataModule` describes the options. `stored` is the preprocessing of an earlier run."""
 
     shuffle: Shuffle = field(default_factory=Shuffle)
     root: str | None = None
@@ -93,12 +93,17 @@ class Reading:
     image_size: int | None = None
     backbone: str | None = None
     group: str | None = None
+    sheet: str | None = None
+    date_order: str | None = None
+    case_sensitive: bool = False
+    stored: dict[str, Any] | None = None
     device: torch.device | None = None
     show_progress: bool = False
 
     @classmethod
     def options(cls) -> list[str]:
-        return [f.name for f in fields(cls) if f.name not in ("shuffle", "device", "show_progress")]
+        others = ("shuffle", "stored", "device", "show_progress")
+        return [f.name for f in fields(cls) if f.name not in others]
 
     def allow_only(self, source: str, *options: str) -> None:
         """An option that the source would ignore means that the user has other data in mind."""

@@ -12,6 +12,8 @@ def resident(examples: Examples, device: torch.device) -> Examples:
     """A copy on `device` if it is a GPU with room, and otherwise `examples` itself."""
     if device.type != "cuda" or examples.labels.is_cuda or len(examples) == 0:
         return examples
+    if examples.lengths is not None:
+        return examples
     each_takes = sum(tensor.nbytes for tensor in tensors(examples.inputs(torch.tensor([0]))))
     if each_takes * len(examples) > _SHARE_OF_FREE_MEMORY * torch.cuda.mem_get_info(device)[0]:
         return examples

@@ -67,7 +67,7 @@ class DenseSampler(TorchFunctionMode):
             output = forward.output(self.network, inputs)
         if self._unused:
             raise NotDenseError
-        return forward.as_logits(output, self.examples)
+        return forward.as_logits(output, self.examples, self.network)
 
     def _nothing_drawn(self) -> bool:
         return len(self._unused) == len(self.moments)

@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from torch.func import vmap
 from pbprior.compute import forward
 from pbprior.compute.inputs import Inputs, count, each, split, take
 from pbprior.compute.precision import full_precision
+from pbprior.compute.recomputing import KeepingActivations, recomputes
 from pbprior.data.examples import Examples
 from pbprior.gaussian.dense import (
     DenseSampler,
@@ -21,6 +23,7 @@ from pbprior.gaussian.dense import (
 from pbprior.gaussian.distributions import DiagonalGaussian
 from pbprior.gaussian.layout import Layout
 from pbprior.gaussian.replay import fixed_modules
+from pbprior.networks.preparing import with_dense_gradients
 
 
 class GibbsClassifier:
@@ -39,6 +42,7 @@ class GibbsClassifier:
         block_size: int = 1,
     ) -> None:
         self.network = copy.deepcopy(network).to(device).eval().requires_grad_(False)
+        with_dense_gradients(self.network)
         self.layout, self.device = layout, device
         self._places = layout.places(self.network)
         inputs = probe.batch(torch.arange(7) % len(probe)).to(device).inputs
@@ -47,6 +51,7 @@ class GibbsClassifier:
         self.block_size = 1 if self.is_dense else block_size
         self._vectorised = not self.is_dense and block_size == 1 and self._vmap_agrees(inputs)
         self._recurrent = any(isinstance(m, nn.RNNBase) for m in self.network.modules())
+        self._recomputes = recomputes(self.network, inputs)
 
     def logits_at(self, weights: Tensor, inputs: Inputs) -> Tensor:
         return self._call(self.layout.unflatten(weights), inputs)
@@ -83,6 +88,12 @@ class GibbsClassifier:
         self, means: Mapping[str, Tensor], variances: Mapping[str, Tensor], inputs: Inputs
     ) -> Tensor:
         """Differentiable, and not for certificates: the noise has only roughly the right law."""
+        with KeepingActivations() if self._recomputes else nullcontext():
+            return self._training_logits(means, variances, inputs)
+
+    def _training_logits(
+        self, means: Mapping[str, Tensor], variances: Mapping[str, Tensor], inputs: Inputs
+    ) -> Tensor:
         if self.is_dense:
             return RoughDenseSampler(self.network, means, variances, inputs).sample_logits(None)
         weights = {  # One draw for the whole batch. The root's slope is infinite at 0.

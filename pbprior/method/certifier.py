@@ -1,6 +1,7 @@
 """Everything that looks at the bound set of one k. The prior is final by then."""
 
 import warnings
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,12 +21,12 @@ from pbprior.gaussian.features import Split
 from pbprior.gaussian.gibbs import GibbsClassifier
 from pbprior.gaussian.prior import Posterior, Prior
 from pbprior.settings.sections import MonteCarloSettings, PosteriorSettings
-from pbprior.training.posterior import PosteriorModule
+from pbprior.training.posterior import REPRICE_EVERY, PosteriorModule
 from pbprior.training.trainers import Trainers
 
 _PROBES = 100
 # The user's Trainer options are for SGD, so these keep their plain values for the posterior.
-_POSTERIOR_TRAINER = {
+_POSTERIOR_TRAINER: dict[str, Any] = {
     "max_epochs": 1,
     "min_epochs": None,
     "min_steps": None,
@@ -62,17 +63,24 @@ class RowCertifier:
         self.monte_carlo = MonteCarlo(self.gibbs, monte_carlo, self.seed, self.ranks, title)
 
     def train(
-        self, bounder: Bounder, settings: PosteriorSettings, start: Tensor
+        self,
+        bounder: Bounder,
+        settings: PosteriorSettings,
+        start: Tensor,
+        cuda_graphs: bool = False,
     ) -> list[Posterior]:
         """The trained posterior, and the simple ones that it has to beat. Q starts at `start`."""
-        module = PosteriorModule(self.gibbs, self.prior, start, bounder, settings, self.ranks)
+        module = PosteriorModule(
+            self.gibbs, self.prior, start, bounder, settings, self.ranks, cuda_graphs
+        )
         if settings.steps:
             n, seed = len(self.bound_set), derive(self.seed, "posterior")
             size = min(settings.batch_size, n)
             loader = orders.Loader(
                 self.bound_set, orders.repeated(n, settings.steps * size, seed), size
             )
-            self.trainers.fit(f"posterior {self.name}", module, loader, seed, **_POSTERIOR_TRAINER)
+            name, feeding = f"posterior {self.name}", orders.Feeding(at_once=REPRICE_EVERY)
+            self.trainers.fit(name, module, loader, seed, feeding=feeding, **_POSTERIOR_TRAINER)
         return self.ranks.first(module.candidates())
 
     def choose(self, candidates: list[Posterior], bounder: Bounder) -> tuple[Posterior, Plan]:

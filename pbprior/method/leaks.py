@@ -18,6 +18,7 @@ from pbprior.method.stages import Stages
 from pbprior.networks.building import with_weights
 from pbprior.settings.sections import Settings
 from pbprior.training.trainers import Trainers
+from pbprior.training.trial import require_repeated, same
 
 Priors = dict[float, dict[str, Tensor]]
 BuildPriors = Callable[[SplitDataModule, Sequence[float]], Priors]
@@ -56,7 +57,7 @@ def loop_priors(network: nn.Module, settings: Settings, train: Loop) -> BuildPri
 def require_no_leak(build: BuildPriors, data: SplitDataModule, ks: Sequence[float]) -> str:
     real = build(data, ks)
     for k in ks:
-        changed = _changed(real[k], build(with_other_bound_set(data, k), [k])[k])
+        changed = _changed(real[k], build(with_other_bound_set(data, data.prior_size(k)), [k])[k])
         if not changed:
             continue
         require(
@@ -78,8 +79,25 @@ def require_no_leak(build: BuildPriors, data: SplitDataModule, ks: Sequence[floa
     )
 
 
-def with_other_bound_set(data: SplitDataModule, k: float) -> SplitDataModule:
-    train, size = data.loaded.train, data.prior_size(k)
+def require_sound_recipe(stages: Stages) -> None:
+    """A quick audit of a user's recipe: its first steps must not depend on later examples."""
+    if not stages.recipe.is_own:
+        return
+    real, other = stages.trial(), stages.trial(with_other_bound_set(stages.data, stages.trial_rows))
+    if not all(stages.trainers.ranks.gather(same(real, other))):
+        again = stages.trial()
+        require_repeated(real, again, stages.trainers.device)
+        require(
+            not all(stages.trainers.ranks.gather(same(real, again))),
+            "The bound set leaks into your recipe, so a certificate would be false: its first "
+            "steps change when later examples are replaced. Look for code that reads the data "
+            "outside training_step's batch, such as class counts from trainer.datamodule.",
+        )
+
+
+def with_other_bound_set(data: SplitDataModule, size: int) -> SplitDataModule:
+    """All but the first `size` examples are replaced."""
+    train = data.loaded.train
     order = data.reading.shuffle.order(len(train))
     sources, stretches = torch.arange(len(train)), torch.zeros(len(train))
     # Examples of S_k stand in, so that the full run can still reach its target error.
@@ -95,6 +113,7 @@ class _Replaced(Examples):
     def __init__(self, examples: Examples, sources: Tensor, stretches: Tensor) -> None:
         self._examples, self._sources, self._stretches = examples, sources, stretches
         self.labels = examples.labels[sources]
+        self.lengths = None if examples.lengths is None else examples.lengths[sources]
         floats = (t for x, _ in examples.in_order() for t in tensors(x) if t.is_floating_point())
         self._beyond = 1 + max((float(tensor.abs().max()) for tensor in floats), default=0)
 

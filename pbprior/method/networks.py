@@ -60,7 +60,7 @@ class SingleNetworks:
     def _prior(self) -> Candidate:
         weights, delta = self.certifier.prior.gaussian.mean, self.accountant.part()
         target, claims = self.settings.target, self.settings.claims
-        assessment = self._sample(weights).aim(target, claims, delta, margin=_MARGIN)
+        assessment = self._sample(weights).aim(target, claims, delta, margin=_MARGIN, floor=1.0)
         return self._candidate(weights, assessment, delta, None)
 
     def _sample(self, weights: Any) -> Sample:

@@ -24,13 +24,16 @@ from pbprior.gaussian.layout import Layout
 from pbprior.gaussian.prior import Posterior, Prior
 from pbprior.method.certifier import RowCertifier
 from pbprior.method.networks import SingleNetworks
+from pbprior.networks.building import with_weights
 from pbprior.priors import PRIORS
 from pbprior.priors.builder import PriorStart
 from pbprior.settings.sections import Settings
 from pbprior.training.continuation import Continuation
-from pbprior.training.recipe import Recipe
-from pbprior.training.sgd import SGDModule
+from pbprior.training.parts import Parts
+from pbprior.training.recipe import OwnLoop, Recipe, balanced_weights, has_own_steps
+from pbprior.training.sgd_run import SGDRun
 from pbprior.training.trainers import Trainers
+from pbprior.training.trial import Outcome, require_repeated, trial
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class FullRun:
     snapshots: Mapping[float, Snapshot]
     epochs: int | None = None
     training_error: float | None = None
+    loop: OwnLoop | None = None
 
 
 @dataclass
@@ -55,24 +59,58 @@ class Stages:
 
     def __post_init__(self) -> None:
         self.layout = Layout.of(self.network, self.settings.posterior.parameters)
-        labels = self.data.prior_set(min(self.settings.ks)).labels
-        self.recipe = Recipe.of(self.settings.sgd, labels)
+        self.recipe = self._recipe()
         self.builder = PRIORS.chosen(self.settings.prior.kind)
         self._sgd_seed = derive(self.settings.seed, "sgd")
+
+    def _recipe(self) -> Recipe:
+        settings, data, sgd = self.settings, self.data, self.settings.sgd
+        loop = self.own_run.loop if self.own_run else None
+        weights, planned = None, None
+        if sgd.class_weight:
+            weights = balanced_weights(data.prior_set(min(settings.ks)).labels)
+        if data.loaded.groups is not None:  # The sizes of the bound set's groups are data too.
+            require(
+                settings.prior.order == "fresh",
+                "With groups, a mirrored order depends on the bound set. Give prior.order fresh.",
+            )
+            planned = max(data.expected_rows(self._first_k), data.m)
+        own_steps = sgd.own_steps and (loop is not None or has_own_steps(self.network))
+        recipe = Recipe(sgd, weights, Parts.of(sgd), data.loaded.form, own_steps, loop)
+        recipe.continuing(settings.prior)  # It refuses what would go unused.
+        return replace(recipe, planned_rows=planned, cuda_graphs=settings.cuda_graphs)
+
+    @property
+    def _first_k(self) -> float:
+        """The smallest whose prior has seen an example."""
+        return next((k for k in self.settings.ks if self.data.prior_size(k)), 0.0)
+
+    @property
+    def trial_rows(self) -> int:
+        return max(self.data.prior_size(self._first_k), self.data.batch_size + 1)
+
+    def trial(self, data: SplitDataModule | None = None) -> Outcome:
+        """The first steps of a user's recipe."""
+        if not self.recipe.is_own:
+            return []
+        return trial(self.network, self.recipe, data or self.data, self.trainers, self.trial_rows)
 
     def run_sgd(self) -> FullRun:
         if self.own_run:
             return self.keep_sgd(self.own_run)
-        witness, sgd = Witness(self.network, probe(self.data.examples)), self.train_sgd()
+        witness, before = Witness(self.network, probe(self.data.examples)), self.trial()
+        sgd = self.train_sgd()
         witness.require_unchanged()
+        require_repeated(before, self.trial(), self.trainers.device)
+        trained = with_weights(copy.deepcopy(self.network), sgd.network.state_dict())
         snapshots = sgd.snapshot_callback.snapshots
-        run = self.keep_sgd(FullRun(sgd.network, snapshots, sgd.epochs, sgd.training_error))
+        run = self.keep_sgd(FullRun(trained, snapshots, sgd.epochs, sgd.training_error))
         sgd.require_target_reached("SGD", "sgd", "trainer.max_epochs")
         return run
 
-    def train_sgd(self) -> SGDModule:
-        network, ranks = copy.deepcopy(self.network), self.trainers.ranks
-        sgd = SGDModule(network, self.recipe, self.data.examples, self.settings.ks, ranks=ranks)
+    def train_sgd(self) -> SGDRun:
+        ks, ranks = self.settings.ks, self.trainers.ranks
+        sgd = SGDRun(self.network, self.recipe, self.data.examples, ks, ranks=ranks)
         self.trainers.fit_sgd("SGD", sgd, self.data, self._sgd_seed)
         return sgd
 
@@ -115,7 +153,8 @@ class Stages:
     ) -> tuple[Posterior, Plan]:
         starts = {"prior": certifier.prior.network, "sgd": sgd.trained, "initial": self.network}
         start = self.layout.flatten(starts[self.settings.posterior.start].state_dict())
-        return certifier.choose(certifier.train(bounder, self.settings.posterior, start), bounder)
+        found = certifier.train(bounder, self.settings.posterior, start, self.settings.cuda_graphs)
+        return certifier.choose(found, bounder)
 
     def measure(self, certifier: RowCertifier, posterior: Posterior, plan: Plan) -> Evidence:
         return certifier.measure(posterior, plan.passes)

@@ -1,19 +1,22 @@
 """Builds the network that a configuration names."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
 from pbprior import networks
-from pbprior.base.plugins import class_path, import_class
+from pbprior.base.plugins import class_path, import_class, name_of
 from pbprior.base.seeds import derive
 from pbprior.compute.generators import seeded
 from pbprior.compute.inputs import example_like, tensors
 from pbprior.errors import PBPriorError, require
+from pbprior.networks.preparing import copied, prepared
+from pbprior.networks.remembering import init_args
 
 FROM_DATA = ("input_shape", "classes")
+GIVE_MODEL = "Give an nn.Module, or a function that returns one."
 
 
 def build_network(
@@ -21,33 +24,66 @@ def build_network(
 ) -> nn.Module:
     """`spec` has `class_path` and `init_args`. Arguments named in FROM_DATA are filled in."""
     path = spec["class_path"]
-    network_class = import_class(path, nn.Module)
+    network_class = import_class(path if "." in path else f"pbprior.networks.{path}", nn.Module)
+    arguments = (spec.get("init_args") or {}) | (spec.get("dict_kwargs") or {})
+    return built(network_class, input_shape, classes, seed, arguments, by_position=False)
+
+
+def built(
+    factory: Callable[..., Any],
+    input_shape: Sequence[int],
+    classes: int,
+    seed: int = 0,
+    arguments: Mapping[str, Any] | None = None,
+    by_position: bool = True,
+) -> nn.Module:
+    """A function with two arguments of other names gets the input shape and the classes too."""
     known = dict(zip(FROM_DATA, (tuple(input_shape), classes), strict=True))
-    accepted = inspect.signature(network_class).parameters
-    arguments = {key: value for key, value in known.items() if key in accepted}
-    arguments |= (spec.get("init_args") or {}) | (spec.get("dict_kwargs") or {})
+    accepted = inspect.signature(factory).parameters
+    named = {key: value for key, value in known.items() if key in accepted} | dict(arguments or {})
+    needed = [
+        p for p in accepted.values() if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD
+    ]
+    positional = by_position and not arguments and len(needed) == 2 and len(named) < 2
     try:
         with seeded(derive(seed, "initial weights")):
-            return network_class(**arguments)
+            network = factory(*known.values()) if positional else factory(**named)
     except (TypeError, ValueError) as error:
-        raise PBPriorError(f"Cannot build the network {path}: {error}") from error
+        told = f" It was given the input shape and the classes: {known}." if positional else ""
+        raise PBPriorError(
+            f"Cannot build the network {name_of(factory)}: {error}.{told}"
+        ) from error
+    require(isinstance(network, nn.Module), f"model() is no nn.Module. {GIVE_MODEL}")
+    return network
 
 
 def stored_network(
-    spec: Mapping[str, Any], preprocessing: Mapping[str, Any], named_by_user: str | None = None
+    spec: Mapping[str, Any], preprocessing: Mapping[str, Any], given: Any = None
 ) -> nn.Module:
-    """Importing a class runs its module, so a folder alone may name only a built-in network."""
-    path = str(spec.get("class_path"))
+    """A new network. `given` is the user's: an import path, a class, a function or an instance.
+
+    Importing a class runs its module, so a folder alone may name only a built-in network.
+    """
+    path, inputs = str(spec.get("class_path")), preprocessing["inputs"]
     name = path.rpartition(".")[2]
     require(
-        bool(named_by_user) or (path.startswith("pbprior.networks.") and name in networks.__all__),
+        given is not None or (path.startswith("pbprior.networks.") and name in networks.__all__),
         f"The stored network is {path}, and a stored file is never allowed to import code. If you "
-        f"trust that class and its stored arguments, add --network {path}, or in Python pass an "
-        "instance as model.",
+        f"trust that class and its stored arguments, add --network {path}. In Python, pass the "
+        "class or an instance: to load as network, and to export as model.",
     )
-    trusted = {**spec, "class_path": named_by_user or f"pbprior.networks.{name}"}
-    input_shape = tensors(example_like(preprocessing["inputs"], rows=1))[0].shape[1:]
-    return build_network(trusted, input_shape, len(preprocessing["classes"]))
+    sizes = tensors(example_like(inputs, rows=1))[0].shape[1:], len(preprocessing["classes"])
+    if isinstance(given, nn.Module):
+        network = given
+    elif callable(given):
+        is_stored = name_of(given).rpartition(".")[2] == name
+        network = built(given, *sizes, arguments=spec.get("init_args") if is_stored else None)
+    else:
+        network = build_network({**spec, "class_path": given or f"pbprior.networks.{name}"}, *sizes)
+    if given is None:
+        return network
+    with seeded(0):
+        return copied(prepared(network, inputs)).cpu()
 
 
 def with_weights(network: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:
@@ -56,11 +92,12 @@ def with_weights(network: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module
     except (RuntimeError, TypeError) as error:
         raise PBPriorError(
             f"The stored weights do not fit this network. Give its class the same arguments (for "
-            f"predict, as init_args in network.json). {error}"
+            f"predict, in --init_args). {error}"
         ) from error
     return network.eval()
 
 
 def spec_for(network: nn.Module) -> dict[str, Any]:
-    """An instance does not tell its arguments, so only its class is recorded."""
-    return {"class_path": class_path(network)}
+    """Only our own networks tell their arguments."""
+    arguments = init_args(network)
+    return {"class_path": class_path(network)} | ({"init_args": arguments} if arguments else {})

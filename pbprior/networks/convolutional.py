@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from pbprior.errors import require
+from pbprior.networks.remembering import Remembering
 
 
 def image_shape(input_shape: Sequence[int], smallest: int) -> tuple[int, int, int]:
@@ -20,7 +21,7 @@ def use_channels_last(network: nn.Module) -> None:
     network.to(memory_format=torch.channels_last)
 
 
-class LeNet5(nn.Module):
+class LeNet5(Remembering):
     """LeCun's layer sizes, with ReLUs and max pooling.
 
     Args:
@@ -44,7 +45,7 @@ class LeNet5(nn.Module):
         return self.head(self.body(images))
 
 
-class ShallowCNN(nn.Module):
+class ShallowCNN(Remembering):
     """Unpadded convolutions, each with 2×2 max pooling, and a linear layer. It has few weights.
 
     Args:
@@ -80,7 +81,7 @@ class ShallowCNN(nn.Module):
         return self.head(self.body(self.gain * (images - self.centre)).flatten(1))
 
 
-class SmallCNN(nn.Module):
+class SmallCNN(Remembering):
     """Stages of 3×3 convolutions with batch norm. Each stage halves the image.
 
     Args:

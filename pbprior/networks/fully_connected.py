@@ -5,9 +5,10 @@ from itertools import pairwise
 from torch import Tensor, nn
 
 from pbprior.errors import require
+from pbprior.networks.remembering import Remembering
 
 
-class FullyConnected(nn.Module):
+class FullyConnected(Remembering):
     """Dense layers with ReLUs between them.
 
     Args:

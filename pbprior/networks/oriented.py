@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from pbprior.errors import require
 from pbprior.networks.convolutional import image_shape
+from pbprior.networks.remembering import Remembering
 
 _ORIENTATIONS = 4
 # Responses are divided by their mean plus this, so that faint and strong edges count alike.
@@ -90,7 +91,7 @@ def _deskewed(images: Tensor) -> Tensor:
     return functional.grid_sample(images, torch.stack([to_x, to_y], 3), align_corners=False)
 
 
-class OrientedCNN(nn.Sequential):
+class OrientedCNN(Remembering, nn.Sequential):
     """Fixed edge filters, one learned convolution, and a linear layer.
 
     Args:

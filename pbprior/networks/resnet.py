@@ -4,6 +4,7 @@ from torch import Tensor, nn
 
 from pbprior.errors import require
 from pbprior.networks.convolutional import image_shape, use_channels_last
+from pbprior.networks.remembering import Remembering
 
 
 def _convolution(fan_in: int, fan_out: int, size: int, stride: int) -> nn.Sequential:
@@ -29,7 +30,7 @@ class _Block(nn.Module):
         return (self.second(self.first(images).relu()) + self.skip(images)).relu()
 
 
-class CifarResNet(nn.Module):
+class CifarResNet(Remembering):
     """He et al.'s residual network for small images. The defaults make ResNet-20.
 
     Args:

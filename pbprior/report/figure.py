@@ -1,6 +1,7 @@
 """The paper's Figure 1: the bound and the test error against k."""
 
 import io
+import textwrap
 from pathlib import Path
 
 from matplotlib.axes import Axes
@@ -40,11 +41,9 @@ def bound_versus_k(certificate: RunRecord) -> Figure:
         weight="bold",
     )
     title = f"{certificate.data['name']}, {certificate.prior} prior"
-    axes.set_title(
-        f"{title}: bounds at {confidence(certificate.delta)} confidence",
-        parse_math=False,
-        wrap=True,
-    )
+    title += f": bounds at {confidence(certificate.delta)} confidence"
+    # Matplotlib's own wrapping reads "$" as mathematics, whatever parse_math says.
+    axes.set_title(textwrap.fill(title, 70), parse_math=False)
     style(axes, "error rate", ks)
     figure.legend(loc="outside lower center", ncols=2, frameon=False)
     return figure

@@ -17,6 +17,7 @@ _WORDS = {
     "answered": "It answers at least {} of new examples, and abstains on the rest.",
     "answered_error": "It is wrong on at most {} of the examples that it answers.",
 }
+_WITHIN_GROUPS = ("recall", "false_alarms")
 _MOST_SHOWN = 40
 
 
@@ -49,6 +50,8 @@ class Review:
         elif claim["rate"] == "error" and rule and len(self.classes) > 2:
             words = "It puts at most {} of new examples on the wrong side."
         empty = " There were no such examples, so that says nothing." if claim["n"] == 0 else ""
+        if self.assessment and self.assessment.grouped and claim["rate"] in _WITHIN_GROUPS:
+            words = f"{words[:-1]}, on average over the new groups that have any."
         return words.format(value(claim), claim["class"]) + empty
 
     def sentences(self, each: int) -> list[str]:

@@ -108,6 +108,8 @@ def guarantee(certificate: Record) -> str:
             for c in leading.claims[:2]
         )
         what = f"with its threshold {first} and {second}"
+    if certificate.data["group"]:
+        what += ", with each group weighted equally"
     new, units = ("their groups", "groups") if certificate.data["group"] else ("they", "examples")
     claim = (
         f"With probability at least {confidence(certificate.delta)}, {classifier} {what}, provided "

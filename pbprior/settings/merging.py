@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from functools import cache
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,11 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from pbprior.errors import PBPriorError, require
-from pbprior.settings.presets import config_path, upgraded
-from pbprior.settings.sections import PLUGINS, SECTIONS, Settings
+from pbprior.settings.presets import read_config, require_filled, upgraded
+from pbprior.settings.sections import PLUGINS, SECTIONS, TABLE_OPTIONS, Settings
 
 # A preset also names a data set and a network, and in Python the caller's own take their place.
-_DATA_OPTIONS = ("split_seed", "split_order", "batch_size", "limit")
+_DATA_OPTIONS = ("split_seed", "split_order", "batch_size", "limit", *TABLE_OPTIONS)
 
 
 Layer = str | Path | Mapping[str, Any]
@@ -33,6 +34,7 @@ def merged(*layers: Layer) -> dict[str, Any]:
                 plugins[section, key] = layer[section].pop(key)
         values: Any = OmegaConf.to_container(OmegaConf.merge(*plain), resolve=True)
         data, trainer = values.pop("data", {}), values.pop("trainer", {})
+        require_filled(values)
         checked = _parser().parse_object(values).as_dict()
     except (OmegaConfBaseException, YAMLError, ArgumentError) as error:
         raise PBPriorError(f"The settings cannot be used: {error}") from error
@@ -46,9 +48,8 @@ def merged(*layers: Layer) -> dict[str, Any]:
 
 def _layer(layer: Layer) -> Any:
     if isinstance(layer, Mapping):
-        return {key: _plain(value) for key, value in layer.items() if value is not None}
-    loaded: Any = OmegaConf.to_container(OmegaConf.load(config_path(str(layer))))
-    require(isinstance(loaded, dict), f"{layer} must hold settings by name.")
+        return {key: _plain(v) for key, v in layer.items() if v is not None and key != "network"}
+    loaded: Any = OmegaConf.to_container(OmegaConf.create(read_config(str(layer))))
     loaded = upgraded(loaded)
     if loaded.get("data", {}).get("backbone"):
         loaded.pop("pretrained", None)  # That declaration was about the backbone.
@@ -66,6 +67,7 @@ def _plain(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 
+@cache
 def _parser() -> ArgumentParser:
     parser = ArgumentParser(exit_on_error=False)
     parser.add_argument("--seed_everything", type=int, default=0)

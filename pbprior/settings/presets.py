@@ -1,40 +1,68 @@
 """What --config names: a preset, a file, or a file that an older version wrote."""
 
+import io
+from collections.abc import Mapping
+from dataclasses import is_dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args, get_type_hints
 
 import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from pbprior import conf
-from pbprior.errors import require
+from pbprior.errors import PBPriorError, require
+from pbprior.settings.sections import SECTIONS, Settings
 
-_FLAGS = ("--config", "-c")
 _FIRST_DATA_KEYS = {"split_seed", "limit", "decimal", "encoding", "standardise", "image_size"}
+# YAML would read the column No as false, and 2020 as a number.
+TEXT_SETTINGS = ("data.label", "data.group", "data.sheet", "target.positive")
+TEXT_LISTS = ("data.ignore", "data.categorical")
+_HEADINGS = (*SECTIONS, "data", "trainer", "network")
+_NEVER_NULL = ("source", "split_seed", "batch_size", "standardise", "case_sensitive")
 
 
 def presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(Path(conf.__file__).parent.glob("*.yaml"))}
 
 
-def with_preset_paths(args: list[str]) -> list[str]:
-    result: list[str] = []
-    for arg in args:
-        flag, equals, value = arg.partition("=")
-        if equals and flag in _FLAGS:
-            result += [flag, *_with_upgrade(config_path(value))]
-        elif result and result[-1] in _FLAGS:
-            result += _with_upgrade(config_path(arg))
-        else:
-            result.append(arg)
-    return result
-
-
-def _with_upgrade(path: str) -> list[str]:
+def read_config(name: str) -> dict[str, Any]:
+    known = presets()
+    path = known.get(name, Path(name).expanduser())
+    require(
+        path.exists() and not path.is_dir(),
+        f"--config {name} is neither a file nor a preset. The presets are {', '.join(known)}.",
+    )
+    content = path.read_bytes()
     try:
-        config = yaml.safe_load(Path(path).read_bytes()) if Path(path).is_file() else None
-    except yaml.YAMLError:  # The parser will report it.
-        config = None
-    return [path] if upgraded(config) == config else [path, "--data.split_order=legacy"]
+        written = yaml.load(content, yaml.BaseLoader) or {}  # Every value is text.
+        require(isinstance(written, dict), f"{name} must hold settings by name.")
+        config: Any = OmegaConf.to_container(OmegaConf.load(io.BytesIO(content)))
+    except (yaml.YAMLError, OmegaConfBaseException) as error:
+        raise PBPriorError(f"Cannot read the settings in {name}: {error}") from error
+    for section, key in (setting.split(".") for setting in (*TEXT_SETTINGS, *TEXT_LISTS)):
+        if isinstance(config.get(section), dict) and config[section].get(key) is not None:
+            config[section][key] = written[section][key]
+    # A heading with nothing under it.
+    config = {key: v for key, v in config.items() if v is not None or key not in _HEADINGS}
+    require_filled(config)
+    return upgraded(config)
+
+
+def require_filled(config: Mapping[str, Any], kind: type = Settings, prefix: str = "") -> None:
+    """The parser lets null through for any setting."""
+    hints = get_type_hints(kind) | ({} if prefix else {"seed_everything": int})
+    blank = [
+        n
+        for n, v in config.items()
+        if v is None and n in hints and type(None) not in get_args(hints[n])
+    ]
+    data: Any = config.get("data") if not prefix and isinstance(config.get("data"), Mapping) else {}
+    blank += [f"data.{name}" for name in _NEVER_NULL if name in data and data[name] is None]
+    require(not blank, f"{prefix}{', '.join(blank)} has no value. Give one, or leave the key out.")
+    for name, value in config.items():
+        if isinstance(value, Mapping) and is_dataclass(hints.get(name)):
+            require_filled(value, hints[name], f"{prefix}{name}.")
 
 
 def upgraded(config: Any) -> Any:
@@ -43,13 +71,3 @@ def upgraded(config: Any) -> Any:
     if isinstance(data, dict) and data.keys() >= _FIRST_DATA_KEYS and "split_order" not in data:
         return config | {"data": data | {"split_order": "legacy"}}
     return config
-
-
-def config_path(name: str) -> str:
-    known = presets()
-    path = known.get(name, Path(name))
-    require(
-        path.exists() and not path.is_dir(),
-        f"--config {name} is neither a file nor a preset. The presets are {', '.join(known)}.",
-    )
-    return str(path)

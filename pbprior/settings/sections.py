@@ -1,18 +1,29 @@
 """Every setting of the method, checked when it is made. The defaults are bare `pbprior fit`."""
 
+import copy
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from pbprior.base.plugins import class_path
+from pbprior.base.plugins import name_of
 from pbprior.bounds.inequalities import INEQUALITIES
 from pbprior.bounds.rules import Target
 from pbprior.errors import require
 
 Schedule = Literal["constant", "one-cycle"]
 _CLAIMS: tuple[Any, ...] = ("error", "recall", "precision")
-_TOP = ("ks", "delta", "pretrained", "family_size", "certify", "claims", "headline")
+_TOP = ("ks", "delta", "pretrained", "family_size", "certify", "claims", "headline", "cuda_graphs")
+TABLE_OPTIONS = (
+    "ignore",
+    "categorical",
+    "decimal",
+    "encoding",
+    "sheet",
+    "date_order",
+    "case_sensitive",
+)
+LAST_LAYER = "last layer"
 
 
 def _positive(name: str, value: float | None) -> None:
@@ -65,7 +76,8 @@ class SGDSettings:
     """The run on all of S. Its budget is trainer.max_epochs.
 
     Args:
-        optimizer: adamw needs less tuning than sgd on an unfamiliar network.
+        optimizer: sgd, or adamw, which needs less tuning on an unfamiliar network. Or your own:
+            its import path, or class_path and init_args.
         learning_rate: The constant rate, or the peak of the cycle.
         momentum: Momentum.
         nesterov: Use Nesterov's form of momentum.
@@ -76,9 +88,14 @@ class SGDSettings:
             With null, use the whole budget.
         class_weight: balanced gives each class the same total weight in the loss. Their sizes are
             counted in the smallest S_k.
+        loss: Your own, in place of the cross-entropy: an import path, or class_path and init_args.
+        scheduler: Your own, in place of sgd.schedule, in the same form.
+        transform: A torchvision transform for the training inputs, in the same form.
+        own_steps: A LightningModule trains by its own training_step and configure_optimizers.
+            With false, it trains like a plain module.
     """
 
-    optimizer: Literal["sgd", "adamw"] = "sgd"
+    optimizer: str | dict[str, Any] = "sgd"
     learning_rate: float = 0.05
     momentum: float = 0.9
     nesterov: bool = False
@@ -88,8 +105,18 @@ class SGDSettings:
     target_error: float | None = 0.02
     augment: AugmentSettings = field(default_factory=AugmentSettings)
     class_weight: Literal["balanced"] | None = None
+    loss: str | dict[str, Any] | None = None
+    scheduler: str | dict[str, Any] | None = None
+    transform: str | dict[str, Any] | None = None
+    own_steps: bool = True
 
     def __post_init__(self) -> None:
+        require(
+            not isinstance(self.optimizer, str)
+            or self.optimizer in ("sgd", "adamw")
+            or "." in self.optimizer,
+            f"sgd.optimizer is {self.optimizer}. Give sgd, adamw, or an import path.",
+        )
         _positive("sgd.learning_rate", self.learning_rate)
         _fraction("sgd.momentum", self.momentum)
         _at_least("sgd.weight_decay", self.weight_decay, 0)
@@ -173,7 +200,8 @@ class PosteriorSettings:
         initial_variance: The prior's mean variance when training starts.
         temperature: Width of the smoothed 0-1 loss, as a multiple of the mean margin.
         parameters: Patterns such as head.* that name the random parameters. The others stay at
-            the prior's values. With null, every trainable parameter is random.
+            the prior's values. With null, every trainable parameter is random. The pattern
+            "last layer" finds that layer by running the network.
         warm_up: The part of the steps over which the weight of the KL rises from 0 to 1.
         cross_entropy: The part of the steps over which the loss moves from cross-entropy to the
             smoothed 0-1 loss. For a start that is far from a good network.
@@ -289,6 +317,8 @@ class Settings:
             recall and precision. The error is always claimed.
         headline: What the last line and the report lead with: the Gibbs classifier, or the network
             that export ships. Naming a classifier decides it too.
+        cuda_graphs: Replay the steps of SGD and of the posterior as CUDA graphs. This has not yet
+            run on a GPU. On other devices the same steps run eagerly.
     """
 
     ks: list[float] = field(default_factory=lambda: [0.0, 0.1, 0.25, 0.5, 0.75])
@@ -307,6 +337,7 @@ class Settings:
     )
     headline: Literal["gibbs", "network"] = "gibbs"
     target: Target = field(default_factory=Target)
+    cuda_graphs: bool = False
 
     def __post_init__(self) -> None:
         _not_empty("ks", self.ks)
@@ -350,14 +381,19 @@ class Settings:
 
     def as_config(self) -> dict[str, Any]:
         """With the keys of the command line. An object is recorded by its class."""
-        config = asdict(self)
+        plain = copy.copy(self)
         for section, key in PLUGINS:
-            if not isinstance(choice := getattr(getattr(self, section), key), str | dict):
-                config[section][key] = class_path(choice)
+            choice = getattr(getattr(self, section), key)
+            if not isinstance(choice, str | dict | None):
+                setattr(plain, section, copy.copy(getattr(plain, section)))
+                name = f"<python> {name_of(choice)}" if section == "sgd" else name_of(choice)
+                setattr(getattr(plain, section), key, name)
+        config = asdict(plain)
         return {"seed_everything": config.pop("seed")} | config
 
 
-PLUGINS = (("bound", "inequality"), ("prior", "kind"))
+RECIPE_PARTS = ("loss", "optimizer", "scheduler", "transform")
+PLUGINS = (("bound", "inequality"), ("prior", "kind"), *(("sgd", part) for part in RECIPE_PARTS))
 SECTIONS: dict[str, type] = {
     "sgd": SGDSettings,
     "prior": PriorSettings,

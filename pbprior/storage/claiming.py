@@ -63,7 +63,7 @@ def require_available(folder: RunFolder, resume: bool) -> None:
 
 
 def require_same_settings(folder: RunFolder, config: Config) -> None:
-    defaults = flat_settings(Settings().as_config())
+    defaults = flat_settings(Settings().as_config()) | {"data.case_sensitive": False}
     now = defaults | flat_settings(config)
     # A setting that is newer than the run had its default, unless it only says what to report.
     reported = {key: now[key] for key in ("claims", "headline")}

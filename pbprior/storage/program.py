@@ -43,7 +43,7 @@ def serialised(network: nn.Module, preprocessing: dict[str, Any]) -> bytes | Non
     if program.backbone is not None:
         spec = {"shape": [3, preprocessing["size"], preprocessing["size"]], "dtype": "float32"}
     try:
-        content = _traced(program, spec, any_batch=True)
+        content = _traced(program, spec, any_batch=True, any_length="collated" in preprocessing)
     except Exception:  # Tracing runs the user's code, and fails in many ways.
         try:
             content = _traced(program, spec, any_batch=False)
@@ -56,10 +56,16 @@ def serialised(network: nn.Module, preprocessing: dict[str, Any]) -> bytes | Non
     return content
 
 
-def _traced(program: nn.Module, spec: dict[str, Any], any_batch: bool) -> bytes:
+def _traced(
+    program: nn.Module, spec: dict[str, Any], any_batch: bool, any_length: bool = False
+) -> bytes:
     example = example_like(spec, rows=3 if any_batch else 1)
-    batch: Any = {0: torch.export.Dim.DYNAMIC}
-    shapes = (each(lambda _: batch, example),) if any_batch else None
+    free: Any = torch.export.Dim
+
+    def sizes(tensor: Tensor) -> dict[int, Any]:
+        return {0: free.DYNAMIC} | dict.fromkeys(range(1, tensor.dim() * any_length), free.AUTO)
+
+    shapes = (each(sizes, example),) if any_batch else None
     file = io.BytesIO()
     with _quiet_tracer(), torch.no_grad():
         exported = torch.export.export(program, (example,), dynamic_shapes=shapes)

@@ -6,7 +6,7 @@ from typing import Any
 from pbprior.data.module import SplitDataModule
 from pbprior.data.orders import Loader
 from pbprior.storage.checkpoints import Checkpoints
-from pbprior.training.sgd import SGDModule
+from pbprior.training.sgd_run import SGDRun
 from pbprior.training.trainers import Trainers
 
 # Short epochs are quicker to repeat than to store.
@@ -19,21 +19,21 @@ class ResumingTrainers(Trainers):
     checkpoints: Checkpoints | None = None
 
     def fit_sgd(
-        self, name: str, module: SGDModule, data: SplitDataModule | Loader, seed: int, **limits: Any
+        self, name: str, run: SGDRun, data: SplitDataModule | Loader, seed: int, **limits: Any
     ) -> None:
         checkpoints, last_saved = self.checkpoints, time.monotonic()
         if checkpoints is None:
-            return super().fit_sgd(name, module, data, seed, **limits)
+            return super().fit_sgd(name, run, data, seed, **limits)
 
         def save_if_due() -> None:
             nonlocal last_saved
             if self.ranks.first(time.monotonic() - last_saved >= SECONDS_BETWEEN_CHECKPOINTS):
-                checkpoints.save(name, module.unfinished_state())
+                checkpoints.save(name, run.unfinished_state())
                 last_saved = time.monotonic()
 
         if stored := checkpoints.load(name):
-            module.restore(stored)
+            run.restore(stored)
         if not stored or "trainer" in stored:
-            module.between_epochs = save_if_due
-            super().fit_sgd(name, module, data, seed, **limits)
-            checkpoints.save(name, module.finished_state())
+            run.between_epochs = save_if_due
+            super().fit_sgd(name, run, data, seed, **limits)
+            checkpoints.save(name, run.finished_state())

@@ -25,7 +25,6 @@ from pbprior.certificates.records import EvaluationRecord, ExportRecord, Row, Ru
 from pbprior.certificates.verification import verify
 from pbprior.compute.ranks import SOLO, Ranks
 from pbprior.compute.signature import require_signature
-from pbprior.data.module import SplitDataModule
 from pbprior.errors import PBPriorError, require
 from pbprior.gaussian.distributions import DiagonalGaussian, GaussianPrior
 from pbprior.gaussian.layout import Layout
@@ -46,16 +45,6 @@ class RunFolder:
     @property
     def is_finished(self) -> bool:
         return (self.path / CERTIFICATE).exists()
-
-    def save_data(self, data: SplitDataModule) -> dict[str, str]:
-        """What export and predict need, so that they work without the data. Returns the hashes."""
-        source = data.loaded
-        record = {"classes": source.classes, "inputs": data.input_spec, **source.preprocessing}
-        content = json.dumps(record, indent=2, allow_nan=False).encode()
-        return {
-            "preprocessing_sha256": self.write(PREPROCESSING, content),
-            "fingerprints_sha256": self.save_tensors(FINGERPRINTS, data.fingerprints),
-        }
 
     @cached_property
     def record(self) -> RunRecord | ExportRecord:

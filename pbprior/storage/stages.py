@@ -37,7 +37,7 @@ class StoredStages(Stages):
     def certify(self) -> RunRecord:
         """Run the method, and describe what it found and stored."""
         settings, data = self.settings, self.data
-        described: Any = data.describe() | self.folder.save_data(data)
+        described: Any = data.describe() | self._save_data()
         result = procedure.certify(self)
         sgd, prior = result.sgd, PRIORS.name_of(self.builder)
         outside = outside_code(prior, result.rows[0].budget.inequality)
@@ -68,6 +68,16 @@ class StoredStages(Stages):
             headline=settings.leads_with,
             deployable=result.deployable,
         )
+
+    def _save_data(self) -> dict[str, str]:
+        """What export and predict need, so that they work without the data. Returns the hashes."""
+        data, source = self.data, self.data.loaded
+        record = {"classes": source.classes, "inputs": data.input_spec, **source.preprocessing}
+        content = json.dumps(record, indent=2, allow_nan=False).encode()
+        return {
+            "preprocessing_sha256": self.folder.write(files.PREPROCESSING, content),
+            "fingerprints_sha256": self.folder.save_tensors(files.FINGERPRINTS, data.fingerprints),
+        }
 
     def keep_sgd(self, run: FullRun) -> FullRun:
         for k, snapshot in run.snapshots.items():

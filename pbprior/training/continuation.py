@@ -21,7 +21,7 @@ from pbprior.data.resident import resident
 from pbprior.networks.building import with_weights
 from pbprior.settings.sections import PriorSettings
 from pbprior.training.recipe import Recipe
-from pbprior.training.sgd import SGDModule
+from pbprior.training.sgd_run import SGDRun
 from pbprior.training.trainers import Trainers
 
 
@@ -44,9 +44,9 @@ class Continuation:
         epochs, ends = self.choose_epochs(prior_set), []
         for member in range(runs):
             name = self.name if runs == 1 else f"{self.name} run {member + 1}"
-            module = self._fit(name, prior_set, epochs, member, self.settings.order == "mirrored")
-            module.require_target_reached(f"The run for the {name}", "prior", "prior.epochs")
-            ends.append(module.network.state_dict())
+            run = self._fit(name, prior_set, epochs, member, self.settings.order == "mirrored")
+            run.require_target_reached(f"The run for the {name}", "prior", "prior.epochs")
+            ends.append(run.network.state_dict())
         return ends
 
     def choose_epochs(self, prior_set: Examples) -> int:
@@ -66,23 +66,21 @@ class Continuation:
 
     def _fit(
         self, name: str, examples: Examples, epochs: int, member: int, mirrored: bool
-    ) -> SGDModule:
+    ) -> SGDRun:
         seed = derive(self.seed, "prior", len(examples), member)
         if mirrored:
             order = orders.mirrored(self.full_run, self.snapshot.seen, len(examples), seed)
             skipped = self.snapshot.seen // self.batch_size
         else:
             order, skipped = orders.shuffled(len(examples), seed), None
-        network, recipe = copy.deepcopy(self.architecture), self.recipe.continuing(self.settings)
+        recipe, ranks = self.recipe.continuing(self.settings), self.trainers.ranks
         examples = resident(examples, self.trainers.device)
-        module = SGDModule(
-            network, recipe, examples, (), self.snapshot, skipped, self.trainers.ranks
-        )
+        run = SGDRun(self.architecture, recipe, examples, (), self.snapshot, skipped, ranks)
         loader = orders.Loader(examples, order, self.batch_size)
-        epochs = max(epochs, math.ceil(self.settings.min_steps / len(loader)))
+        epochs = max(epochs, math.ceil(self.settings.min_steps / loader.steps))
         limits = {"max_epochs": epochs, "min_epochs": None, "min_steps": None}
-        self.trainers.fit_sgd(name, module, loader, seed, **limits)
-        return module
+        self.trainers.fit_sgd(name, run, loader, seed, **limits)
+        return run
 
 
 def _brier_score(network: nn.Module, examples: Examples, device: torch.device) -> float:

@@ -11,15 +11,18 @@ from torch.nn import functional
 from pbprior.bounds.grids import Option, combined
 from pbprior.bounds.ledger import Bounder
 from pbprior.bounds.rates import ERROR
+from pbprior.compute.graphs import Replayer
+from pbprior.compute.inputs import Inputs
 from pbprior.compute.ranks import SOLO, Ranks
 from pbprior.data.examples import Batch
+from pbprior.data.orders import Steps
 from pbprior.errors import TUNING, require
 from pbprior.gaussian.distributions import DiagonalGaussian, WhitenedKL
 from pbprior.gaussian.gibbs import GibbsClassifier
 from pbprior.gaussian.prior import Posterior, Prior
 from pbprior.settings.sections import PosteriorSettings
 
-_REPRICE_EVERY = 20
+REPRICE_EVERY = 20
 # If the mean is trained, the variances and λ are updated in every fourth step, to save time.
 _WIDTHS_EVERY = 4
 # λ is continuous for this part of the steps. Then it is rounded to its grid, and Q adapts to it.
@@ -52,6 +55,9 @@ class PosteriorModule(LightningModule):
     scale: Tensor
     offset: Tensor
     scratch: Tensor
+    nats: Tensor
+    kl_weight: Tensor
+    cross_entropy: Tensor
 
     def __init__(
         self,
@@ -61,6 +67,7 @@ class PosteriorModule(LightningModule):
         bounder: Bounder,
         settings: PosteriorSettings,
         ranks: Ranks = SOLO,
+        cuda_graphs: bool = False,
     ) -> None:
         super().__init__()
         self.automatic_optimization, self.ranks = False, ranks
@@ -90,9 +97,13 @@ class PosteriorModule(LightningModule):
         self.kl = WhitenedKL(self.prior).float()
         self.recent_errors: list[Tensor] = []
         self._widths_every = _WIDTHS_EVERY if settings.train_mean else 1
-        self.price, self._variance_is_current = 0.0, False
-        self.kl_weight, self.cross_entropy = 1.0, 0.0
-        self.status = ""
+        # What changes from step to step is in tensors, since a CUDA graph freezes numbers.
+        for name, value in (("nats", 0.0), ("kl_weight", 1.0), ("cross_entropy", 0.0)):
+            self.register_buffer(name, torch.tensor(value), persistent=False)
+        self._variance_is_current = self._warming = self._mixing = False
+        self._graphs = cuda_graphs and ranks.size == 1
+        self._replayer: Replayer | None = None
+        self.price, self.steps, self.status = 0.0, 0, ""
 
     def configure_optimizers(self) -> Any:
         rate = self.settings.learning_rate
@@ -101,41 +112,71 @@ class PosteriorModule(LightningModule):
             # λ is updated less often, so its learning rate is that many times higher.
             {"params": [self.log_variance], "lr": rate * self._widths_every},
         ]
+        self._peaks = [group.get("lr", rate) for group in groups]
+        for group, peak in zip(groups, self._peaks, strict=True):
+            group["lr"] = self.nats.new_tensor(peak) if self._graphs else peak
         # With the loss in nats, eps = 1 is the KL's curvature. Adam then leaves the weak, noisy
         # gradients of most weights small, where it would otherwise inflate them into KL.
-        optimizer = torch.optim.Adam(
+        self.optimizer = torch.optim.Adam(
             groups,
             lr=rate,
             betas=(0.9, 0.99),
             eps=1.0,
             fused=self.device.type in ("cpu", "cuda"),
+            capturable=self._graphs and self.device.type == "cuda",
         )
-        self.decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.settings.steps)
-        return optimizer
+        return self.optimizer
 
-    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
-        settings, (lowest, highest) = self.settings, self.grid.limits
-        done = (batch_idx + 1) / settings.steps
-        self.kl_weight = min(1.0, done / settings.warm_up) if settings.warm_up else 1.0
-        self.cross_entropy = (
-            max(0.0, 1 - done / settings.cross_entropy) if settings.cross_entropy else 0.0
-        )
+    def training_step(self, steps: Steps, batch_idx: int) -> None:
+        if self._graphs and self._replayer is None:
+            self._replayer = Replayer(self._replayable_step, self.device)
+        for batch in steps.batches:
+            self.step(batch.to(self.device))
+
+    def step(self, batch: Batch) -> None:
+        self._follow_schedule()
+        self._widths = widths = self.steps % self._widths_every == 0
+        if self._replayer is None or self.steps % REPRICE_EVERY == 0:
+            self.set_gradients(batch, reprice=self.steps % REPRICE_EVERY == 0, widths=widths)
+            self._descend()
+        else:
+            free, current = self.log_variance.requires_grad, self._variance_is_current
+            path = widths, current, free, self._warming, self._mixing
+            self.recent_errors.append(self._replayer(tuple(batch), path).clone())
+            self._variance_is_current = not widths
+        self.steps += 1
+
+    def _replayable_step(self, batch: tuple[Inputs, Tensor]) -> Tensor:
+        """It leaves the module's Python state as it was, as a replay would."""
+        current = self._variance_is_current
+        self.set_gradients(Batch(*batch, positions=batch[1]), reprice=False, widths=self._widths)
+        self._descend()
+        self._variance_is_current = current
+        return self.recent_errors.pop()
+
+    def _descend(self) -> None:
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def _follow_schedule(self) -> None:
+        settings, (lowest, highest), step = self.settings, self.grid.limits, self.steps
+        decay = (1 + math.cos(math.pi * step / settings.steps)) / 2
+        for group, peak in zip(self.optimizer.param_groups, self._peaks, strict=True):
+            group["lr"] = group["lr"].fill_(peak * decay) if self._graphs else peak * decay
+        done = (step + 1) / settings.steps
+        self._warming, self._mixing = done < settings.warm_up, done < settings.cross_entropy
+        if self._warming:
+            self.kl_weight.fill_(done / settings.warm_up)
+        if self._mixing:
+            self.cross_entropy.fill_(1 - done / settings.cross_entropy)
         with torch.no_grad():
             self.log_variance.clamp_(math.log(lowest), math.log(highest))
             rounding = int(_FREE_VARIANCE * settings.steps) if lowest < highest else 0
-            if self.per_tensor and batch_idx < rounding and batch_idx % _WIDTHS_EVERY == 0:
+            if self.per_tensor and step < rounding and step % _WIDTHS_EVERY == 0:
                 self._refit_variances()
-            if batch_idx == rounding:
+            if step == rounding:
                 rounded = [math.log(option.value) for option in self._grid_variances()]
                 self.log_variance.copy_(torch.tensor(rounded)).requires_grad_(False)
-
-    def training_step(self, batch: Batch, batch_idx: int) -> None:
-        widths = batch_idx % self._widths_every == 0
-        self.set_gradients(batch, reprice=batch_idx % _REPRICE_EVERY == 0, widths=widths)
-        optimizer: Any = self.optimizers()
-        optimizer.step()
-        optimizer.zero_grad()
-        self.decay.step()
 
     @torch.no_grad()
     def set_gradients(self, batch: Batch, reprice: bool, widths: bool = True) -> None:
@@ -147,7 +188,9 @@ class PosteriorModule(LightningModule):
             torch.mul(ratio, unit.square(), out=variance)
         self._variance_is_current = not widths
         mean = torch.addcmul(self.anchor, unit, self.shift, out=mean) if free else self.anchor
-        shift = self.shift if free else self.offset / root
+        # A held mean's shift matters only to λ's gradient and to the price.
+        is_needed = free or reprice or self.log_variance.requires_grad
+        shift = self.shift if free or not is_needed else self.offset / root
 
         means = _leaves(self.gibbs.layout.unflatten(mean), free)
         variances = _leaves(self.gibbs.layout.unflatten(variance), widths)
@@ -155,11 +198,10 @@ class PosteriorModule(LightningModule):
         if reprice:
             self._reprice(shift, risk)
         if risk.requires_grad:  # Unless the output ignores every random parameter.
-            nats = self.price * self.bounder.budget.n * batch.weight / self.ranks.size
-            risk.backward(torch.full_like(risk, nats))
+            risk.backward(self.nats * batch.weight)
 
         # From here on, the scratch vectors hold gradients.
-        kl_by_shift = self._warmed(self.kl.shift_gradient(shift))
+        kl_by_shift = self._warmed(self.kl.shift_gradient(shift)) if is_needed else shift
         if free:
             for part in means.values():
                 part.zero_() if part.grad is None else part.copy_(part.grad)
@@ -185,13 +227,13 @@ class PosteriorModule(LightningModule):
         logits = self.gibbs.training_logits(means, variances, batch.inputs)
         self.recent_errors.append(ERROR.event(logits.argmax(1), batch.labels).float().mean())
         smoothed = smoothed_error(logits, batch.labels, self.settings.temperature)
-        if not self.cross_entropy:
+        if not self._mixing:
             return smoothed
         # Halved, since near the optimum it is about twice the error.
         return smoothed.lerp(functional.cross_entropy(logits, batch.labels) / 2, self.cross_entropy)
 
     def _warmed(self, kl_gradient: Tensor) -> Tensor:
-        return kl_gradient if self.kl_weight == 1 else kl_gradient * self.kl_weight
+        return kl_gradient * self.kl_weight if self._warming else kl_gradient
 
     def _refit_variances(self) -> None:
         """Set each tensor's λ to its best value, the mean of (μ − μ₀)² + σ². Q stays the same."""
@@ -248,6 +290,7 @@ class PosteriorModule(LightningModule):
         kl = max(kl, 0.0)
         variance = self._summary(self._grid_variances())
         self.price = self.bounder.nats_per_error(error, kl, variance)
+        self.nats.fill_(self.price * self.bounder.budget.n / self.ranks.size)
         estimate = self.bounder.bound(error, kl, variance)[0]
         self.status = f"bound ≈ {estimate:.4f}, KL {kl:.1f}"
         if self.logger:
@@ -259,11 +302,11 @@ class PosteriorModule(LightningModule):
                 "log10_prior_variance": math.log10(variance.value),
             }
             named = {f"posterior/{name}": value for name, value in curves.items()}
-            self.logger.log_metrics(named, self.global_step)
+            self.logger.log_metrics(named, self.steps)
 
     def _require_finite(self, value: float) -> None:
         require(
             math.isfinite(value),
-            f"The posterior's training diverged by step {self.global_step}. "
+            f"The posterior's training diverged by step {self.steps}. "
             f"Lower posterior.learning_rate from {self.settings.learning_rate}. {TUNING}",
         )

@@ -1,62 +1,136 @@
 """How a network is trained. The full run, the continued priors and the audit all follow it."""
 
+import copy
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
 
 import torch
+from lightning import LightningModule
 from torch import Tensor, nn
 from torch.nn import functional
 
 from pbprior.compute import forward
+from pbprior.compute.inputs import Inputs
 from pbprior.data.augment import augment
-from pbprior.data.examples import Batch
+from pbprior.data.examples import Batch, Form
+from pbprior.data.transforms import Transform
 from pbprior.errors import require
 from pbprior.settings.sections import PriorSettings, SGDSettings
+from pbprior.training.parts import Parts
 
 _WARM_UP = 0.15
 
 
 @dataclass(frozen=True)
+class OwnLoop:
+    """The LightningModule of a user's own Trainer as it began, and the network's name in it."""
+
+    module: LightningModule | None
+    name: str
+
+
+@dataclass(frozen=True)
 class Recipe:
-    """The loss, the optimiser, the schedule and the augmentation. It sees one batch at a time."""
+    """The loss, the optimiser, the schedule and the augmentation. It sees one batch at a time.
+
+    Attributes:
+        own_steps: A LightningModule of the user's takes the place of all but the augmentation.
+        rate: Replaces the rate of the user's optimiser, in a continued run.
+        planned_rows: Sets the length of the schedule, where the true number of rows must not.
+    """
 
     settings: SGDSettings
     class_weights: Tensor | None = None
+    parts: Parts = field(default_factory=Parts)
+    form: Form = field(default_factory=Form)
+    own_steps: bool = False
+    own_loop: OwnLoop | None = None
+    rate: float | None = None
+    planned_rows: int | None = None
+    cuda_graphs: bool = False
 
-    @classmethod
-    def of(cls, settings: SGDSettings, labels: Tensor) -> "Recipe":
-        """`labels` are those that every prior may see."""
-        if settings.class_weight is None:
-            return cls(settings)
+    def __post_init__(self) -> None:
+        parts, weighted = self.parts, self.settings.class_weight is not None
+        replaced = (
+            parts.loss,
+            parts.optimizer,
+            parts.scheduler,
+            self.rate,
+            self.settings.class_weight,
+        )
         require(
-            len(labels) > 0,
-            "sgd.class_weight counts the classes in the smallest S_k, which is empty. Drop k = 0.",
+            not self.own_steps or all(part is None for part in replaced),
+            "This LightningModule trains by its own training_step and configure_optimizers, so a "
+            "loss, an optimizer, a scheduler, sgd.class_weight or prior.learning_rate would go "
+            "unused. Leave them out, or set sgd.own_steps to false.",
         )
-        counts = labels.bincount().clamp(min=1)
-        return cls(settings, len(labels) / (len(counts) * counts))
+        require(
+            parts.loss is None or not weighted,
+            "sgd.class_weight would go unused beside your own loss. Give the weights to that loss.",
+        )
 
-    def loss(self, network: nn.Module, batch: Batch) -> Tensor:
-        logits = forward.logits(network, augment(batch.inputs, self.settings.augment))
-        smoothing = self.settings.label_smoothing
+    @property
+    def is_own(self) -> bool:
+        """It runs code of the user's."""
+        return self.own_steps or bool(self.parts)
+
+    def fresh(self) -> "Recipe":
+        """For one run, so that no state passes from the full run to a prior's."""
+        return replace(self, parts=copy.deepcopy(self.parts))
+
+    @cached_property
+    def _transform(self) -> Transform | None:
+        return None if self.parts.transform is None else Transform(self.parts.transform)
+
+    def augmented(self, inputs: Inputs, labels: Tensor) -> tuple[Inputs, Tensor]:
+        inputs = augment(inputs, self.settings.augment)
+        return self._transform(inputs, labels) if self._transform else (inputs, labels)
+
+    def present(self, batch: Batch) -> Any:
+        """As the user's own `training_step` is used to it."""
+        inputs, labels = self.augmented(batch.inputs, batch.labels)
+        if self.own_loop:
+            return replace(batch, inputs=inputs, labels=labels)
+        return self.form.batch(inputs, labels if labels.dim() > 1 else self.form.given(labels))
+
+    def loss(self, network: nn.Module, inputs: Inputs, labels: Tensor) -> Tensor:
+        inputs, labels = self.augmented(inputs, labels)
+        if self.parts.loss is not None:
+            return self._own_loss(forward.scores_in(forward.output(network, inputs)), labels)
+        logits, smoothing = forward.logits(network, inputs), self.settings.label_smoothing
         if self.class_weights is None:
-            return functional.cross_entropy(logits, batch.labels, label_smoothing=smoothing)
-        # A class that S_k lacks is weighted like its rarest.
-        known, losses = (
-            self.class_weights.to(logits.device),
-            functional.cross_entropy(
-                logits, batch.labels, label_smoothing=smoothing, reduction="none"
-            ),
+            return functional.cross_entropy(logits, labels, label_smoothing=smoothing)
+        losses = functional.cross_entropy(
+            logits, labels, label_smoothing=smoothing, reduction="none"
         )
+        # A class that S_k lacks is weighted like its rarest.
+        known = self.class_weights.to(logits.device)
         weights = torch.cat([known, known.max().expand(logits.size(1))])
-        return (weights[batch.labels] * losses).mean()
+        each = weights[labels] if labels.dim() == 1 else labels @ weights[: labels.size(1)]
+        return (each * losses).mean()
+
+    def _own_loss(self, scores: Tensor, labels: Tensor) -> Tensor:
+        if scores.numel() == len(labels) and labels.dim() == 1:  # One output, as for BCE.
+            labels = labels.to(scores.dtype).view(scores.shape)
+        elif labels.dim() == 1 and self.form.given(labels).shape == scores.shape:  # One-hot.
+            labels = self.form.given(labels).float()
+        return self.parts.loss(scores, labels).mean()
 
     def optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+        if self.parts.optimizer is not None:
+            return self.parts.optimizer(parameters)
         settings = self.settings
-        rate, momentum, decay = settings.learning_rate, settings.momentum, settings.weight_decay
+        rate: Any = settings.learning_rate
+        options: dict[str, Any] = {"weight_decay": settings.weight_decay}
+        if self.cuda_graphs:  # A graph would freeze a Python number.
+            rate, options["fused"] = parameters[0].new_tensor(rate), True
         if settings.optimizer == "adamw":
-            return torch.optim.AdamW(parameters, rate, betas=(momentum, 0.999), weight_decay=decay)
-        nesterov = settings.nesterov and momentum > 0
-        return torch.optim.SGD(parameters, rate, momentum, weight_decay=decay, nesterov=nesterov)
+            options["capturable"] = self.cuda_graphs and parameters[0].is_cuda
+            return torch.optim.AdamW(parameters, rate, (settings.momentum, 0.999), **options)
+        nesterov = settings.nesterov and settings.momentum > 0
+        return torch.optim.SGD(parameters, rate, settings.momentum, nesterov=nesterov, **options)
 
     @property
     def schedule(self) -> Callable[[int, float], float] | None:
@@ -71,7 +145,24 @@ class Recipe:
             learning_rate=prior.learning_rate or self.settings.learning_rate,
             schedule=prior.schedule or self.settings.schedule,
         )
-        return replace(self, settings=settings)
+        return replace(self, settings=settings, rate=prior.learning_rate, planned_rows=None)
+
+
+def has_own_steps(network: nn.Module) -> bool:
+    return isinstance(network, LightningModule) and all(
+        getattr(type(network), name) is not getattr(LightningModule, name)
+        for name in ("training_step", "configure_optimizers")
+    )
+
+
+def balanced_weights(labels: Tensor) -> Tensor:
+    """`labels` are those that every prior may see."""
+    require(
+        len(labels) > 0,
+        "sgd.class_weight counts the classes in the smallest S_k, which is empty. Drop k = 0.",
+    )
+    counts = labels.bincount().clamp(min=1)
+    return len(labels) / (len(counts) * counts)
 
 
 def one_cycle(step: int, total: float) -> float:

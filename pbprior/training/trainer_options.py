@@ -43,7 +43,8 @@ _OBSERVERS = (callbacks.LearningRateMonitor, callbacks.DeviceStatsMonitor, callb
 
 def checked(options: Mapping[str, Any]) -> dict[str, Any]:
     """`options` over the defaults, or one error that lists every option that must go."""
-    options = DEFAULTS | dict(options)
+    blank_is_default = {n: v for n, v in options.items() if v is not None or n == "max_epochs"}
+    options = DEFAULTS | blank_is_default
     if faults := _faults(options):
         raise PBPriorError("\n".join(faults))
     if options["devices"] == "auto":  # Lightning would take every GPU.
@@ -74,13 +75,31 @@ def _faults(options: dict[str, Any]) -> list[str]:
         refuse("logger", "each stage logs to the run folder", "Give true or false")
     given = options.get("callbacks") or []
     options["callbacks"] = given if isinstance(given, list) else [given]
-    faults += [
-        f"trainer.callbacks: {type(callback).__name__} is refused, because a callback can change "
-        f"or select the prior's weights. Only {', '.join(c.__name__ for c in _OBSERVERS)} may run."
-        for callback in options["callbacks"]
-        if type(callback) not in _OBSERVERS
+    return faults + _refused(options["callbacks"], "trainer.callbacks")
+
+
+def _refused(given: Any, where: str) -> list[str]:
+    return [
+        f"{where}: {type(callback).__name__} is refused, because a callback can change or select "
+        f"the prior's weights. Only {', '.join(c.__name__ for c in _OBSERVERS)} may run."
+        for callback in (given if isinstance(given, list | tuple) else [given])
+        if callback is not None and type(callback) not in _OBSERVERS
     ]
-    return faults
+
+
+def require_observers(given: Any, where: str) -> None:
+    if faults := _refused(given, where):
+        raise PBPriorError("\n".join(faults))
+
+
+def are_plain(options: Mapping[str, Any]) -> bool:
+    """No option needs Lightning to take each step, or a log after each."""
+    return (
+        not any(options.get(name) for name in ("gradient_clip_val", "min_steps", "callbacks"))
+        and options.get("accumulate_grad_batches", 1) == 1
+        and not str(options["precision"]).startswith("16")
+        and options["log_every_n_steps"] > 1
+    )
 
 
 def _same(value: Any, allowed: Any) -> bool:

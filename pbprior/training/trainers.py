@@ -6,12 +6,13 @@ import signal
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from lightning import Callback, LightningModule, Trainer
+from lightning import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.strategies import DDPStrategy
@@ -19,14 +20,13 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from pbprior.base.seeds import derive
 from pbprior.callbacks.progress import StageProgress
-from pbprior.compute.generators import seeded
-from pbprior.compute.ranks import SOLO
+from pbprior.compute.generators import seed_others, seeded
 from pbprior.data.module import SplitDataModule
-from pbprior.data.orders import Loader
+from pbprior.data.orders import Feeding, Loader
 from pbprior.errors import PBPriorError, require
 from pbprior.training import trainer_options
 from pbprior.training.launch import launch
-from pbprior.training.sgd import SGDModule
+from pbprior.training.sgd_run import SGDRun
 
 
 class Trainers:
@@ -38,8 +38,11 @@ class Trainers:
             with _quiet_lightning():
                 self.ranks, self.device, self._cluster = launch(self.options)
                 self._trainer(None, {"precision": None})
-        except (MisconfigurationException, TypeError, ValueError) as error:
-            raise PBPriorError(f"The trainer's settings cannot be used here: {error}") from error
+        except (MisconfigurationException, RuntimeError, TypeError, ValueError) as error:
+            raise PBPriorError(
+                f"The trainer's settings cannot be used here: {error} Check trainer.accelerator "
+                "and trainer.devices, or leave them out."
+            ) from error
         wanted = self.options.get("enable_progress_bar") is not False
         self.show_progress = wanted and self.ranks.is_first
         self.log_dir: Path | None = None
@@ -48,42 +51,75 @@ class Trainers:
 
     def fit(
         self,
-        name: str,
+        name: str | None,
         module: LightningModule,
         data: SplitDataModule | Loader,
         seed: int,
+        run: SGDRun | None = None,
+        feeding: Feeding | None = None,
         **overrides: Any,
     ) -> None:
+        """With no `name`, nothing is logged or shown."""
         # Under SLURM, a Trainer loads any hpc_ckpt_* file in its root folder, so that is empty.
         with (
             _quiet_lightning(),
             seeded(seed),
-            _stopping_plainly(name),
+            _stopping_plainly(name or "SGD"),
             TemporaryDirectory() as root,
         ):
-            trainer = self._trainer(name, overrides | {"default_root_dir": root}, _Seeding(seed))
+            callbacks = [_Seeding(seed), *(run.callbacks if run else ())]
+            if name and self.show_progress:
+                callbacks.append(StageProgress(name, run or module))
+            overrides["default_root_dir"] = root
+            if run and run.recipe.own_steps:  # Its code may count on a logger.
+                overrides["logger"] = TensorBoardLogger(root, default_hp_metric=False)
             try:
-                data.ranks = self.ranks
-                trainer.fit(module, data)
+                data.feeding = replace(feeding or Feeding(), ranks=self.ranks)
+                served = _Served(data) if isinstance(data, Loader) else data
+                self._trainer(name, overrides, *callbacks).fit(module, served)
             finally:
-                data.ranks = SOLO
+                data.feeding = Feeding()
+
+    def fit_run(
+        self,
+        name: str | None,
+        run: SGDRun,
+        data: SplitDataModule | Loader,
+        seed: int,
+        **limits: Any,
+    ) -> None:
+        options, feeding = self.options | limits, Feeding()
+        if run.recipe.own_steps:
+            feeding = Feeding(present=run.recipe.present)
+        elif (
+            name
+            and not run.recipe.is_own
+            and self.ranks.size == 1
+            and trainer_options.are_plain(options)
+        ):
+            run.module.take_steps_itself(bfloat16=str(options["precision"]).startswith("bf16"))
+            limits["precision"] = "32-true"
+            ks = run.snapshot_callback.ks
+            pauses = [data.prior_size(k) for k in ks] if isinstance(data, SplitDataModule) else []
+            feeding = Feeding(at_once=options["log_every_n_steps"], pauses=pauses)
+        # Validation data could steer a prior.
+        limits |= {"limit_val_batches": 0, "num_sanity_val_steps": 0}
+        self.fit(name, run.module, data, seed, run, feeding, **limits)
 
     def fit_sgd(
-        self, name: str, module: SGDModule, data: SplitDataModule | Loader, seed: int, **limits: Any
+        self, name: str, run: SGDRun, data: SplitDataModule | Loader, seed: int, **limits: Any
     ) -> None:
-        """Afterwards the module holds the first rank's weights, on every rank."""
-        self.fit(name, module, data, seed, **limits)
-        module.restore(self.ranks.first(module.finished_state()))
+        """Afterwards the run holds the first rank's weights, on every rank."""
+        self.fit_run(name, run, data, seed, **limits)
+        if self.ranks.size > 1:
+            run.restore(self.ranks.first(run.finished_state()))
 
     def _trainer(self, name: str | None, overrides: Mapping[str, Any], *own: Callback) -> Trainer:
-        logger: TensorBoardLogger | bool = False
-        callbacks = list(own)
+        logger, callbacks = overrides.get("logger", False), list(own)
         if name and self.log_dir and self.options.get("logger") is not False:
             folder = name.replace(" ", "_")
             logger = TensorBoardLogger(self.log_dir, folder, version="", default_hp_metric=False)
             callbacks += copy.deepcopy(self.options["callbacks"])
-        if name and self.show_progress:
-            callbacks.append(StageProgress(name))
         # Buffers are shared once at the end of a stage, not in every step.
         ddp: dict[str, Any] = {"find_unused_parameters": True, "broadcast_buffers": False}
         fixed: dict[str, Any] = {
@@ -100,6 +136,17 @@ class Trainers:
         return Trainer(**(self.options | dict(overrides) | fixed))
 
 
+class _Served(LightningDataModule):
+    """For a `training_step` that asks `trainer.datamodule` for its loader."""
+
+    def __init__(self, loader: Loader) -> None:
+        super().__init__()
+        self.loader, self.examples, self.batch_size = loader, loader.examples, loader.batch_size
+
+    def train_dataloader(self) -> Loader:
+        return self.loader
+
+
 class _Seeding(Callback):
     """The ranks order the examples by one seed, and then each draws its own noise."""
 
@@ -112,6 +159,7 @@ class _Seeding(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.global_rank:
             torch.manual_seed(derive(self.seed, "rank", trainer.global_rank))
+            seed_others(derive(self.seed, "rank", trainer.global_rank))
 
 
 @contextmanager

@@ -2,7 +2,7 @@ import signal
 
 import pytest
 
-from pbprior.training.sgd import SGDModule
+from pbprior.training.sgd_run import SGDRun
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_failed_training_keeps_finished_work(quick, cli, tmp_path, args, message
 
 
 def test_a_terminated_run_does_not_report_success(quick, cli, monkeypatch):
-    monkeypatch.setattr(SGDModule, "on_train_start", lambda _: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(SGDRun, "on_train_start", lambda *_: signal.raise_signal(signal.SIGTERM))
     code, _, err = cli(*quick)
     assert code == 143
     assert "No certificate was written" in err

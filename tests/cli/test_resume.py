@@ -19,6 +19,7 @@ from pbprior.storage import resuming
 from pbprior.storage.checkpoints import Checkpoints
 from pbprior.training.launch import launch
 from pbprior.training.sgd import SGDModule
+from pbprior.training.sgd_run import SGDRun
 from pbprior.training.trainers import Trainers
 from tests.support import sample_arrays, write_idx_folder
 
@@ -55,12 +56,12 @@ def stop_in_epoch(monkeypatch, epoch, number=signal.SIGINT):
     """Once, in the prior's run."""
     sent = []
 
-    def hook(module, *_):
-        if module.resume and module.epochs == epoch and not sent:
+    def hook(run, *_):
+        if run.resume and run.epochs == epoch and not sent:
             sent.append(number)
             signal.raise_signal(number)
 
-    monkeypatch.setattr(SGDModule, "on_train_batch_start", hook)
+    monkeypatch.setattr(SGDRun, "on_train_batch_start", hook)
 
 
 @pytest.fixture

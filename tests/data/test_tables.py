@@ -1,4 +1,7 @@
+import gzip
+import io
 import math
+import zipfile
 
 import numpy as np
 import openpyxl
@@ -7,8 +10,8 @@ import pytest
 import torch
 
 from pbprior import PBPriorError, SplitDataModule
-from pbprior.data.readers.tables import cells, files
-from pbprior.data.readers.tables.source import read_unlabelled
+from pbprior.data.readers import new_inputs
+from pbprior.data.readers.tables import cells, shape
 from pbprior.data.reading import Reading, Shuffle
 
 
@@ -31,6 +34,10 @@ def load(path, **options):
     return SplitDataModule(str(path), **{"label": "Kind"} | options).loaded
 
 
+def inputs(examples):
+    return examples.inputs(torch.arange(len(examples)))
+
+
 def csv(frame, **options):
     return frame.to_csv(index=False, **options)
 
@@ -44,6 +51,12 @@ def grouped(frame):
     return csv(frame.assign(Größe=german), sep=";")
 
 
+def zipped(text):
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        archive.writestr("table.csv", text)
+    return content.getvalue()
+
+
 def with_title_sheet(frame, path):
     book = openpyxl.Workbook()
     book.active.append(["Read me"])
@@ -53,6 +66,8 @@ def with_title_sheet(frame, path):
     for row in [frame.columns, *frame.astype(object).where(frame.notna(), None).values]:
         sheet.append([None, *row])
         sheet.cell(sheet.max_row, 6).data_type = "s"
+    sheet.cell(9, 9).value = "a note beside the table"
+    sheet.cell(3, 16384).number_format = "0.0"
     book.save(path)
 
 
@@ -72,6 +87,13 @@ SAVED_AS = {
     "joined files": lambda f: (csv(f[:90]) + csv(f[90:])).encode(),
     "row index": lambda f: f.to_csv().encode(),
     "parquet": lambda f: f.to_parquet(),
+    "gzip": lambda f: gzip.compress(csv(f).encode()),
+    "zip": lambda f: zipped(csv(f)),
+    "JSON Lines": lambda f: f.to_json(orient="records", lines=True).encode(),
+    "spaces around quotes": lambda f: csv(f, quoting=1).replace('","', '" , "').encode(),
+    "a separator after some rows": lambda f: csv(f).replace("é\n", "é,\n").encode(),
+    "a line break in a cell": lambda f: csv(f.replace("a, b", "a,\nb")).encode(),
+    "a currency": lambda f: csv(f.assign(count=f["count"].map("₹{}".format))).encode(),
 }
 
 
@@ -88,8 +110,8 @@ def test_a_table_as_people_save_it_reads_as_the_clean_one(tmp_path, how):
     assert saved.classes == clean.classes == ("=1+1", "None", "café")
     assert saved.preprocessing["columns"] == clean.preprocessing["columns"]
     assert saved.train.sha256() == clean.train.sha256()
-    assert torch.equal(saved.train.values, clean.train.values)
-    assert clean.train.values.shape == (200, 1 + 2 + 2 + 3)
+    assert torch.equal(inputs(saved.train), inputs(clean.train))
+    assert inputs(clean.train).shape == (200, 1 + 2 + 2 + 3)
 
 
 @pytest.mark.parametrize(
@@ -143,7 +165,14 @@ def edited(column, row, value):
         (csv, {"ignore": ["id"]}, "id, which is missing"),
         (csv, {"ignore": ["größe", "count", "town", "flag"]}, "No column is left"),
         (edited("Kind", 5, ""), {}, "empty in 1 rows.*row 7"),
-        (edited("Kind", 5, "CAFÉ."), {}, "Spell a class one way"),
+        (edited("Kind", 5, "CAFÉ."), {}, r"Spell a class one way.*--data\.case_sensitive"),
+        *(
+            (edited("Kind", 5, word), {}, f"missing.*row 7 .{word}")
+            for word in ("N/A", "null", "-")
+        ),
+        (lambda f: csv(f[:9].replace("a, b", "a\nb")) + "\n1,2\n", {}, "has 2 cells"),
+        (lambda f: csv(f.assign(town=["13/1/2026", "1/13/2026"] * 100)), {}, "in one order"),
+        (lambda f: "c," * 12_000 + "Kind\n" + "1," * 12_000 + "a\n", {}, "12,001 columns"),
         (lambda f: csv(f.assign(Kind=["0", "1", "NA", "1"] * 50)), {}, "empty in 50 rows"),
         (lambda f: csv(f.assign(Kind=["1.1", "1.10"] * 100)), {}, "both 1.1 and 1.10"),
         (edited("Kind", slice(None), "a"), {}, "single class"),
@@ -188,7 +217,7 @@ def test_a_row_number_and_an_identifier_are_pointed_out(tmp_path):
 
 
 def test_a_table_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "MOST_CELLS", 900)
+    monkeypatch.setattr(shape, "MOST_CELLS", 900)
     (tmp_path / "t.csv").write_text(csv(clean_frame()), encoding="utf-8")
     with pytest.raises(PBPriorError, match="The limits are"):
         load(tmp_path / "t.csv")
@@ -197,7 +226,110 @@ def test_a_table_past_the_limit_is_refused(tmp_path, monkeypatch):
 def test_a_new_file_that_leaves_the_decimal_mark_open_follows_the_training_file(tmp_path):
     (tmp_path / "t.csv").write_text(csv(clean_frame()[["Größe", "Kind"]], decimal=","), "utf-8")
     (tmp_path / "new.csv").write_text('Größe,x\n"1,234",a\n', "utf-8")
-    new, _ = read_unlabelled(
+    new, _ = new_inputs.read(
         tmp_path / "new.csv", load(tmp_path / "t.csv").preprocessing, Reading()
     )
     assert new.identities.tolist() == [[1.234]]
+
+
+def saved(tmp_path, frame, name="t.csv", **options):
+    (tmp_path / name).write_text(csv(frame, **options), "utf-8")
+    return tmp_path / name
+
+
+def column(source, name):
+    return next(c for c in source.preprocessing["columns"] if c["name"] == name)
+
+
+def test_a_label_may_be_named_like_one_of_its_classes(tmp_path):
+    frame = pd.DataFrame({"x": np.arange(99) % 7, "spam": ["ham"] * 40 + ["spam"] * 59})
+    (tmp_path / "t.csv").write_text(frame.to_csv())
+    with pytest.warns(UserWarning, match="no name"):
+        source = load(tmp_path / "t.csv", label="spam")
+    assert (len(source.train), source.preprocessing["names"]) == (99, ["x"])
+
+
+@pytest.mark.parametrize(
+    "form",
+    ["%Y-%m-%d", "%Y/%m/%d %H:%M", "%d.%m.%Y", "%d/%m/%y", "%m/%d/%Y", "%b %d, %Y", "%d-%b-%y"],
+)
+def test_a_date_is_its_day_since_1970_in_any_spelling(tmp_path, form):
+    days = np.random.default_rng(0).integers(19_000, 20_000, 200)
+    frame = clean_frame()[["Kind"]].assign(day=pd.to_datetime(days, unit="D"))
+    frame.to_parquet(tmp_path / "t.parquet")
+    source, spelled = load(tmp_path / "t.parquet"), saved(tmp_path, frame, date_format=form)
+    for examples in (
+        source.train,
+        load(spelled).train,
+        new_inputs.read(spelled, source.preprocessing, Reading())[0],
+    ):
+        assert examples.identities[:, 0].tolist() == days.tolist()
+
+
+def test_a_date_that_could_be_two_is_never_guessed_in_silence(tmp_path):
+    frame = clean_frame()[["Kind"]].assign(day=["01/02/1970", "01/01/1970"] * 100)
+    with pytest.warns(UserWarning, match="month first"):
+        assert load(saved(tmp_path, frame)).train.identities[0] == 1
+    assert load(tmp_path / "t.csv", date_order="dmy").train.identities[0] == 31
+    stored = load(saved(tmp_path, frame.assign(day=["1970-01-01", "1970-02-01"] * 100), "iso.csv"))
+    with pytest.raises(PBPriorError, match=r"--data\.date_order"):
+        new_inputs.read(tmp_path / "t.csv", stored.preprocessing, Reading())
+
+
+def test_units_are_numbers_and_leading_zeros_are_codes(tmp_path):
+    kilos = np.random.default_rng(0).integers(400, 990, 200) / 10
+    frame = clean_frame()[["Kind"]].assign(
+        mass=[f"{k} kg" for k in kilos], zip=["02134", "94110"] * 100
+    )
+    source = load(saved(tmp_path, frame))
+    assert source.train.identities[:, 0].tolist() == kilos.tolist()
+    assert len(column(source, "zip")["categories"]) == 2
+    resaved = frame.assign(zip=frame["zip"].astype(int))
+    new, _ = new_inputs.read(resaved, source.preprocessing, Reading())
+    assert torch.equal(inputs(new), inputs(source.train))
+
+
+def test_a_column_of_rare_texts_is_said_to_be_lost(tmp_path):
+    frame = clean_frame(2000).assign(town=[f"t{n % 900}" for n in range(2000)])
+    with pytest.warns(UserWarning, match="town is mostly lost"):
+        load(saved(tmp_path, frame))
+
+
+def test_no_row_is_dropped_in_silence_and_total_loss_is_a_row(tmp_path):
+    (tmp_path / "t.csv").write_text(
+        csv(clean_frame()[["town", "Kind"]]) + "#1\nTotal loss,café\n", "utf-8"
+    )
+    with pytest.warns(UserWarning, match="begin with #, first on line 202"):
+        assert len(load(tmp_path / "t.csv").train) == 201
+
+
+def test_another_code_page_is_refused_and_windows_1252_is_mentioned(tmp_path):
+    text = csv(clean_frame()[["count", "Kind"]])
+    (tmp_path / "west.csv").write_text(text, "cp1252")
+    (tmp_path / "east.csv").write_text(text.replace("café", "да").replace("None", "нет"), "cp1251")
+    with pytest.warns(UserWarning, match="not Unicode"):
+        assert "café" in load(tmp_path / "west.csv").classes
+    with pytest.raises(PBPriorError, match=r"--data\.encoding"):
+        load(tmp_path / "east.csv")
+
+
+def test_options_pick_a_sheet_and_keep_classes_apart(tmp_path):
+    frame = clean_frame()[["count"]].assign(Kind=["hid", "hId"] * 100)
+    with pd.ExcelWriter(path := tmp_path / "t.xlsx") as book:
+        frame[:50].to_excel(book, sheet_name="Old", index=False)
+        frame.to_excel(book, sheet_name="2026", index=False)
+    with pytest.raises(PBPriorError, match=r"Old, 2026 all fit.*--data\.sheet"):
+        load(path)
+    source = load(path, sheet="2026", case_sensitive=True)
+    assert (len(source.train), source.classes) == (200, ("hId", "hid"))
+
+
+def test_categories_take_memory_by_the_column_and_not_by_the_input(tmp_path):
+    towns = np.random.default_rng(0).integers(0, 50, 3000)
+    source = load(
+        saved(tmp_path, clean_frame(3000)[["Kind"]].assign(town=[f"t{n}" for n in towns]))
+    )
+    known = column(source, "town")["categories"]
+    expected = [[f"t{n}" == name for name in known] for n in towns]
+    assert torch.equal(inputs(source.train), torch.tensor(expected).float())
+    assert source.train.values.shape == (3000, 1)

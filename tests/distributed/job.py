@@ -23,7 +23,7 @@ from pbprior.method.leaks import own_priors, require_no_leak
 from pbprior.networks import SmallCNN
 from pbprior.storage import resuming
 from pbprior.storage.stages import StoredStages
-from pbprior.training.sgd import SGDModule
+from pbprior.training.sgd_run import SGDRun
 from tests.api.conftest import QUICK
 from tests.support import CPU, quick_settings, quiet_trainers
 
@@ -96,15 +96,15 @@ def unseeded_models(ranks):
 
 
 def interrupted_and_resumed(digits, folder):
-    real = SGDModule.on_train_epoch_start
+    real = SGDRun.on_train_epoch_start
 
     def stop(module):
         if module.resume and module.epochs == 2:
             raise KeyboardInterrupt
 
-    resuming.SECONDS_BETWEEN_CHECKPOINTS, SGDModule.on_train_epoch_start = 0, stop
+    resuming.SECONDS_BETWEEN_CHECKPOINTS, SGDRun.on_train_epoch_start = 0, stop
     codes = [fit(NOISY, digits, folder, "--trainer.devices=2")]
-    SGDModule.on_train_epoch_start = real
+    SGDRun.on_train_epoch_start = real
     return [*codes, fit(NOISY, digits, folder, "--trainer.devices=2", "--resume")]
 
 

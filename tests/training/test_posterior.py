@@ -129,7 +129,9 @@ def test_the_written_out_gradient_is_autograds(name, large_kl, train_mean, rank)
     module, batch = posterior_module(name, train_mean, rank, per_tensor=large_kl)
     if large_kl:
         module.log_variance.data.add_(torch.randn_like(module.log_variance))
-        module.kl_weight, module.cross_entropy = 0.5, 0.25
+        module._warming = module._mixing = True
+        module.kl_weight.fill_(0.5)
+        module.cross_entropy.fill_(0.25)
     trained = [p for p in module.parameters() if p.requires_grad]
     with seeded(1):
         module.set_gradients(batch, reprice=True)

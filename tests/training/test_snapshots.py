@@ -12,15 +12,15 @@ from pbprior.errors import PBPriorError
 from pbprior.networks import FullyConnected, SmallCNN
 from pbprior.settings.sections import SGDSettings
 from pbprior.training.recipe import Recipe, one_cycle
-from pbprior.training.sgd import SGDModule
+from pbprior.training.sgd_run import SGDRun
 from tests.support import quiet_trainers, same_tensors
 
 
 def run_sgd(network, data, ks, settings=None, **trainer):
     settings = settings or SGDSettings(target_error=None)
-    module = SGDModule(copy.deepcopy(network), Recipe(settings), data.examples, ks)
-    quiet_trainers(**trainer).fit("SGD", module, data, seed=0)
-    return module
+    run = SGDRun(network, Recipe(settings), data.examples, ks)
+    quiet_trainers(**trainer).fit_sgd("SGD", run, data, seed=0)
+    return run
 
 
 def plain_loop(network, examples, batch_size, accumulate=1):
@@ -55,6 +55,21 @@ def test_the_run_is_the_same_whatever_k_is(digits):
     assert same_tensors(first.state_dict(), second.state_dict())
 
 
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+def test_many_steps_in_one_of_lightnings_change_no_bit(digits, optimizer):
+    data, ks = SplitDataModule(str(digits), batch_size=7), [0, 0.3, 0.35, 0.999]
+    network = FullyConnected(data.input_shape, 10, [8], dropout=0.2)
+    settings = SGDSettings(optimizer, 0.01, schedule="one-cycle", target_error=None)
+    many, one = (run_sgd(network, data, ks, settings, log_every_n_steps=n) for n in (25, 1))
+    assert (many.module.automatic_optimization, one.module.automatic_optimization) == (False, True)
+    assert same_tensors(many.network.state_dict(), one.network.state_dict())
+    for k in ks:
+        first, second = (run.snapshot_callback.snapshots[k] for run in (many, one))
+        assert first.seen == second.seen
+        assert same_tensors(first.weights, second.weights)
+        assert torch.equal(first.random_state, second.random_state)
+
+
 def test_a_shuffled_first_epoch_is_caught(digits):
     class Shuffles(SplitDataModule):
         def train_dataloader(self):
@@ -67,12 +82,18 @@ def test_a_shuffled_first_epoch_is_caught(digits):
 
 def test_a_run_that_ends_before_a_snapshot_is_caught(digits):
     data = SplitDataModule(str(digits))
-    module = SGDModule(
+    run = SGDRun(
         FullyConnected(data.input_shape, 10, [4]), Recipe(SGDSettings()), data.examples, [0.5]
     )
-    trainer = Trainer(max_steps=2, logger=False, enable_checkpointing=False, accelerator="cpu")
+    trainer = Trainer(
+        max_steps=2,
+        callbacks=run.callbacks,
+        logger=False,
+        enable_checkpointing=False,
+        accelerator="cpu",
+    )
     with pytest.raises(PBPriorError, match="Let the first epoch finish"):
-        trainer.fit(module, data)
+        trainer.fit(run.module, data)
 
 
 def test_sgd_stops_after_the_first_epoch_that_reaches_the_target(digits):

@@ -10,6 +10,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from pbprior.base.caveats import caveat
 from pbprior.data.examples import Examples
 from pbprior.errors import PBPriorError
 
@@ -44,10 +45,11 @@ def decode(path: Path, size: tuple[int, int], grey: bool = False) -> Tensor:
             warnings.simplefilter("ignore")
             if file.width * file.height > MOST_PIXELS:
                 raise ValueError(f"it has more than {MOST_PIXELS:,} pixels")
-            image = _rgb(ImageOps.exif_transpose(file))
-            pixels = np.array(
-                (image.convert("L") if grey else image).resize(size, Image.Resampling.BICUBIC)
-            )
+            upright = ImageOps.exif_transpose(file)
+        image = _rgb(upright)
+        pixels = np.array(
+            (image.convert("L") if grey else image).resize(size, Image.Resampling.BICUBIC)
+        )
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise PBPriorError(
             f"Cannot read the image {path}: {error}. Remove or replace it."
@@ -60,6 +62,11 @@ def _rgb(image: Image.Image) -> Image.Image:
         values = np.nan_to_num(np.asarray(image, dtype=float))
         white = 65535 if image.mode.startswith("I;16") or values.max() > 255 else 255
         white = 1 if image.mode == "F" and values.max() <= 1 else white
+        if 0 < values.max() < white / 12:
+            caveat(
+                f"Some images have more than 8 bits, and come out nearly black with white at "
+                f"{white}. Save them as 8-bit images, or stretch them to the full range."
+            )
         image = Image.fromarray((values * 255 / white).clip(0, 255).round().astype(np.uint8))
     if image.has_transparency_data:
         paper = Image.new("RGBA", image.size, "white")

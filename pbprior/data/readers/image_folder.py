@@ -30,7 +30,7 @@ def load(folder: Path, reading: Reading) -> Source:
     )
     listings = [_list(part) for part in _parts(folder)]
     reading.shuffle.require_enough(len(listings[0][0]))
-    classes = labelling.classes_of(listings[0][1], f"The folder {folder}")
+    classes = labelling.classes_of(listings[0][1], f"The folder {folder}", reading.case_sensitive)
     labels = [
         torch.from_numpy(labelling.numbered(names, classes, "The test folder"))
         for _, names in listings

@@ -17,7 +17,7 @@ DECLARED_BY_THE_DATA = "the list of classes is known in advance, as the one that
 _NUMBER = re.compile(r"[-+]?\d*[.,]?\d+(e[-+]?\d+)?")
 
 
-def classes_of(labels: Sequence[str], what: str) -> tuple[str, ...]:
+def classes_of(labels: Sequence[str], what: str, case_sensitive: bool = False) -> tuple[str, ...]:
     """The distinct labels, sorted, so that their order in the data leaves no trace."""
     counts = Counter(labels)
     examples = ", ".join(list(counts)[:4])
@@ -41,7 +41,8 @@ def classes_of(labels: Sequence[str], what: str) -> tuple[str, ...]:
         f"{what} has {len(counts):,} different values in {len(labels):,} examples, such as "
         f"{examples}. That is too many classes to learn. Check that it is the label.",
     )
-    _require_one_spelling(counts, what)
+    if not case_sensitive:
+        _require_one_spelling(counts, what)
     if once := [label for label, count in counts.items() if count == 1]:
         message = f"{what} has classes with one example, which may be typos: {once[:5]}."
         caveat(message)
@@ -71,6 +72,7 @@ def coded(values: Any, what: str) -> tuple[np.ndarray, list[str]]:
 
 def name_of(value: Any) -> str:
     """Empty for a missing value."""
+    value = value.decode(errors="replace") if isinstance(value, bytes) else value
     if value is None or str(value).strip() in ("", "nan", "<NA>"):
         return ""
     return str(int(value)) if isinstance(value, int | float) and value % 1 == 0 else str(value)
@@ -86,7 +88,7 @@ def require_one_each(labels: np.ndarray, what: str) -> None:
         raise _multi_label(what)
     require(
         labels.ndim > 0 and labels.size == len(labels),
-        f"{what} has the shape {labels.shape}. Give one class for each example, not one-hot.",
+        f"{what} has the shape {labels.shape}. Give one class for each example.",
     )
 
 
@@ -113,8 +115,8 @@ def _require_one_spelling(labels: Iterable[str], what: str) -> None:
         other = spellings.setdefault(normalize("NFKC", label).casefold().rstrip("."), label)
         require(
             other == label,
-            f"{what} has both {other!r} and {label!r}. Spell a class one way, or give different "
-            "classes clearly different names.",
+            f"{what} has both {other!r} and {label!r}. Spell a class one way. If they are "
+            "two classes, add --data.case_sensitive true.",
         )
 
 
@@ -126,4 +128,4 @@ def numbered(labels: Sequence[str], classes: Sequence[str], what: str) -> np.nda
         f"{what} has classes that the training data lacks: {', '.join(unknown[:5])}. "
         "Use two parts of one data set.",
     )
-    return np.array([numbers[label] for label in labels], dtype=np.int64)
+    return np.fromiter(map(numbers.__getitem__, labels), np.int64, len(labels))

@@ -1,26 +1,55 @@
 """Unlabelled inputs, put through the preprocessing that a run stored."""
 
+import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset
 
-from pbprior.compute.inputs import count, each, spec_of
-from pbprior.data.examples import Examples, Images, Tensors
-from pbprior.data.readers import idx, image_folder, npz
+from pbprior.compute.inputs import each, example_like, spec_of
+from pbprior.data.conforming import Conformed
+from pbprior.data.examples import Examples, Images
+from pbprior.data.readers import arrays, datasets, idx, image_folder, npz
 from pbprior.data.readers.image_files import SUFFIXES, ImageFiles, decode, find_images
-from pbprior.data.readers.in_memory import as_inputs, inputs_of, require_finite
 from pbprior.data.reading import Reading
 from pbprior.errors import require
 
+Places = Sequence[str | int]
+"""For each input its file, its line in a table, or its row in an array."""
+
 
 def read(
+    given: Any,
+    preprocessing: dict[str, Any],
+    reading: Reading,
+    collate: datasets.Collate | None = None,
+) -> tuple[Examples, Places]:
+    """`given` is a path, or data in any form that `certify` takes, without the labels."""
+    if isinstance(given, str | os.PathLike):
+        return _from_path(Path(given).expanduser(), preprocessing, reading)
+    require(
+        preprocessing["kind"] != "images",
+        "This network was trained on image files. Give the path of an image or of a folder.",
+    )
+    if preprocessing["kind"] == "table" and not arrays.is_frame(given):
+        given = _as_frame(given, preprocessing.get("names"))
+    if arrays.is_frame(given) and _has_names(preprocessing):
+        return _from_table(given, preprocessing, reading)
+    examples = _from_memory(given, preprocessing, collate)
+    return examples, range(len(examples))
+
+
+def _has_names(preprocessing: dict[str, Any]) -> bool:
+    return preprocessing["kind"] == "table" or "names" in preprocessing
+
+
+def _from_path(
     path: Path, preprocessing: dict[str, Any], reading: Reading
-) -> tuple[Examples, Sequence[str | int]]:
-    """The inputs, and for each its file, its line in a table, or its row in an array."""
+) -> tuple[Examples, Places]:
     require(path.exists(), f"There is no file or folder {path}. Check the path.")
     kind = preprocessing["kind"]
     if path.is_dir() or path.suffix.lower() in SUFFIXES:
@@ -32,38 +61,69 @@ def read(
         require(len(paths) > 0, f"{path} holds no images. Check the path.")
         names = [p.relative_to(path).as_posix() if path.is_dir() else p.name for p in paths]
         return _images(paths, preprocessing, reading), names
-    if kind == "table":
-        from pbprior.data.readers.tables import source as tables
-
-        return tables.read_unlabelled(path, preprocessing, reading)
-    require(kind == "arrays", f"This network takes images. {path} is no image or folder.")
+    if _has_names(preprocessing) and path.suffix.lower() != ".npz":
+        return _from_table(path, preprocessing, reading)
+    require(kind != "images", f"This network takes images. {path} is no image or folder.")
     array = idx.read_images(path) if "idx3" in path.name else npz.read_inputs(path)
-    return from_memory(array, preprocessing), range(len(array))
+    return read(array, preprocessing, reading)
 
 
-def from_memory(values: Any, preprocessing: dict[str, Any]) -> Examples:
+def _as_frame(rows: Any, names: list[str] | None) -> Any:
+    import pandas as pd
+
+    if isinstance(rows, dict | pd.Series):  # Columns, or a single row.
+        rows = rows if all(np.ndim(value) for _, value in rows.items()) else [dict(rows)]
+    if isinstance(rows, dict) or (isinstance(rows, list) and rows and isinstance(rows[0], dict)):
+        return pd.DataFrame(rows)
+    array = np.asarray(rows, dtype=object)
     require(
-        preprocessing["kind"] == "arrays",
-        f"This network was trained on {preprocessing['kind']}. Give the path of its new inputs.",
+        names is not None and array.shape[1:] == (len(names),),
+        f"This network was trained on a table, and these inputs have the shape {array.shape}. Give "
+        f"a DataFrame or a file{f', or rows of {names}' if names else ''}.",
     )
+    return pd.DataFrame(array, columns=names)
+
+
+def _from_table(
+    given: Any, preprocessing: dict[str, Any], reading: Reading
+) -> tuple[Examples, Places]:
+    from pbprior.data.readers.tables import source as tables
+
+    names = preprocessing.get("names") or [column["name"] for column in preprocessing["columns"]]
+    table = tables.opened(given, names, replace(reading, stored=preprocessing))
+    if preprocessing["kind"] == "table":
+        return tables.new_rows(table, preprocessing, reading), table.frame.index.tolist()
+    numbers = tables.new_numbers(table, names, reading)
+    dtype = preprocessing["inputs"]["dtype"]
+    if dtype != "float32" and (numbers % 1 == 0).all():
+        numbers = numbers.astype(dtype)
+    return _from_memory(numbers, preprocessing), table.frame.index.tolist()
+
+
+def _from_memory(
+    values: Any, preprocessing: dict[str, Any], collate: datasets.Collate | None = None
+) -> Examples:
+    spec = preprocessing["inputs"]
     if preprocessing["pixels"] or "columns" in preprocessing:
         array = np.asarray(values)
         require(array.ndim > 0 and len(array) > 0, "There are no inputs. Give at least one.")
         examples = npz.prepare(array, preprocessing)
+    elif collate or isinstance(values, Dataset | DataLoader):
+        examples = Conformed(datasets.read(values, collate, labelled=False)[0], spec)
     else:
-        inputs = inputs_of(values) if isinstance(values, Dataset) else as_inputs(values)
-        require(count(inputs) > 0, "There are no inputs. Give at least one.")
-        if preprocessing["inputs"].get("dtype") == "float32":
-            inputs = each(torch.Tensor.float, inputs)
-        require_finite(inputs, torch.arange(count(inputs)))
-        examples = Tensors(inputs, torch.zeros(count(inputs), dtype=torch.long))
+        examples = Conformed(arrays.unlabelled(values), spec)
     found = spec_of(examples.inputs(torch.tensor([0])))
     require(
-        found == preprocessing["inputs"],
-        f"The network takes inputs like {preprocessing['inputs']}, and these are {found}. "
+        found == spec or ("collated" in preprocessing and _outline(found) == _outline(spec)),
+        f"The network takes inputs like {spec}, and these are {found}. "
         "Give them in the form of the training data.",
     )
     return examples
+
+
+def _outline(spec: dict[str, Any]) -> Any:
+    """All but the lengths, which padding changes."""
+    return each(lambda tensor: (tensor.dim(), tensor.dtype), example_like(spec, rows=1))
 
 
 def _images(paths: list[Path], preprocessing: dict[str, Any], reading: Reading) -> Examples:

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 
 from pbprior.data.examples import Examples, Images, Source, Tensors
+from pbprior.data.readers.arrays import as_inputs, require_finite
 from pbprior.data.readers.groups import group_numbers
-from pbprior.data.readers.in_memory import as_inputs, require_finite, source_in_memory
+from pbprior.data.readers.in_memory import source_in_memory
 from pbprior.data.reading import Reading
 from pbprior.errors import PBPriorError, require
 
@@ -54,12 +55,18 @@ def load(path: Path, reading: Reading) -> Source:
         from pbprior.data.readers.tables import columns
 
         leading = replace(reading.shuffle, groups=groups).leading_slice(len(inputs[0]))
-        preprocessing["columns"] = columns.fit(columns.frame_of(inputs[0]), leading, "point", ())
+        preprocessing["columns"] = columns.fit(
+            columns.frame_of(inputs[0]), leading.numpy(), "point"
+        )
         preprocessing["width"], set_aside = inputs[0].shape[1], len(leading)
 
     # The labels alone go through the reader for arrays, which checks and numbers them.
     labelled = [(np.zeros(len(x)), arrays[y]) for x, (_, y) in zip(inputs, parts, strict=True)]
-    source = source_in_memory(labelled[0], labelled[1] if labelled[1:] else None, path.name)
+    tests, options = (
+        labelled[1] if labelled[1:] else None,
+        Reading(case_sensitive=reading.case_sensitive),
+    )
+    source = source_in_memory(labelled[0], tests, path.name, reading=options)
     examples = [prepare(x, preprocessing) for x in inputs]
     for part, original in zip(examples, (source.train, source.test), strict=False):
         part.labels = original.labels if original else part.labels
@@ -68,7 +75,7 @@ def load(path: Path, reading: Reading) -> Source:
         source,
         train=examples[0],
         test=test,
-        preprocessing=preprocessing,
+        preprocessing=source.preprocessing | preprocessing,
         set_aside=set_aside,
         groups=groups,
     )
@@ -86,13 +93,13 @@ def prepare(array: np.ndarray, preprocessing: dict[str, Any]) -> Examples:
     """The network's inputs, with every label 0."""
     labels = torch.zeros(len(array), dtype=torch.long)
     if "columns" in preprocessing:
-        from pbprior.data.readers.tables import columns
+        from pbprior.data.readers.tables import columns, encoding
 
         require(
             array.ndim == 2 and array.shape[1] == preprocessing["width"],
             f"The array has the shape {array.shape}. Give {preprocessing['width']} columns.",
         )
-        return columns.encode(columns.frame_of(array), preprocessing["columns"], "point")
+        return encoding.encode(columns.frame_of(array), preprocessing["columns"], "point")
     values = as_inputs(array)
     if preprocessing["pixels"]:
         require(_are_pixels(array), "This network takes images as bytes (uint8). Convert them.")

@@ -1,7 +1,7 @@
 """Labels, predictions, scores and groups, from a table or from Python. No torch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,8 @@ from pbprior.base.caveats import caveat, collecting
 from pbprior.bounds.assessment import Sample
 from pbprior.data.readers.groups import group_numbers
 from pbprior.data.readers.labels import classes_of, coded
-from pbprior.data.readers.tables import cells, dependence, files
+from pbprior.data.readers.tables import dependence, files, values
+from pbprior.data.readers.tables.shape import Request
 from pbprior.errors import PBPriorError, require
 
 _FEWEST_ROWS = 20
@@ -28,13 +29,15 @@ class Columns:
     label_name: str | None = None
     group_name: str = "group"
     warnings: Sequence[str] = ()
+    case_sensitive: bool = False
 
     def sample(self) -> Sample:
         codes, names = coded(self.labels, "The label")
         rows = len(codes)
         require(rows >= _FEWEST_ROWS, f"There are {rows} examples. Give at least {_FEWEST_ROWS}.")
         groups = None if self.groups is None else group_numbers(self.groups, rows, "The group")
-        classes = list(classes_of(np.array(names, dtype=object)[codes].tolist(), "The label"))
+        written = np.array(names, dtype=object)[codes].tolist()
+        classes = list(classes_of(written, "The label", self.case_sensitive))
         labels = answers = np.array([classes.index(name) for name in names])[codes]
         if self.predictions is not None:
             codes, names = coded(self.predictions, "The prediction")
@@ -81,16 +84,14 @@ def _strangers(predicted: Sequence[str], classes: Sequence[str]) -> list[str]:
 
 
 def read(
-    path: Path, options: dict[str, str | None], encoding: str | None, decimal: str | None
+    path: Path, options: dict[str, str | None], request: Request, decimal: str | None
 ) -> Columns:
     """`options` names the columns for label, prediction, score and group."""
     require(path.is_file(), f"There is no file {path}. Check the path.")
     given = {option: name for option, name in options.items() if name}
     with collecting() as warnings:
-        table = files.read(path, list(given.values()), encoding)
-        names = {
-            f"--{o}": files.find(path, table.frame, f"--{o}", [n])[0] for o, n in given.items()
-        }
+        table = files.read(path, replace(request, expected=list(given.values())))
+        names = {f"--{o}": table.find(f"--{o}", [n])[0] for o, n in given.items()}
         require(
             len(set(names.values())) == len(names), f"Give {', '.join(names)} different columns."
         )
@@ -100,17 +101,15 @@ def read(
     label, prediction, score, group = (table.frame.get(names.get(f"--{o}")) for o in options)
 
     def named(column: pd.Series | None) -> Any:
-        return (
-            None
-            if column is None
-            else column.map({c: cells.name(c, decimal or "point") for c in column.unique()})
-        )
+        if column is None:
+            return None
+        codes, found = values.names(column, decimal or "point", keep_missing=True)
+        return np.array(found, dtype=object)[codes]
 
     if score is not None:
-        texts = ((str(score.name), cell) for cell in score.iloc[:1000] if isinstance(cell, str))
-        mark = decimal or cells.decimal_mark(texts, table.separator, "point")
-        score = pd.to_numeric(
-            score.replace(",", ".", regex=True) if mark == "comma" else score, errors="coerce"
-        )
+        mark = decimal or values.decimal_mark(score.to_frame(), (), table.separator)
+        score = values.numbers(score, mark)[0]
     titles = names["--label"], names.get("--group", "")
-    return Columns(path.name, named(label), named(prediction), score, group, *titles, warnings)
+    return Columns(
+        path.name, named(label), named(prediction), score, named(group), *titles, warnings
+    )

@@ -8,6 +8,7 @@ from pbprior.data.readers import idx, image_folder, npz, published
 from pbprior.data.readers.backbone import Backbone
 from pbprior.data.reading import Reading
 from pbprior.errors import PBPriorError, require
+from pbprior.settings.sections import TABLE_OPTIONS
 
 DEFAULT_ROOT = "data"
 IN_MEMORY = "<python>"
@@ -37,7 +38,7 @@ def load_source(source: str, reading: Reading) -> Source:
         reading.allow_only(source)
         return _load_idx_folder(path, f"IDX files in {path.resolve().name}")
     if path.is_dir():
-        reading.allow_only(source, "image_size", "backbone", "standardise")
+        reading.allow_only(source, "image_size", "backbone", "standardise", "case_sensitive")
         return image_folder.load(path, reading)
     if not path.is_file():
         raise PBPriorError(
@@ -45,13 +46,11 @@ def load_source(source: str, reading: Reading) -> Source:
             f"Give a path, or one of {', '.join(NAMED)}."
         )
     if path.suffix.lower() == ".npz":
-        reading.allow_only(source, "standardise", "group")
+        reading.allow_only(source, "standardise", "group", "case_sensitive")
         return npz.load(path, reading)
     from pbprior.data.readers.tables import source as tables
 
-    reading.allow_only(
-        source, "label", "ignore", "categorical", "decimal", "encoding", "standardise", "group"
-    )
+    reading.allow_only(source, *TABLE_OPTIONS, "label", "standardise", "group")
     return tables.load(path, reading)
 
 

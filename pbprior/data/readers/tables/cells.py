@@ -6,13 +6,18 @@ import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
+import pandas as pd
+
 from pbprior.errors import PBPriorError, require
 
+TEXT = pd.StringDtype("pyarrow")
 MISSING = {"", "-", "--", "–", "—", ".", "?", "\\n"}
 MISSING |= {"na", "n/a", "#n/a", "n.a.", "<na>", "nan", "nat", "none", "null"}
 
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\x1a"))
-_DECORATION = re.compile(r"[$€£¥%]|^=?[\"']|\"$")
+_CURRENCIES = "".join(c for c in map(chr, range(2**16)) if unicodedata.category(c) == "Sc")
+_DECORATION = re.compile(rf"[{_CURRENCIES}%]|^=?[\"']|\"$")
+_WITH_UNIT = re.compile(r"([-+−]?[\d.,' ]*\d) ?((?:[^\W\d]|°)[^\d\s]{0,9})")
 _INFINITE = re.compile(r"[-+]?(inf|infinity|∞)", re.IGNORECASE)
 
 
@@ -33,6 +38,13 @@ def clean(text: str) -> str:
     if not text.isascii():
         text = unicodedata.normalize("NFC", text)
     return " ".join((text if text.isprintable() else text.translate(_INVISIBLE)).split())
+
+
+def from_value(value: Any) -> Any:
+    """Numbers stay numbers, and everything else becomes text."""
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return value
+    return "" if value is None else clean(str(value))
 
 
 def key(name: str) -> str:
@@ -60,6 +72,20 @@ def number(cell: Any, decimal: str) -> float | None:
     if not _NUMBERS[decimal].fullmatch(text):
         return None
     return float(text.translate(_TO_PYTHON[decimal])) / (100 if "%" in cell else 1)
+
+
+def unit_of(cell: Any) -> str:
+    """The kg of "59 kg"."""
+    found = _WITH_UNIT.fullmatch(cell) if isinstance(cell, str) else None
+    return found[2] if found else ""
+
+
+def without(unit: str, cell: Any) -> Any:
+    return cell.removesuffix(unit).strip() if unit and unit_of(cell) == unit else cell
+
+
+def amount_in(cell: Any) -> Any:
+    return without(unit_of(cell), cell)
 
 
 def name(cell: Any, decimal: str) -> str:

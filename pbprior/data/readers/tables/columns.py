@@ -1,5 +1,6 @@
-"""From columns to a network's inputs. Only `fit` learns anything, and only from the slice."""
+"""What each column is. Only this module learns anything, and only from the slice set aside."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -7,14 +8,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
-from torch import Tensor
 
 from pbprior.base.caveats import caveat
-from pbprior.data.examples import Tensors
-from pbprior.data.readers.tables import cells
+from pbprior.data.readers.tables import cells, dates, values
 from pbprior.data.readers.tables.scaling import Scaling
-from pbprior.errors import PBPriorError, require
+from pbprior.errors import require
 
 MOST_CATEGORIES = 200
 # Below this share of numbers, a column is text. Above it, any text in it is a mistake.
@@ -22,7 +20,7 @@ _NUMERIC_SHARE = 0.75
 _LARGEST = 1e300
 
 Column = dict[str, Any]
-"""`name`, and either `categories`, or `scaling` and `flag_missing`."""
+"""As in preprocessing.json, which docs/runs.md describes."""
 
 
 def frame_of(array: np.ndarray) -> pd.DataFrame:
@@ -31,14 +29,26 @@ def frame_of(array: np.ndarray) -> pd.DataFrame:
 
 
 def fit(
-    frame: pd.DataFrame, leading: Tensor, decimal: str, categorical: Sequence[str]
+    frame: pd.DataFrame,
+    leading: np.ndarray,
+    decimal: str,
+    categorical: Sequence[str] = (),
+    date_order: str | None = None,
 ) -> list[Column]:
     """Sorted by name, so that the order of the file's columns does not matter."""
-    seen = frame.iloc[leading.numpy()]
-    fitted = {
-        name: _fit_column(seen[name], decimal, name in categorical)
-        for name in sorted(frame.columns, key=cells.key)
-    }
+    seen, fitted = frame.iloc[leading], {}
+    for name in sorted(frame.columns, key=cells.key):
+        column = seen[name]
+        present = [cell for cell in column.tolist() if not cells.is_missing(cell)]
+        if name in categorical:
+            fitted[name] = _categories(column, decimal, {})
+        elif _mostly(list(map(dates.is_date, present))):
+            order = date_order or _date_order(frame[name])
+            fitted[name] = _scaled(column, dates.days(column, order)[0], {"date": order})
+        elif _are_codes(present):
+            fitted[name] = _categories(column, decimal, {"code": True})
+        else:
+            fitted[name] = _quantity(column, present, decimal) or _categories(column, decimal, {})
     if useless := [name for name, column in fitted.items() if column is None]:
         caveat(
             f"Left out, because in the {len(seen)} rows set aside for preprocessing they are empty "
@@ -49,84 +59,73 @@ def fit(
     return columns
 
 
-def _fit_column(column: pd.Series, decimal: str, is_categorical: bool) -> Column | None:
-    values, is_text = _numbers(column, decimal)
-    present = values[~np.isnan(values)]
-    if not is_categorical and len(present) > _NUMERIC_SHARE * (len(present) + is_text.sum()):
-        _require_finite(column, values)
-        return {
-            "scaling": asdict(Scaling.fitted(present)),
-            "flag_missing": len(present) < len(values),
-        }
-    counts = Counter(names(column, decimal, keep_missing=False))
+def _mostly(flags: Sequence[bool]) -> bool:
+    return sum(flags) > _NUMERIC_SHARE * len(flags)
+
+
+def _date_order(column: pd.Series) -> str | None:
+    """Like the decimal mark, it is a fact of the file's format, and not of S."""
+    order, doubt = dates.order_in(column.name, column.unique().tolist())
+    if doubt:
+        caveat(
+            f"{doubt} in the column {column.name} is read with the month first. If the day comes "
+            "first, add --data.date_order dmy."
+        )
+    return "mdy" if doubt else order
+
+
+def _are_codes(present: list[Any]) -> bool:
+    """Such as the postcode 02134."""
+    texts = [cell for cell in present if isinstance(cell, str)]
+    return all(map(str.isdigit, texts)) and any(re.fullmatch(r"0\d+", cell) for cell in texts)
+
+
+def _quantity(column: pd.Series, present: list[Any], decimal: str) -> Column | None:
+    units = {cells.unit_of(cell) for cell in present if cells.number(cell, decimal) is None}
+    # Among plain numbers, a stray "3 kg" is a mistake and no unit.
+    has_unit = len(units) == 1 and _mostly([bool(cells.unit_of(cell)) for cell in present])
+    unit = units.pop() if has_unit else ""
+    found = values.numbers(column, decimal, unit)[0]
+    if (~np.isnan(found)).sum() <= _NUMERIC_SHARE * len(present):
+        return None
+    return _scaled(column, found, {"unit": unit} if unit else {})
+
+
+def _scaled(column: pd.Series, found: np.ndarray, more: Column) -> Column | None:
+    require_finite(column, found)
+    present = found[~np.isnan(found)]
+    if len(present) == 0:
+        return None
+    flag = len(present) < len(found)
+    return {"scaling": asdict(Scaling.fitted(present)), "flag_missing": flag, **more}
+
+
+def _categories(column: pd.Series, decimal: str, more: Column) -> Column | None:
+    codes, names = category_names(column, decimal, more)
+    counts = Counter(names[code] for code in codes)
     # A text seen once may be an identifier. Like an unseen one, it gets no input of its own.
     common = sorted((-count, name) for name, count in counts.items() if count > 1)
     categories = sorted(name for _, name in common[:MOST_CATEGORIES])
-    return {"categories": categories} if any(categories) else None
-
-
-def encode(frame: pd.DataFrame, columns: Sequence[Column], decimal: str) -> Tensors:
-    """The inputs, with every label 0."""
-    present = {cells.key(name): name for name in frame.columns}
-    missing = [column["name"] for column in columns if cells.key(column["name"]) not in present]
-    require(
-        not missing,
-        f"The table lacks the column {', '.join(missing)}. It has {', '.join(frame.columns)}.",
-    )
-    parts, identities = [], []
-    for column in columns:
-        series = frame[present[cells.key(column["name"])]]
-        if "categories" in column:
-            found = names(series, decimal, keep_missing=False)
-            values = pd.Index(column["categories"]).get_indexer(found)
-            parts.append(values[:, None] == np.arange(len(column["categories"])))
-        else:
-            values, is_text = _numbers(series, decimal)
-            _require_numbers(series, is_text)
-            _require_finite(series, values)
-            parts.append(Scaling(**column["scaling"])(values)[:, None].astype(np.float32))
-            if column["flag_missing"]:
-                parts.append(np.isnan(values)[:, None])
-        identities.append(np.nan_to_num(values + 0.0, nan=np.finfo(float).max))
-    return Tensors(
-        torch.from_numpy(np.hstack(parts, dtype=np.float32)),
-        torch.zeros(len(frame), dtype=torch.long),
-        torch.from_numpy(np.stack(identities, axis=1)),
-    )
-
-
-def names(column: pd.Series, decimal: str, keep_missing: bool) -> list[str]:
-    """With `keep_missing`, a word such as None is a name. Without, it becomes ""."""
-    codes, distinct = pd.factorize(column, use_na_sentinel=False)
-    known = [
-        cells.name(cell, decimal) if keep_missing or not cells.is_missing(cell) else ""
-        for cell in distinct
-    ]
-    return [known[code] for code in codes]
-
-
-def _numbers(column: pd.Series, decimal: str) -> tuple[np.ndarray, np.ndarray]:
-    """The values, with NaN where there is none, and which cells hold text."""
-    if column.dtype == float:
-        return column.to_numpy(), np.zeros(len(column), dtype=bool)
-    codes, distinct = pd.factorize(column, use_na_sentinel=False)
-    parsed = [cells.number(cell, decimal) for cell in distinct]
-    is_text = np.array([value is None for value in parsed], dtype=bool)
-    return np.array(parsed, dtype=float)[codes], is_text[codes]
-
-
-def _require_numbers(column: pd.Series, is_text: np.ndarray) -> None:
-    if is_text.any():
-        row = is_text.argmax()
-        raise PBPriorError(
-            f"The column {column.name} holds numbers, but row {column.index[row]} has "
-            f"{column.iloc[row]!r}. Mend or empty that cell, or name the column in "
-            "--data.categorical or --data.ignore."
+    if not any(categories):
+        return None
+    if (lost := 1 - sum(counts[name] for name in categories) / len(column)) > 0.5:
+        caveat(
+            f"The column {column.name} is mostly lost: about {lost:.0%} of its values are too rare "
+            "to be categories. If it holds amounts, write them as plain numbers."
         )
+    return {"categories": categories, **more}
 
 
-def _require_finite(column: pd.Series, values: np.ndarray) -> None:
-    rows = column.index[np.abs(values) > _LARGEST]
+def category_names(series: pd.Series, decimal: str, column: Column) -> tuple[np.ndarray, list[str]]:
+    """A spreadsheet drops a code's leading zeros, so they do not count."""
+    codes, names = values.names(series, decimal, keep_missing=False)
+    if column.get("code"):
+        names = [re.sub(r"^0+(?=\d)", "", name) for name in names]
+    return codes, names
+
+
+def require_finite(column: pd.Series, found: np.ndarray) -> None:
+    rows = column.index[np.abs(found) > _LARGEST]
     require(
         len(rows) == 0,
         f"The column {column.name} has an infinite value in row {min(rows, default=0)}. "

@@ -2,17 +2,15 @@
 
 import re
 
+import numpy as np
 import pandas as pd
 
 from pbprior.base.caveats import caveat
-from pbprior.data.readers.tables import cells
+from pbprior.data.readers.tables import cells, dates
 
 _UNIT = re.compile(
     r"(^|[^a-z])(u?u?id|patient|customer|client|speaker|subject|user|account|device|session|"
     r"participant|household|person|author)(id|no|number)?$"
-)
-_DATE = re.compile(
-    r"\d{4}[-/.]\d{1,2}([-/.]\d{1,2})?([ T].*)?|\d{1,2}[-/.]\d{1,2}[-/.]\d{2,4}( .*)?"
 )
 _FEWEST_UNITS = 8
 
@@ -21,7 +19,7 @@ def warn(frame: pd.DataFrame, group_option: str | None) -> None:
     """With no `group_option`, groups have been named already."""
     for name, column in frame.items():
         first = column.iloc[:50].tolist()
-        if first and all(isinstance(cell, str) and _DATE.fullmatch(cell) for cell in first):
+        if first and all(map(dates.is_date, first)):
             if _dates_in_order(column):
                 caveat(
                     f"The column {name} holds dates in order. If new data comes later in time, it "
@@ -36,22 +34,22 @@ def warn(frame: pd.DataFrame, group_option: str | None) -> None:
 
 def _dates_in_order(column: pd.Series) -> bool:
     probe = column.iloc[:: max(1, len(column) // 2000)]
-    readings = (
-        pd.to_datetime(probe, errors="coerce", format="mixed", dayfirst=first, utc=True).dropna()
-        for first in (False, True)
-    )
+    readings = (pd.Series(dates.days(probe, order)[0]).dropna() for order in ("dmy", "mdy"))
     return any(
-        dates.nunique() > 2 and (dates.is_monotonic_increasing or dates.is_monotonic_decreasing)
-        for dates in readings
+        days.nunique() > 2 and (days.is_monotonic_increasing or days.is_monotonic_decreasing)
+        for days in readings
     )
 
 
 def _repeated_units(name: str, column: pd.Series) -> int:
     """Their number, if the name suggests units or the rows of each value lie together."""
+    is_named = _UNIT.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).casefold())
+    first = pd.factorize(column.iloc[:5000])[0]
+    if not is_named and (np.diff(first) < 0).any():  # Spares counting a long column.
+        return 0
     codes, distinct = pd.factorize(column)
     if not _FEWEST_UNITS <= len(distinct) <= 0.9 * len(column):
         return 0
     together = int((codes[1:] != codes[:-1]).sum()) == len(distinct) - 1
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).casefold()
     fractions = any((cells.number(cell, "point") or 0) % 1 > 0 for cell in distinct[:20])
-    return len(distinct) if (together and not fractions) or _UNIT.search(words) else 0
+    return len(distinct) if (together and not fractions) or is_named else 0

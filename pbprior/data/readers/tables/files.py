@@ -1,244 +1,146 @@
-"""A table file as a data frame of clean cells, indexed by the line that a person would see."""
+"""A table, from a file or from Python, as a data frame of clean cells."""
 
-import codecs
-import csv
-import gc
+import gzip
 import io
-import re
-import warnings
 import zipfile
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import pandas as pd
+import pyarrow
 
 from pbprior.base.caveats import caveat
-from pbprior.data.readers.tables.cells import clean, key
+from pbprior.data.readers.tables import delimited, shape, sheets
+from pbprior.data.readers.tables.cells import clean, from_value, key
 from pbprior.errors import PBPriorError, require
 
-MOST_BYTES, MOST_CELLS, MOST_COLUMNS = 2**30, 100_000_000, 10_000
-_SEPARATORS = "\t;|,"  # In a tie the comma loses, since it may be a decimal mark.
-_HEADER_SEARCH = 50
-_TOTAL = re.compile(r"(grand )?(totals?|sum|summe)\b.*", re.IGNORECASE)
-
-Rows = list[tuple[int, list[Any]]]
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_ZIP, _GZIP = b"PK\x03\x04", b"\x1f\x8b"
+_OTHER_FORMATS = (b"\xd0\xcf", b"\x93NUM", b"\x89PNG", b"%PDF", b"BZh9", b"\xfd7zX", b"ARROW1")
 
 
 @dataclass(frozen=True)
 class Table:
+    """A column holds floats or text, or from a sheet both. A file's rows are indexed by line."""
+
+    name: str
     frame: pd.DataFrame
     separator: str = ""
 
+    @property
+    def listing(self) -> str:
+        return f"The columns of {self.name} are: {', '.join(self.frame.columns)}."
 
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """The garbage collector would scan the growing list of rows again and again."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
+    def find(self, option: str, wanted: Sequence[str]) -> list[str]:
+        present = {key(name): name for name in self.frame.columns}
+        for name in wanted:
+            require(
+                key(name) in present,
+                f"{option} names the column {name}, which is missing. {self.listing}",
+            )
+        return [present[key(name)] for name in wanted]
 
 
-@_without_collection()
-def read(path: Path, expected: Sequence[str], encoding: str | None = None) -> Table:
-    """The header is the row near the top that has the most of the `expected` column names."""
-    require(path.stat().st_size <= MOST_BYTES, f"{path} is over 1 GiB. Use a random part of it.")
-    with path.open("rb") as file:
-        magic = file.read(4)
-    if magic == b"PAR1":
-        return Table(_parquet(path))
-    if magic == b"PK\x03\x04":
-        return Table(_frame(path, _sheet(path, expected), expected))
+def read(path: Path, request: shape.Request) -> Table:
+    name, content = path.name, _unpacked(path)
+    if content.startswith(_ZIP):
+        return Table(name, sheets.read(name, content, request))
+    require(request.sheet is None, f"data.sheet is set, and {name} is no xlsx file. Unset it.")
+    if content.startswith(b"PAR1"):
+        return of_frame(_parquet(name, content), name, first_row=1)
     require(
-        not magic.startswith((b"\xd0\xcf", b"\x1f\x8b", b"\x93NUM", b"\x89PNG", b"%PDF")),
-        f"{path} is not a CSV, TSV, Parquet or xlsx file. Unpack it, or save it as one of those.",
+        not content.startswith(_OTHER_FORMATS),
+        f"{name} is not a CSV, TSV, JSON Lines, Parquet or xlsx file. Save it as one of those.",
     )
-    rows, separator = _delimited(path, _decode(path, encoding))
-    return Table(_frame(path, rows, expected), separator)
+    text = _decoded(name, content, request)
+    if "".join(text[:200].split()).startswith(('{"', '[{"')):
+        return of_frame(_json(name, text), name, first_row=1)
+    return Table(name, *delimited.read(name, text, request))
 
 
-def _require_size(path: Path, rows: int, columns: int) -> None:
-    require(
-        columns <= MOST_COLUMNS and rows * columns <= MOST_CELLS,
-        f"{path} has about {rows:,} rows and {columns:,} columns. The limits are "
-        f"{MOST_COLUMNS:,} columns and {MOST_CELLS:,} cells. Use a random part of it.",
-    )
+def of_frame(frame: pd.DataFrame, name: str = "the DataFrame", first_row: int = 0) -> Table:
+    shape.require_size(name, *frame.shape)
+    columns = {number: _cells(frame.iloc[:, number]) for number in range(frame.shape[1])}
+    cells = pd.DataFrame(columns, range(first_row, first_row + len(frame)))
+    return Table(name, shape.named(name, cells, [clean(str(column)) for column in frame.columns]))
 
 
-def _decode(path: Path, encoding: str | None) -> str:
-    content = path.read_bytes()
-    if encoding:
-        candidates = [encoding]
-    elif content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        candidates = ["utf-32"]
-    elif content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        candidates = ["utf-16"]
-    elif b"\0" in content[:2]:
-        candidates = ["utf-16-be" if content[0] == 0 else "utf-16-le"]
-    else:
-        candidates = ["utf-8-sig", "cp1252"]
-    for candidate in candidates:
-        try:
-            text = content.decode(candidate).rstrip("\0")
-        except (UnicodeError, LookupError):
-            continue
-        if "\0" not in text:
-            return text
-    raise PBPriorError(
-        f"{path} is not text in {' or '.join(candidates)}. Save it as UTF-8, "
-        "or name its encoding with --data.encoding."
-    )
-
-
-def _delimited(path: Path, text: str) -> tuple[Rows, str]:
-    def reader(part: str, separator: str, strict: bool) -> Any:
-        lines = io.StringIO(part, newline="")
-        return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
-
-    def agreement(separator: str) -> tuple[int, int]:
-        """How many of the first rows share a width above 1, and that width."""
-        widths = Counter(len(row) for row in reader(text[:120_000], separator, False))
-        return max(((rows, width) for width, rows in widths.items() if width > 1), default=(0, 1))
-
-    separator = max(_SEPARATORS, key=lambda candidate: agreement(candidate)[0])
-    _require_size(path, text.count("\n"), agreement(separator)[1])
-    text = re.sub(rf'" +(?=[{separator}\r\n]|$)', '"', text)  # Spaces after a closing quote.
-    cleaned = lru_cache(2**16)(clean)
-    parsed, rows, line = reader(text, separator, True), [], 1
+def _cells(column: pd.Series) -> np.ndarray:
+    if column.dtype.kind in "iuf":
+        return column.to_numpy(float, na_value=np.nan)
     try:
-        for row in parsed:
-            rows.append((line, list(map(cleaned, row))))
-            line = parsed.line_num + 1
-    except csv.Error as error:
-        raise PBPriorError(f"{path}, line {line}: {error}. Check its quotation marks.") from error
-    return rows, separator
+        codes, distinct = pd.factorize(column)
+    except (TypeError, pyarrow.ArrowException):  # Lists and dicts have no hash.
+        codes, distinct = pd.factorize(column.map(str, na_action="ignore"))
+    return np.array([*map(from_value, distinct.tolist()), ""], dtype=object)[codes]
 
 
-def _cell(value: Any) -> Any:
-    """Numbers stay numbers, and everything else becomes text."""
-    if isinstance(value, int | float) and not isinstance(value, bool):
-        return value
-    return "" if value is None else clean(str(value))
-
-
-def _sheet(path: Path, expected: Sequence[str]) -> Rows:
-    import openpyxl
-
-    sheets: dict[str, Rows] = {}
+def _unpacked(path: Path) -> bytes:
+    """A workbook is a zip file too, and stays packed."""
+    too_large = f"{path} is over 1 GiB, packed or unpacked. Use a random part of it."
+    require(path.stat().st_size <= shape.MOST_BYTES, too_large)
+    content, size = path.read_bytes(), 0
     try:
-        with zipfile.ZipFile(path) as archive:
-            unpacked = sum(entry.file_size for entry in archive.infolist())
-        if unpacked <= 2 * MOST_BYTES:
-            with warnings.catch_warnings(), path.open("rb") as file:
-                warnings.simplefilter("ignore")  # About styles, which do not matter here.
-                for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True):
-                    sheet.reset_dimensions()  # Some writers record a wrong size.
-                    cells = ([_cell(value) for value in row] for row in sheet.values)
-                    if sheet.sheet_state == "visible":
-                        sheets[sheet.title] = list(enumerate(cells, start=1))
-    except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError, OSError) as error:
-        raise PBPriorError(f"Cannot read {path} as xlsx ({error}). Save it again.") from error
-    require(len(sheets) > 0, f"{path} unpacks to over 2 GiB, or has no visible sheet. Use a part.")
-    fitting = [title for title, rows in sheets.items() if _header(rows, expected)[0]]
-    require(
-        len(fitting) < 2,
-        f"In {path}, the sheets {', '.join(fitting)} all fit. Save the one you mean on its own.",
-    )
-    rows = sheets[fitting[0]] if fitting else max(sheets.values(), key=len)
-    width = max((len(row) for _, row in rows), default=0)
-    _require_size(path, len(rows), width)
-    return [(line, row + [""] * (width - len(row))) for line, row in rows]
+        if content.startswith(_GZIP):
+            content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(shape.MOST_BYTES + 1)
+        elif content.startswith(_ZIP):
+            archive = zipfile.ZipFile(io.BytesIO(content))
+            size = sum(entry.file_size for entry in archive.infolist())
+            names = [n for n in archive.namelist() if not (n[-1] == "/" or "__MACOSX" in n)]
+            if len(names) == 1:
+                content = archive.open(names[0]).read(shape.MOST_BYTES + 1)
+            elif "[Content_Types].xml" not in names:
+                raise zipfile.BadZipFile(f"it holds {len(names)} files, and not one table")
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError) as error:
+        raise PBPriorError(
+            f"Cannot read {path} as xlsx, zip or gzip ({error}). Save the table again, on its own."
+        ) from error
+    require(len(content) <= shape.MOST_BYTES and size <= 2 * shape.MOST_BYTES, too_large)
+    return content
 
 
-def _parquet(path: Path) -> pd.DataFrame:
-    import pyarrow
+def _decoded(name: str, content: bytes, request: shape.Request) -> str:
+    import charset_normalizer
+
+    encoding = request.encoding
+    if encoding is None:
+        # Unrestricted guessing misreads Spanish and "£".
+        matches = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS)
+        # Its ranking puts cp1252's "â‚¹" above UTF-8's "₹". Valid UTF-8 is never chance.
+        found = min(matches, key=lambda m: "utf_8" not in m.could_be_from_charset, default=None)
+        encoding = found.encoding if found else "cp1252" if request.first_reader else None
+        if encoding == "cp1252":
+            caveat(f"{name} is not Unicode, and was read as Windows-1252. See --data.encoding.")
+    remedy = "Save it as UTF-8, or name its encoding with --data.encoding."
+    if encoding is None:
+        raise PBPriorError(f"{name} is not text in Unicode or Windows-1252. {remedy}")
+    try:
+        text = content.decode(encoding).removeprefix("\ufeff").rstrip("\0")
+    except (UnicodeError, LookupError) as error:
+        raise PBPriorError(f"{name} is not text in {encoding}. {remedy}") from error
+    require("\0" not in text, f"{name} is not text in {encoding}. {remedy}")
+    return text
+
+
+def _parquet(name: str, content: bytes) -> pd.DataFrame:
     import pyarrow.parquet
 
     try:
-        file = pyarrow.parquet.ParquetFile(path)
-        _require_size(path, file.metadata.num_rows, file.metadata.num_columns)
-        table = file.read()
+        file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(content))
+        shape.require_size(name, file.metadata.num_rows, file.metadata.num_columns)
+        return file.read().to_pandas(ignore_metadata=True, types_mapper=pd.ArrowDtype)
     except (pyarrow.ArrowException, OSError) as error:
-        raise PBPriorError(f"Cannot read {path} as Parquet ({error}). Save it again.") from error
-    columns = {}
-    for number, column in enumerate(table.columns):
-        numeric = pyarrow.types.is_floating(column.type) or pyarrow.types.is_integer(column.type)
-        values = column.to_pandas() if numeric else [_cell(v) for v in column.to_pylist()]
-        columns[number] = pd.Series(values, dtype=float if numeric else object)
-    frame = pd.DataFrame(columns)
-    frame.index += 1
-    return _named(path, frame, [clean(name) for name in table.column_names])
+        raise PBPriorError(f"Cannot read {name} as Parquet ({error}). Save it again.") from error
 
 
-def _filled(row: list[Any]) -> int:
-    return len(row) - row.count("")
-
-
-def _header(rows: Rows, expected: Sequence[str]) -> tuple[int, int]:
-    """How many expected names the likeliest header has, and where it is in `rows`."""
-    keys = {key(name) for name in expected}
-    scores = [
-        (len(keys & {key(str(cell)) for cell in row}), _filled(row), -place)
-        for place, (_, row) in enumerate(rows[:_HEADER_SEARCH])
-    ]
-    matches, _, place = max(scores, default=(0, 0, 0))
-    return matches, -place
-
-
-def _frame(path: Path, rows: Rows, expected: Sequence[str]) -> pd.DataFrame:
-    rows = [(line, row) for line, row in rows if _filled(row)]
-    require(len(rows) > 0, f"{path} is empty. Give a table with a header and rows.")
-    _, place = _header(rows, expected)
-    header = rows[place][1]
-    width = max(number for number, name in enumerate(header, start=1) if name != "")
-    header = header[:width]
-    kept = {}
-    for line, row in rows[place + 1 :]:
-        if row[:width] == header or (len(row) < width and str(row[0]).startswith("#")):
-            continue  # The header again, where files were joined, or a comment.
-        if len(row) != width and (len(row) < width or _filled(row[width:])):
-            raise PBPriorError(
-                f"{path}, line {line} has {len(row)} cells, and the header on line "
-                f"{rows[place][0]} has {width}. Mend or remove that line. Text that holds the "
-                "separator needs quotes."
-            )
-        kept[line] = row if len(row) == width else row[:width]
-    frame = pd.DataFrame(list(kept.values()), list(kept), range(width), dtype=object)
-    if len(frame) > 1 and _TOTAL.fullmatch(last := str(frame.iat[-1, 0])):
-        require(
-            (frame[0] == last).sum() > 1,
-            f"{path}, line {frame.index[-1]} ({last}) looks like a total. Remove that line.",
-        )
-    return _named(path, frame, [str(name) for name in header])
-
-
-def _named(path: Path, frame: pd.DataFrame, names: list[str]) -> pd.DataFrame:
-    """A column with no name is a saved row index, which in a sorted file gives the label away."""
-    named = [i for i, n in enumerate(names) if not re.fullmatch(r"|Unnamed: \d+|__index_.*__", n)]
-    if any(frame[i].ne("").any() for i in set(range(len(names))) - set(named)):
-        caveat(f"{path.name} has a column with no name. It is left out.")
-    repeated = [name for name, count in Counter(key(names[i]) for i in named).items() if count > 1]
-    require(not repeated, f"{path} has several columns named {', '.join(repeated)}. Rename them.")
-    return frame[named].set_axis([names[i] for i in named], axis=1)
-
-
-def listing(path: Path, frame: pd.DataFrame) -> str:
-    return f"The columns of {path} are: {', '.join(frame.columns)}."
-
-
-def find(path: Path, frame: pd.DataFrame, option: str, wanted: Sequence[str]) -> list[str]:
-    present = {key(name): name for name in frame.columns}
-    for name in wanted:
-        require(
-            key(name) in present,
-            f"{option} names the column {name}, which is missing. {listing(path, frame)}",
-        )
-    return [present[key(name)] for name in wanted]
+def _json(name: str, text: str) -> pd.DataFrame:
+    exact = {"dtype": False, "convert_dates": False, "convert_axes": False, "precise_float": True}
+    try:
+        return pd.read_json(io.StringIO(text), lines=text.lstrip()[0] == "{", **exact)
+    except ValueError as error:
+        raise PBPriorError(
+            f"Cannot read {name} as JSON Lines ({error}). Write one object on each line."
+        ) from error

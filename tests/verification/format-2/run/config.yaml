@@ -18,6 +18,7 @@ claims:
 - precision
 - recall
 headline: network
+cuda_graphs: false
 data:
   source: table.csv
   root: null
@@ -34,6 +35,9 @@ data:
   backbone: null
   split_order: hashed
   group: null
+  sheet: null
+  date_order: null
+  case_sensitive: false
 sgd:
   optimizer: adamw
   learning_rate: 0.03
@@ -49,6 +53,10 @@ sgd:
     scale: 0.0
     flip: false
   class_weight: null
+  loss: null
+  scheduler: null
+  transform: null
+  own_steps: true
 prior:
   kind: ensemble
   variances: null

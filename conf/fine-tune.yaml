@@ -1,0 +1,26 @@
+# For a large pretrained network. pbprior.certify starts from this when it is given one.
+ks: [0.5]
+headline: network
+data:
+  batch_size: 16
+sgd:
+  optimizer: adamw
+  learning_rate: 1.0e-4
+  weight_decay: 0.01
+  schedule: one-cycle
+  target_error: null
+prior:
+  kind: continued
+  epochs: 3
+  min_steps: 60
+  variances: [1.0e-8, 3.0e-4]
+posterior:
+  steps: 300
+  parameters: [last layer]
+bound:
+  inequality: catoni
+monte_carlo:
+  slack: 5.0e-4
+  max_trials: 100000
+trainer:
+  max_epochs: 1  # What ships is the prior's run, so the run on all the data is short.

@@ -1,0 +1,48 @@
+"""Arguments as people type them, in the form that the parser needs."""
+
+import json
+from typing import Any
+
+import yaml
+
+from pbprior.settings.presets import TEXT_LISTS, read_config
+
+_CONFIG = ("--config", "-c")
+_LISTS = ("ks", "claims", "prior.variances", "posterior.parameters", *TEXT_LISTS)
+
+
+def normalised(args: list[str]) -> list[str]:
+    """Each file of settings is read here, and a list needs no brackets."""
+    result: list[str] = []
+    rest = list(args)
+    while rest:
+        arg = rest.pop(0)
+        flag, equals, value = arg.partition("=")
+        name = flag.removeprefix("--")
+        if not (flag in _CONFIG or (flag != name and name in _LISTS)) or not (equals or rest):
+            result.append(arg)
+            continue
+        values = [value if equals else rest.pop(0)]
+        if flag in _CONFIG:
+            result += [flag, json.dumps(read_config(values[0]), ensure_ascii=False, default=str)]
+            continue
+        while rest and not rest[0].startswith("-"):
+            values.append(rest.pop(0))
+        result.append(f"{flag}={_as_list(name, values)}")
+    return result
+
+
+def _as_list(name: str, values: list[str]) -> str:
+    first = values[0].strip()
+    if first == "null" or first.startswith("${"):
+        return first
+    listed = " ".join(values) if first.startswith("[") else f"[{', '.join(values)}]"
+    if name not in (*TEXT_LISTS, "posterior.parameters"):
+        return listed
+    items: Any = [item.strip() for value in values for item in value.split(",")]
+    if first.startswith("["):
+        try:
+            items = yaml.load(listed, yaml.BaseLoader)
+        except yaml.YAMLError:
+            items = [item.strip() for item in listed.strip("[]").split(",")]
+    return json.dumps(items, ensure_ascii=False)

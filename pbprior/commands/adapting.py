@@ -1,0 +1,74 @@
+"""A user's model and data, made to fit each other where that leaves no doubt."""
+
+import copy
+import glob
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from pbprior.checks.probing import outputs, probe
+from pbprior.compute.generators import seeded
+from pbprior.data.conforming import conform
+from pbprior.data.examples import Examples
+from pbprior.data.module import SplitDataModule
+from pbprior.networks.preparing import prepared
+from pbprior.settings.sections import LAST_LAYER
+
+
+def adapted(
+    model: nn.Module, data: SplitDataModule, seed: int
+) -> tuple[nn.Module, SplitDataModule]:
+    """If no form of the inputs runs, both stay as they are, and the checks say why."""
+    inputs, networks = probe(data.examples, 2), []
+    for spec in _forms(data.input_spec, model):
+        with seeded(seed):
+            networks.append(prepared(model, spec))
+            try:
+                width = outputs(copy.deepcopy(networks[-1]).eval(), conform(inputs, spec)).size(1)
+            except Exception:  # The user's own code, so anything can be raised.
+                continue
+        return networks[-1], data.conformed_to(spec, _classes(data, width))
+    return networks[0], data
+
+
+def _forms(spec: dict[str, Any], model: nn.Module) -> Iterator[dict[str, Any]]:
+    """As they are, without the keys that `forward` does not take, and as floats."""
+    yield spec
+    if "dict" in spec:
+        taken = inspect.signature(model.forward).parameters
+        if known := {key: part for key, part in spec["dict"].items() if key in taken}:
+            yield (spec := {"dict": known})
+    yield _as_floats(spec)
+
+
+def _as_floats(spec: Any) -> Any:
+    if "dict" in spec:
+        return {"dict": {key: _as_floats(part) for key, part in spec["dict"].items()}}
+    if "tuple" in spec:
+        return {"tuple": list(map(_as_floats, spec["tuple"]))}
+    return spec | {"dtype": "float32"}
+
+
+def _classes(data: SplitDataModule, outputs: int) -> list[str]:
+    """The labels 1, 2 and 3 are class numbers, unless the model has only three outputs."""
+    classes = data.loaded.classes
+    present = [classes[number] for number in data.loaded.train.labels.unique().tolist()]
+    return present if len(present) <= outputs < len(classes) else list(classes)
+
+
+def with_last_layer(patterns: list[str] | None, network: nn.Module, examples: Examples) -> Any:
+    """The last module to run that has trainable parameters of its own takes that name's place."""
+    if LAST_LAYER not in (patterns or ()):
+        return patterns
+    trial, ran = copy.deepcopy(network).eval(), []
+    for module in trial.modules():
+        if any(p.requires_grad for p in module.parameters(recurse=False)):
+            module.register_forward_pre_hook(lambda called, _: ran.append(called))
+    with torch.no_grad():
+        outputs(trial, probe(examples, 2))
+    last = set(map(id, ran[-1].parameters(recurse=False))) if ran else set()
+    names = [n for n, p in trial.named_parameters() if id(p) in last and p.requires_grad]
+    return [p for p in patterns or () if p != LAST_LAYER] + list(map(glob.escape, names))

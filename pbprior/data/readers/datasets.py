@@ -1,0 +1,193 @@
+"""Map-style Datasets, and DataLoaders with their `collate_fn`."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils import data
+
+from pbprior.base.caveats import caveat
+from pbprior.compute.generators import seeded
+from pbprior.compute.inputs import Inputs, each, tensors
+from pbprior.data.examples import LABEL_KEYS, Examples, Form, Tensors
+from pbprior.data.readers.arrays import as_inputs, is_frame, require_finite
+from pbprior.errors import PBPriorError, require
+
+# A Dataset up to this size is read once and kept. A larger one is read for each batch.
+KEPT_BYTES = 2**30
+
+Collate = Callable[[list[Any]], Any]
+
+
+def read(
+    dataset: Any, collate: Collate | None = None, labelled: bool = True
+) -> tuple[Examples, np.ndarray, Form]:
+    """The inputs with every label 0, the labels as they were given, and the form of an item."""
+    if isinstance(dataset, data.DataLoader):
+        dataset, collate = _unwrapped(dataset), collate or dataset.collate_fn
+    require(
+        hasattr(dataset, "__getitem__")
+        and hasattr(dataset, "__len__")
+        and not isinstance(dataset, data.IterableDataset | str | np.ndarray | Tensor | Mapping)
+        and not is_frame(dataset)
+        and len(dataset) > 0,
+        f"The data is a {type(dataset).__name__}, or is empty. Give a map-style Dataset, a "
+        "DataLoader, a DataFrame, or a pair (inputs, labels) of arrays.",
+    )
+    lazy = _Items(dataset, None if collate is data.default_collate else collate, labelled)
+    _require_repeatable(lazy)
+    if lazy.collate:
+        return lazy, lazy.survey(), lazy.form
+    size = len(dataset) * sum(tensor.nbytes for tensor in tensors(lazy.inputs(torch.tensor([0]))))
+    kept, found = [], []
+    for positions in torch.arange(len(dataset)).split(256):
+        inputs, labels = lazy.read(positions)
+        found += labels
+        if size <= KEPT_BYTES:
+            kept.append(inputs)
+    if not kept:
+        return lazy, _stacked(found), lazy.form
+    try:
+        joined = iter([torch.cat(parts) for parts in zip(*map(tensors, kept), strict=True)])
+    except (RuntimeError, ValueError) as error:
+        raise _uneven(error) from error
+    return Tensors(each(lambda _: next(joined), kept[0]), lazy.labels), _stacked(found), lazy.form
+
+
+def _unwrapped(loader: data.DataLoader) -> Any:
+    """pbprior makes its own batches, so the sampler must take every example alike."""
+    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    if isinstance(sampler, data.SubsetRandomSampler):
+        return data.Subset(loader.dataset, sampler.indices)
+    require(
+        isinstance(loader.dataset, data.IterableDataset)
+        or type(sampler) in (data.SequentialSampler, data.RandomSampler),
+        f"The DataLoader's {type(sampler).__name__} changes the distribution of the examples. Give "
+        "its dataset. To weight the classes, set sgd.class_weight or give a loss.",
+    )
+    return loader.dataset
+
+
+def _uneven(error: Exception) -> PBPriorError:
+    return PBPriorError(
+        f"The Dataset's inputs cannot be stacked into a batch ({error}). Return tensors of one "
+        "shape, or give a collate_fn that pads them."
+    )
+
+
+def _stacked(labels: list[np.ndarray]) -> np.ndarray:
+    require(
+        len({label.shape for label in labels}) == 1,
+        "The labels differ in length. That is multi-label classification or sequence tagging, and "
+        "pbprior certifies one class for each example.",
+    )
+    return np.array(labels)
+
+
+class _Items(Examples):
+    def __init__(self, dataset: Any, collate: Collate | None, labelled: bool) -> None:
+        self.dataset, self.collate, self.labelled = dataset, collate, labelled
+        self.labels, self.form = torch.zeros(len(dataset), dtype=torch.long), Form()
+        self._texts: set[str] = set()
+
+    def inputs(self, positions: Tensor) -> Inputs:
+        return self.read(positions)[0]
+
+    def identity(self, positions: Tensor) -> Inputs:
+        return self.inputs(positions) if self.lengths is None else self._hashes[positions]
+
+    def read(self, positions: Tensor) -> tuple[Inputs, list[np.ndarray]]:
+        items = [self.dataset[position] for position in positions.tolist()]
+        if self.collate:
+            try:
+                batch = self.collate(items)
+            except Exception as error:  # The user's own code, so anything can be raised.
+                raise PBPriorError(f"collate_fn fails on these items ({error!r}).") from error
+            inputs, stacked = self._parts(batch)
+            labels = list(np.atleast_1d(stacked))
+        else:
+            parts, labels = map(list, zip(*map(self._parts, items), strict=True))
+            try:
+                inputs = data.default_collate(parts)
+            except (RuntimeError, TypeError, KeyError) as error:
+                raise _uneven(error) from error
+            inputs = tuple(inputs) if isinstance(inputs, list) else inputs
+        require_finite(inputs, positions)
+        return inputs, labels
+
+    def survey(self) -> np.ndarray:
+        """Padding depends on the batch, so each example is hashed on its own. Returns labels."""
+        hashes, lengths, labels = [], [], []
+        for position in torch.arange(len(self)).split(1):
+            inputs, found = self.read(position)
+            content = b"".join(tensor.numpy().tobytes() for tensor in tensors(inputs))
+            hashes.append(list(hashlib.sha256(content).digest()))
+            lengths.append(len(content))
+            labels += found
+        self._hashes, self.lengths = torch.tensor(hashes, dtype=torch.uint8), torch.tensor(lengths)
+        some = torch.arange(min(64, len(self)))
+        inputs, together = self.read(some)
+        require(
+            {len(tensor) for tensor in tensors(inputs)} == {len(some)}
+            and (not self.labelled or np.array_equal(together, labels[: len(some)])),
+            "collate_fn must return one row for each item, in the order of the items. Pad with "
+            "batch_first=True, and do not sort or flatten the batch.",
+        )
+        return _stacked(labels)
+
+    def _parts(self, item: Any) -> tuple[Inputs, np.ndarray]:
+        key = (
+            next((k for k in LABEL_KEYS if k in item), None) if isinstance(item, Mapping) else None
+        )
+        inputs: Inputs
+        if key:
+            inputs, label = {name: value for name, value in item.items() if name != key}, item[key]
+        elif isinstance(item, tuple | list) and len(item) >= 2:
+            inputs, label = (item[0] if len(item) == 2 else tuple(item[:-1])), item[-1]
+        else:
+            require(
+                not self.labelled,
+                "Each item of the Dataset must be (input, label), or a dict with one of the keys "
+                f"{', '.join(LABEL_KEYS)}.",
+            )
+            inputs, label = (item[0] if isinstance(item, tuple | list) else item), 0
+        require(
+            not isinstance(inputs, PackedSequence),
+            "collate_fn returns a PackedSequence. Return the padded batch and its lengths, and "
+            "pack them in forward.",
+        )
+        self.form = Form(key, spread=isinstance(item, tuple | list) and len(item) > 2)
+        return as_inputs(self._without_texts(inputs)), np.asarray(label)
+
+    def _without_texts(self, inputs: Any) -> Any:
+        """Tokenised items often still hold their text."""
+        if not isinstance(inputs, Mapping):
+            return inputs
+        texts = {name for name, value in inputs.items() if _is_text(value)}
+        if len(texts) == len(inputs):
+            return inputs
+        for name in sorted(texts - self._texts):
+            caveat(f"The items' {name!r} is text. The network does not get it.")
+        self._texts |= texts
+        return {name: value for name, value in inputs.items() if name not in texts}
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value[0] if isinstance(value, list | tuple) and value else value, str)
+
+
+def _require_repeatable(examples: _Items) -> None:
+    positions = torch.arange(min(64, len(examples)))
+    readings = []
+    for seed in (0, 1):
+        with seeded(seed):
+            readings.append(tensors(examples.inputs(positions)))
+    require(
+        all(torch.equal(first, second) for first, second in zip(*readings, strict=True)),
+        "The Dataset returns different inputs each time, so the bound would be for augmented data. "
+        "Remove its random transforms, and pass them as augment=, which changes training alone.",
+    )

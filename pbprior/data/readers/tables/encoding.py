@@ -1,0 +1,114 @@
+"""From fitted columns to a network's inputs."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from pbprior.base.caveats import caveat
+from pbprior.data.examples import Examples
+from pbprior.data.readers.tables import cells, dates, values
+from pbprior.data.readers.tables.columns import Column, category_names, require_finite
+from pbprior.data.readers.tables.scaling import Scaling
+from pbprior.errors import PBPriorError, require
+
+
+class Encoded(Examples):
+    """Categories are spread over their inputs a batch at a time. Every label is 0.
+
+    Args:
+        parts: For each column or flag: its values, and the input that each of them goes to.
+        identities: For each column, its numbers or the places of its categories.
+    """
+
+    def __init__(
+        self,
+        parts: Sequence[tuple[np.ndarray, np.ndarray | int]],
+        width: int,
+        identities: Sequence[np.ndarray],
+    ) -> None:
+        rows = len(identities[0])
+        self.width, self.labels = width, torch.zeros(rows, dtype=torch.long)
+        self.identities = torch.from_numpy(np.stack(identities)).T
+        self.values = _side_by_side([found for found, _ in parts], np.float32)
+        self.places = None
+        if width > len(parts):
+            self.places = _side_by_side([np.broadcast_to(to, rows) for _, to in parts], np.int32)
+
+    def inputs(self, positions: Tensor) -> Tensor:
+        found = self.values.index_select(0, positions)
+        if self.places is None:
+            return found
+        places = self.places.index_select(0, positions).long()
+        return found.new_zeros(len(found), self.width).scatter_(1, places, found)
+
+    def identity(self, positions: Tensor) -> Tensor:
+        return self.identities[positions]
+
+
+def _side_by_side(columns: Sequence[np.ndarray], dtype: type) -> Tensor:
+    return torch.from_numpy(np.array(columns, dtype=dtype)).T.contiguous()
+
+
+def encode(
+    frame: pd.DataFrame, columns: Sequence[Column], decimal: str, date_order: str | None = None
+) -> Encoded:
+    parts: list[tuple[np.ndarray, np.ndarray | int]] = []
+    identities, width = [], 0
+    for column, series in zip(columns, named(frame, [c["name"] for c in columns]), strict=True):
+        if "categories" in column:
+            codes, names = category_names(series, decimal, column)
+            found = pd.Index(column["categories"]).get_indexer(names)[codes]
+            parts.append((found >= 0, (width + found.clip(0)).astype(np.int32)))
+            width += len(column["categories"])
+        else:
+            found = numbers(series, column, decimal, date_order)
+            parts.append((Scaling(**column["scaling"])(found).astype(np.float32), width))
+            parts += [(np.isnan(found), width + 1)] if column["flag_missing"] else []
+            width += 1 + column["flag_missing"]
+        identities.append(np.where(np.isnan(found), np.finfo(float).max, found + 0.0))
+    return Encoded(parts, width, identities)
+
+
+def named(frame: pd.DataFrame, names: Sequence[str]) -> list[pd.Series]:
+    present = {cells.key(name): name for name in frame.columns}
+    missing = [name for name in names if cells.key(name) not in present]
+    require(
+        not missing,
+        f"The table lacks the column {', '.join(missing)}. It has {', '.join(frame.columns)}.",
+    )
+    return [frame[present[cells.key(name)]] for name in names]
+
+
+def numbers(
+    series: pd.Series, column: Column, decimal: str, date_order: str | None = None
+) -> np.ndarray:
+    if "date" in column:
+        found, is_text = dates.days(series, date_order or _date_order(series, column["date"]))
+    else:
+        found, is_text = values.numbers(series, decimal, column.get("unit", ""))
+    if is_text.any():
+        row = is_text.argmax()
+        kind = "dates" if "date" in column else f"numbers {column.get('unit', '')}".strip()
+        fault = f"The column {series.name} holds {kind}, but row {series.index[row]} has "
+        fault += f"{series.iloc[row]!r}."
+        if kind == "numbers" or is_text.mean() > 0.5:
+            raise PBPriorError(
+                f"{fault} Mend or empty that cell, or name the column in --data.categorical or "
+                "--data.ignore."
+            )
+        caveat(f"{fault} {is_text.sum():,} such cells count as missing.")
+    require_finite(series, found)
+    return found
+
+
+def _date_order(series: pd.Series, usual: str | None) -> str | None:
+    order, doubt = dates.order_in(series.name, series.unique().tolist())
+    require(
+        not doubt or usual is not None,
+        f"{doubt} in the column {series.name} could have the day or the month first. Say which, "
+        "with --data.date_order dmy or mdy.",
+    )
+    return order or usual

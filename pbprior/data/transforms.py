@@ -1,0 +1,70 @@
+"""A user's torchvision transform, applied to a batch in training."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pbprior.compute.generators import seeded
+from pbprior.compute.inputs import Inputs, each, split, tensors
+from pbprior.errors import PBPriorError
+
+Conversion = Callable[[Any], Any]
+
+
+class Transform:
+    """Each example gets its own random change. MixUp and CutMix get the batch and its labels."""
+
+    def __init__(self, transform: Any) -> None:
+        self.transform = transform
+        self._before: Conversion | None = None
+
+    def __call__(self, inputs: Inputs, labels: Tensor) -> tuple[Inputs, Tensor]:
+        if _mixes(self.transform):
+            return self.transform(inputs, labels)
+        examples = [each(lambda tensor: tensor[0].clone(), one) for one in split(inputs, 1)]
+        before = self._before = self._before or self._form_for(examples[0])
+        changed = [self.transform(before(example)) for example in examples]
+        if isinstance(inputs, Tensor):
+            return torch.stack([_like(inputs, example) for example in changed]), labels
+        stacked = map(torch.stack, zip(*map(tensors, changed), strict=True))
+        return each(lambda _: next(stacked), inputs), labels
+
+    def _form_for(self, example: Any) -> Conversion:
+        """Some transforms take only bytes, and some only PIL images."""
+        from torchvision.transforms import functional
+
+        forms: list[Conversion] = [lambda x: x]
+        if isinstance(example, Tensor) and 0 <= example.min() <= example.max() <= 1:
+            forms += [_as_bytes, lambda x: functional.to_pil_image(_as_bytes(x))]
+        errors = []
+        for form in forms:
+            try:
+                with seeded(0):  # Often enough to meet a random transform's every branch.
+                    for _ in range(50):
+                        self.transform(form(each(Tensor.clone, example)))
+                return form
+            except Exception as error:  # The user's own code, so anything can be raised.
+                errors.append(error)
+        raise PBPriorError(
+            f"The augmentation fails on one input ({errors[0]!r}). It gets each input as the "
+            "network would, without the batch dimension."
+        ) from errors[0]
+
+
+def _mixes(transform: Any) -> bool:
+    inner = getattr(transform, "transforms", ())
+    return type(transform).__name__ in ("MixUp", "CutMix") or any(map(_mixes, inner))
+
+
+def _as_bytes(image: Tensor) -> Tensor:
+    return image.mul(255).round().clamp(0, 255).byte()
+
+
+def _like(batch: Tensor, changed: Any) -> Tensor:
+    from torchvision.transforms import functional
+
+    changed = changed if isinstance(changed, Tensor) else functional.pil_to_tensor(changed)
+    scaled = changed / 255 if changed.dtype == torch.uint8 != batch.dtype else changed
+    return scaled.as_subclass(Tensor).to(batch)

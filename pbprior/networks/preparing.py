@@ -1,0 +1,103 @@
+"""Models as people write them, made into plain modules that can be copied and run."""
+
+import copy
+import warnings
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from pbprior.base.caveats import caveat
+from pbprior.compute import forward
+from pbprior.compute.inputs import example_like
+
+T = TypeVar("T")
+
+
+def prepared(model: nn.Module, inputs: dict[str, Any]) -> nn.Module:
+    """`model` itself if it needs nothing, and otherwise a changed copy. `inputs` is their spec.
+
+    What this cannot mend is left for the checks to name.
+    """
+    network = model = _inner(model)
+    with suppress(Exception):
+        if _needs_changes(model):
+            network = _unwrapped(copied(model))
+            if _has_other_floats(network):
+                caveat("The network was converted to float32. Call .float() before you predict.")
+                network.float()
+            if _is_lazy(network):
+                modes = {module: module.training for module in network.modules()}
+                with torch.no_grad():
+                    forward.output(network.eval(), example_like(inputs, rows=2))
+                for module, training in modes.items():
+                    module.training = training
+        if ending := _ending(network, inputs):
+            network = copied(network) if network is model else network
+            setattr(network, forward.ENDING, ending)
+    return network
+
+
+def copied(module: T) -> T:
+    """`deepcopy` refuses a tensor that was computed from weights, as `weight_norm` keeps one."""
+    return copy.deepcopy(module, {id(t): t.detach().clone() for t in _computed(module)})
+
+
+def with_dense_gradients(network: nn.Module) -> nn.Module:
+    """In place. Most optimisers cannot take sparse gradients, and the outputs are the same."""
+    for module in network.modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            module.sparse = False
+    return network
+
+
+def _inner(module: nn.Module) -> nn.Module:
+    while True:
+        if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            module = module.module
+        elif isinstance(compiled := dict(module.named_children()).get("_orig_mod"), nn.Module):
+            module = compiled
+        else:
+            return module
+
+
+def _unwrapped(network: nn.Module) -> nn.Module:
+    for name, child in list(network.named_children()):
+        network.add_module(name, _unwrapped(_inner(child)))
+    return network
+
+
+def _needs_changes(network: nn.Module) -> bool:
+    is_wrapped = any(_inner(module) is not module for module in network.modules())
+    return is_wrapped or _is_lazy(network) or _has_other_floats(network) or bool(_computed(network))
+
+
+def _is_lazy(network: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, (*network.parameters(), *network.buffers())))
+
+
+def _has_other_floats(network: nn.Module) -> bool:
+    return any(p.is_floating_point() and p.dtype != torch.float32 for p in network.parameters())
+
+
+def _computed(network: Any) -> list[Tensor]:
+    held = (value for module in network.modules() for value in vars(module).values())
+    return [value for value in held if isinstance(value, Tensor) and not value.is_leaf]
+
+
+def _ending(network: nn.Module, inputs: dict[str, Any]) -> str | None:
+    """The last operation, if it makes probabilities: Sigmoid of one output, or Softmax."""
+    trial = copied(network).cpu().eval().requires_grad_()
+    with torch.enable_grad(), torch.random.fork_rng([]), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        scores = forward.scores_in(forward.output(trial, example_like(inputs, rows=2)))
+    ending = "Sigmoid" if scores.numel() == 2 else "Softmax"
+    return ending if ends_in(scores, ending) else None
+
+
+def ends_in(scores: Tensor, operation: str) -> bool:
+    step: Any = scores.grad_fn
+    while step and step.name().startswith(("Squeeze", "Unsqueeze", "View", "Select", "Reshape")):
+        step = step.next_functions[0][0]
+    return bool(step) and step.name().startswith(operation)

@@ -1,0 +1,24 @@
+"""Our networks remember their arguments, so that a run from Python can build them again."""
+
+import inspect
+import json
+from typing import Any
+
+from torch import nn
+
+
+class Remembering(nn.Module):
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        network = super().__new__(cls)
+        vars(network)["_given"] = args, kwargs
+        return network
+
+
+def init_args(network: nn.Module) -> dict[str, Any] | None:
+    """As JSON values. None unless the class is one of ours."""
+    if not type(network).__module__.startswith("pbprior.networks."):
+        return None
+    args, kwargs = vars(network)["_given"]
+    bound = inspect.signature(type(network).__init__).bind(None, *args, **kwargs)
+    given = dict(list(bound.arguments.items())[1:])
+    return json.loads(json.dumps(given, default=lambda array: array.tolist()))
