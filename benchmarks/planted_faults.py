@@ -104,10 +104,10 @@ FAULTS = (
     ),
     Fault(
         "The prior stops early by its error on all of S",
-        "pbprior/training/sgd.py",
-        "        self.resume, self.skipped_batches = resume, skipped_batches",
-        f"        self.examples = examples._examples if resume else examples{_NEXT}"
-        "self.resume, self.skipped_batches = resume, skipped_batches",
+        "pbprior/training/sgd_run.py",
+        "self.module, self.network = self._module(network)",
+        f"self.examples = examples._examples if resume else examples{_NEXT}"
+        "self.module, self.network = self._module(network)",
         _LEAK,
     ),
     Fault(
@@ -292,8 +292,8 @@ FAULTS = (
     Fault(
         "A Trainer loads a stray checkpoint under SLURM",
         "pbprior/training/trainers.py",
-        '{"default_root_dir": root}',
-        "{}",
+        'overrides["default_root_dir"] = root',
+        "pass",
         "cli/test_resume.py::test_under_slurm_no_trainer_loads_a_stray_checkpoint",
     ),
     Fault(
@@ -349,8 +349,22 @@ FAULTS = (
     Fault(
         "Class weights come from all the labels",
         "pbprior/method/stages.py",
-        "self.data.prior_set(min(self.settings.ks)).labels",
-        "self.data.examples.labels",
+        "data.prior_set(min(settings.ks)).labels",
+        "data.examples.labels",
         "cli/test_claims.py::test_balanced_weights_come_from_s_k_and_raise_the_recall",
+    ),
+    Fault(
+        "A user's recipe may read later examples",
+        "pbprior/method/leaks.py",
+        "if not stages.recipe.is_own:",
+        "if True:",
+        "api/test_recipes.py::test_an_unsound_recipe_is_refused_before_training",
+    ),
+    Fault(
+        "A recipe may carry state from the full run to a prior",
+        "pbprior/method/stages.py",
+        "require_repeated(before, self.trial(), self.trainers.device)",
+        "pass",
+        "api/test_recipes.py::test_state_that_shows_only_after_the_full_run_is_refused_then",
     ),
 )

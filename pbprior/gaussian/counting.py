@@ -19,8 +19,6 @@ from pbprior.errors import require
 from pbprior.gaussian.distributions import DiagonalGaussian
 from pbprior.gaussian.gibbs import GibbsClassifier
 
-_BATCH_SIZE = 500
-
 
 def predictions(logits: Tensor) -> Tensor:
     """The class with the largest logit, or −1, which is never right, if a logit is NaN."""
@@ -58,7 +56,7 @@ def count_errors(
     weights = weights.to(gibbs.device)
     errors = torch.zeros((), dtype=torch.long, device=gibbs.device)
     with full_precision(gibbs.device):
-        for batch in examples.in_order(_BATCH_SIZE, ranks.share(len(examples))):
+        for batch in examples.in_order(gibbs.batch_size, ranks.share(len(examples))):
             inputs, labels = batch.to(gibbs.device)
             errors += ERROR.count(predictions(gibbs.logits_at(weights, inputs)), labels)
     return int(ranks.total(errors))
@@ -82,7 +80,7 @@ def require_as_loaded(
     differing, foreign = tallies
     with full_precision(gibbs.device):
         network.to(gibbs.device)
-        batches = (e.in_order(_BATCH_SIZE, ranks.share(len(e))) for e in (originals, examples))
+        batches = (e.in_order(part=ranks.share(len(e))) for e in (originals, examples))
         for original, batch in zip(*batches, strict=True):
             inputs = original.to(gibbs.device).inputs
             swapped = gibbs.logits_at(weights, batch.to(gibbs.device).inputs).nan_to_num(0, 0, 0)
@@ -111,7 +109,7 @@ def margins(
     """For each example, how far the top score of this one network lies above the next."""
     weights, found = weights.to(gibbs.device), [torch.zeros(0, device=gibbs.device)]
     with full_precision(gibbs.device):
-        for batch in examples.in_order(_BATCH_SIZE, ranks.share(len(examples))):
+        for batch in examples.in_order(gibbs.batch_size, ranks.share(len(examples))):
             top = gibbs.logits_at(weights, batch.to(gibbs.device).inputs).topk(2).values
             found.append(top[:, 0] - top[:, 1])
     return torch.cat(ranks.gather(torch.cat(found).cpu()))
@@ -133,7 +131,7 @@ def count_gibbs_errors(
     seen, mean_errors, turned_wrong, turned_right = tallies
     # Whole blocks on a rank and in a batch, so that only the last block of a pass can be short.
     mine = ranks.share(len(examples), gibbs.block_size)
-    batch_size = gibbs.block_size * math.ceil(_BATCH_SIZE / gibbs.block_size)
+    batch_size = gibbs.block_size * math.ceil(gibbs.batch_size / gibbs.block_size)
     with full_precision(gibbs.device):
         run_passes = gibbs.passes_under(posterior, generator)
         for batch in examples.in_order(batch_size, mine):

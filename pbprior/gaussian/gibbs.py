@@ -4,6 +4,7 @@ import copy
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from torch.func import vmap
 
 from pbprior.compute import forward
 from pbprior.compute.inputs import Inputs, count, each, split, take
+from pbprior.compute.memory import SMALLEST_BATCH, batch_size_for, working_bytes
 from pbprior.compute.precision import full_precision
 from pbprior.compute.recomputing import KeepingActivations, recomputes
 from pbprior.data.examples import Examples
@@ -52,6 +54,12 @@ class GibbsClassifier:
         self._vectorised = not self.is_dense and block_size == 1 and self._vmap_agrees(inputs)
         self._recurrent = any(isinstance(m, nn.RNNBase) for m in self.network.modules())
         self._recomputes = recomputes(self.network, inputs)
+        self.batch_size = SMALLEST_BATCH
+        # Attention and recurrent layers hide their larger results, and padding varies by batch.
+        opaque = (nn.MultiheadAttention, nn.RNNBase)
+        if probe.lengths is None and not any(isinstance(m, opaque) for m in network.modules()):
+            run = partial(forward.logits, self.network)
+            self.batch_size = batch_size_for(run, inputs, working_bytes(device))
 
     def logits_at(self, weights: Tensor, inputs: Inputs) -> Tensor:
         return self._call(self.layout.unflatten(weights), inputs)
@@ -123,7 +131,7 @@ class GibbsClassifier:
     def _chunked(
         self, posterior: DiagonalGaussian, inputs: Inputs, generator: torch.Generator
     ) -> Tensor:
-        chunks = split(inputs, max(1, _drawn_floats(self.device) // self.layout.size))
+        chunks = split(inputs, max(1, working_bytes(self.device) // (4 * self.layout.size)))
         return torch.cat(
             [self._mapped(self._draw(posterior, count(c), generator), c) for c in chunks]
         )
@@ -191,10 +199,3 @@ class GibbsClassifier:
         sampler = DenseSampler(self.network, means, variances, inputs, fixed)
         generator = torch.Generator(self.device)
         return torch.stack([sampler.mean_logits(), *map(sampler.sample_logits, [generator] * 2)])
-
-
-def _drawn_floats(device: torch.device) -> int:
-    """Drawn weights that are held at once. They take a 64th of a GPU, and vmap copies them."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory // (4 * 64)
-    return 2**23

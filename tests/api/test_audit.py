@@ -49,8 +49,10 @@ def test_a_loop_that_looks_at_all_the_data_is_caught(arrays, statistic, k):
 
 
 def test_training_that_does_not_repeat_is_not_called_a_leak(arrays):
+    unseeded = random.Random()
+
     def jitter(model, _):
-        model.total += random.random()
+        model.total += unseeded.random()
 
     with pytest.raises(PBPriorError, match="cannot decide"):
         pbprior.audit(Mine(), arrays, train=own_loop(jitter))
@@ -59,7 +61,7 @@ def test_training_that_does_not_repeat_is_not_called_a_leak(arrays):
 def test_exactly_the_bound_set_is_replaced(arrays):
     data = SplitDataModule.from_dataset(arrays)
     real, other = (
-        d.examples.inputs(torch.arange(120)) for d in (data, with_other_bound_set(data, 0.3))
+        d.examples.inputs(torch.arange(120)) for d in (data, with_other_bound_set(data, 36))
     )
     assert (real != other).all(1).tolist() == [False] * 36 + [True] * 84
 

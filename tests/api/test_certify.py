@@ -15,7 +15,7 @@ import pbprior
 from pbprior import PBPriorError
 from pbprior.certificates.verification import verify
 from pbprior.compute import forward
-from pbprior.data.readers import in_memory
+from pbprior.data.readers import datasets
 from pbprior.method.certifier import RowCertifier
 from pbprior.storage.run_folder import RunFolder
 from pbprior.training.trainers import Trainers
@@ -78,11 +78,13 @@ def test_every_form_of_the_same_data_gives_the_same_certificate(certify, monkeyp
         (inputs.double().numpy(), labels.tolist()),
         (inputs.tolist(), labels.float().unsqueeze(1)),
         (inputs, np.array(["cat", "dog"])[labels]),
+        (inputs, nn.functional.one_hot(labels)),
         TensorDataset(inputs, labels),
+        DataLoader(TensorDataset(inputs, labels), batch_size=7, shuffle=True),
         [(x.numpy(), int(y)) for x, y in zip(inputs, labels, strict=True)],
     ]
     assert all(certify(network, form).rows == expected for form in forms)
-    monkeypatch.setattr(in_memory, "KEPT_BYTES", 0)
+    monkeypatch.setattr(datasets, "KEPT_BYTES", 0)
     assert certify(network, TensorDataset(inputs, labels)).rows == expected
     assert certify(network, (inputs, labels), seed=1).rows != expected
 
@@ -121,10 +123,9 @@ class Jitters(TensorDataset):
         (lambda x, y: (x, y * 0), "single class"),
         (lambda x, y: (x, x[:, 0]), "looks continuous"),
         (lambda x, y: (x, y / y), "empty label"),
-        (lambda x, y: (x, nn.functional.one_hot(y)), "not one-hot"),
+        (lambda x, y: (x, x > 0), "multi-label"),
         (lambda x, y: (x / y[:, None], y), "infinite or NaN"),
         (lambda x, y: (np.full((120, 4), "a"), y), "arrays of numbers"),
-        (lambda x, y: DataLoader(TensorDataset(x, y)), r"its \.dataset"),
         (lambda x, y: TensorDataset(x), r"\(input, label\)"),
         (lambda x, y: [(x[0, : 1 + i % 2], i % 2) for i in range(50)], "one shape"),
         (Jitters, "Remove its random transforms"),

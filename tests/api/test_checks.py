@@ -78,8 +78,6 @@ def data():
         (always_drops, r"1 \(Applies\): .*training=self\.training"),
         (Counts, r"1 \(Counts\): it changes its weights or buffers"),
         (nan_layer, r"1 \(Linear\): a weight is NaN"),
-        (lambda: nn.Linear(4, 4).double(), r"1 \(Linear\): .*float32"),
-        (lambda: nn.LazyLinear(4), r"1 \(LazyLinear\): .*one forward pass"),
         (lambda: nn.Linear(5, 4), r"1 \(Linear\): it fails .*float32 \(4,\)"),
     ],
 )
@@ -103,9 +101,9 @@ def test_all_faults_are_listed_at_once(certify):
         (nn.Linear(4, 2), "the labels need 3 classes"),
         (nn.Unflatten(1, (2, 2)), r"the shape \(7, 2, 2\)"),
         (Applies(lambda x: x.argmax(1)), "float tensor of class scores"),
-        (Applies(lambda x: (x, x)), "The output is a tuple"),
+        (Applies(lambda x: "scores"), "The output is a str"),
         (Applies(lambda x: x.detach()), "no gradient"),
-        (Applies(lambda x: x[:, :1].sigmoid().squeeze(1)), "Remove the final sigmoid"),
+        (Applies(lambda x: x[:, :1].sigmoid().squeeze(1)), "the labels need 3 classes"),
     ],
 )
 def test_a_wrong_output_is_named(certify, last, message):

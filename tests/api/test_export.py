@@ -42,7 +42,7 @@ def test_a_drawn_network_loads_into_its_class_and_runs_as_a_program(certify, tmp
 
 def test_a_network_that_cannot_be_traced_still_gets_its_weights(certify, tmp_path):
     case, _ = run(certify, "branches on its data", tmp_path)
-    with pytest.raises(PBPriorError, match="pass an instance as model"):
+    with pytest.raises(PBPriorError, match="pass the class or an instance"):
         pbprior.export(tmp_path / "run", tmp_path / "out")
     with pytest.warns(UserWarning, match="cannot trace"):
         pbprior.export(tmp_path / "run", tmp_path / "out", model=case.network())

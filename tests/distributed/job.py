@@ -98,7 +98,7 @@ def unseeded_models(ranks):
 def interrupted_and_resumed(digits, folder):
     real = SGDRun.on_train_epoch_start
 
-    def stop(module):
+    def stop(module, *_):
         if module.resume and module.epochs == 2:
             raise KeyboardInterrupt
 

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import json
 import zipfile
 import zlib
 from collections.abc import Sequence
@@ -137,10 +138,11 @@ def _parquet(name: str, content: bytes) -> pd.DataFrame:
 
 
 def _json(name: str, text: str) -> pd.DataFrame:
-    exact = {"dtype": False, "convert_dates": False, "convert_axes": False, "precise_float": True}
     try:
-        return pd.read_json(io.StringIO(text), lines=text.lstrip()[0] == "{", **exact)
-    except ValueError as error:
+        documents = [text] if text.lstrip()[0] == "[" else filter(str.strip, text.split("\n"))
+        parsed = [json.loads(document) for document in documents]
+        return pd.DataFrame(parsed[0] if isinstance(parsed[0], list) else parsed)
+    except (ValueError, AttributeError, TypeError) as error:
         raise PBPriorError(
             f"Cannot read {name} as JSON Lines ({error}). Write one object on each line."
         ) from error
