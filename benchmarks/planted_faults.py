@@ -195,7 +195,8 @@ FAULTS = (
         "pbprior/gaussian/counting.py",
         "errors += ERROR.count(predictions(gibbs.logits_at(weights, inputs)), labels)",
         "rate = (predictions(gibbs.logits_at(weights, inputs)) != labels).double().mean()\n"
-        "            errors += round(rate.item() * len(examples) / -(-len(examples) // 500))",
+        "            batches = -(-len(examples) // gibbs.batch_size)\n"
+        "            errors += round(rate.item() * len(examples) / batches)",
         _EVIDENCE,
     ),
     Fault(
@@ -366,5 +367,12 @@ FAULTS = (
         "require_repeated(before, self.trial(), self.trainers.device)",
         "pass",
         "api/test_recipes.py::test_state_that_shows_only_after_the_full_run_is_refused_then",
+    ),
+    Fault(
+        "A prediction depends on its batch's padding",
+        "pbprior/checks/padding.py",
+        "if examples.lengths is None:\n        return False",
+        "if True:\n        return False",
+        "api/test_ordinary.py::test_what_a_loader_cannot_do_is_named",
     ),
 )

@@ -22,6 +22,8 @@ from pbprior.bounds.binomial import kl_inverse
 from pbprior.bounds.monte_carlo import risk_upper_bound
 from pbprior.compute.generators import seeded
 from pbprior.data.examples import Examples
+from pbprior.data.resident import resident
+from pbprior.gaussian.counting import count_gibbs_errors
 from pbprior.gaussian.distributions import DiagonalGaussian
 from pbprior.gaussian.estimation import MonteCarlo
 from pbprior.gaussian.gibbs import GibbsClassifier
@@ -56,6 +58,25 @@ def dense(bench: Bench) -> Iterator[Measure]:
     with seeded(0):
         varied = DiagonalGaussian(mean, same * (0.9 + 0.2 * torch.rand_like(mean)))
     yield _speed_up(bench, "dense, σ from 0.009 to 0.011", network, varied, examples)
+
+
+def in_forward_passes(bench: Bench) -> Iterator[Measure]:
+    network = dense_network(600, 600, 600).eval()
+    layout, examples = Layout.of(network), resident(bench.mnist().bound_set(0.5), bench.device)
+    mean = layout.flatten(network.state_dict())
+    posterior = DiagonalGaussian(mean, torch.full_like(mean, 0.01))
+    gibbs = GibbsClassifier(network, layout, examples, bench.device)
+    inputs, labels = (tensor[: len(examples)] for tensor in bench.tensors)
+
+    def ours() -> None:
+        count_gibbs_errors(gibbs, posterior, examples, passes=3, seed=0)
+
+    def plain() -> None:
+        size = len(labels) if bench.device.type == "cuda" else 1000
+        plain_errors(network.to(bench.device), inputs, labels, size)
+
+    seconds(ours), seconds(plain)  # The first calls load kernels.
+    yield bench.ratio("Three Monte Carlo passes ÷ a forward pass", ours, plain)
 
 
 def cnn(bench: Bench) -> Iterator[Measure]:

@@ -36,29 +36,41 @@ class Bench:
     folder: Path
     runs: Path
     repeats: int
+    device: torch.device
 
     def mnist(self, batch_size: int = 100) -> SplitDataModule:
         data = SplitDataModule("mnist", str(self.folder / "mnist"), batch_size=batch_size)
         data.load()
         return data
 
+    @property
+    def graph_settings(self) -> tuple[bool, ...]:
+        return (False, True) if self.device.type == "cuda" else (False,)
+
     @cached_property
     def tensors(self) -> tuple[Tensor, Tensor]:
         """As the baselines want it: floats, ready in memory."""
         inputs, labels = self.mnist().examples.batch(torch.arange(60_000))
-        return inputs, labels
+        return inputs.to(self.device), labels.to(self.device)
 
     def ratio(self, name: str, ours: Callable[[], object], plain: Callable[[], object]) -> Measure:
         """They take turns, so that a slow moment of the machine hits both."""
         pairs = [(seconds(ours), seconds(plain)) for _ in range(self.repeats)]
         times = (statistics.median(column) for column in zip(*pairs, strict=True))
-        return Measure(name, [a / b for a, b in pairs], "{:.1f} s and {:.1f} s".format(*times))
+        return Measure(name, [a / b for a, b in pairs], "{:.3g} s and {:.3g} s".format(*times))
 
 
 def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
+    start = now()
     work()
-    return time.perf_counter() - start
+    return now() - start
+
+
+def now() -> float:
+    """Once the GPU has caught up."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
 
 def dense_network(*hidden: int) -> nn.Module:
@@ -74,8 +86,8 @@ def plain_epoch(
     optimizer: torch.optim.Optimizer | None = None,
     penalty: Callable[[], Tensor] | None = None,
 ) -> None:
-    optimizer = optimizer or momentum_sgd(network.parameters())
-    for rows in torch.randperm(len(labels)).split(batch_size):
+    optimizer = optimizer or momentum_sgd(network.to(inputs.device).parameters())
+    for rows in torch.randperm(len(labels), device=inputs.device).split(batch_size):
         loss = functional.cross_entropy(network(inputs[rows]), labels[rows])
         optimizer.zero_grad()
         (loss + penalty() if penalty else loss).backward()

@@ -1,12 +1,15 @@
 """The two LightningModules, each in its Trainer and with its log, against a plain loop."""
 
+import copy
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn import functional
 
 from benchmarks.speed.measures import (
     Bench,
@@ -19,11 +22,13 @@ from benchmarks.speed.measures import (
 from pbprior.bounds.grids import PAPER_GRID
 from pbprior.bounds.inequalities.kl import KL
 from pbprior.bounds.ledger import Accountant
+from pbprior.compute.graphs import WARM_UP, aside
 from pbprior.gaussian.distributions import GaussianPrior
 from pbprior.gaussian.layout import Layout
 from pbprior.gaussian.prior import Prior
 from pbprior.method.certifier import RowCertifier
 from pbprior.method.stages import Stages
+from pbprior.networks import SmallCNN
 from pbprior.settings.sections import MonteCarloSettings, PosteriorSettings, Settings, SGDSettings
 from pbprior.storage.checkpoints import Checkpoints
 from pbprior.storage.resuming import ResumingTrainers
@@ -40,19 +45,21 @@ def posterior_step(bench: Bench) -> Iterator[Measure]:
     bounder = Accountant(0.05, 0.1, [0]).bounder(data.m, KL(), PAPER_GRID)
     one_epoch = PosteriorSettings(steps=data.m // 250, batch_size=250)
 
-    def ours() -> None:
+    def ours(graphs: bool) -> None:
         with tempfile.TemporaryDirectory() as folder:
-            trainers = _trainers(Path(folder))
+            trainers = _trainers(Path(folder), bench.device)
             certifier = RowCertifier(
                 0, prior, data.examples, None, MonteCarloSettings(), trainers, 0
             )
-            certifier.train(bounder, one_epoch, mean)
+            certifier.train(bounder, one_epoch, mean, graphs)
 
     def plain() -> None:
         plain_epoch(dense_network(*_DEEP), *bench.tensors, 250)
 
     plain()
-    yield bench.ratio("Posterior step ÷ plain SGD step", ours, plain)
+    for graphs in bench.graph_settings:
+        name = f"Posterior step{' with cuda_graphs' * graphs} ÷ plain SGD step"
+        yield bench.ratio(name, partial(ours, graphs), plain)
     if find_spec("bayesian_torch"):
         name = "bayesian-torch's step ÷ plain SGD step"
         yield bench.ratio(name, lambda: _bayesian_torch_epoch(bench), plain)
@@ -69,30 +76,69 @@ def _bayesian_torch_epoch(bench: Bench) -> None:
 
 
 def sgd_stage(bench: Bench) -> Iterator[Measure]:
-    yield _sgd_stage(bench, "784-600-600-600-10, batch 250", _DEEP, 250)
-    yield _sgd_stage(bench, "784-600-10, batch 100", (600,), 100)
+    yield from _sgd_stage(bench, "784-600-600-600-10, batch 250", dense_network(*_DEEP), 250)
+    yield from _sgd_stage(bench, "784-600-10, batch 100", dense_network(600), 100)
+    if bench.device.type == "cuda":
+        network = SmallCNN((1, 28, 28), 10)
+        yield from _sgd_stage(bench, "SmallCNN, batch 128, bfloat16", network, 128, bfloat16=True)
 
 
-def _sgd_stage(bench: Bench, name: str, hidden: tuple[int, ...], batch_size: int) -> Measure:
-    """Both measure the training error after each epoch, as the stopping rule needs."""
-    data, settings = bench.mnist(batch_size), Settings(sgd=SGDSettings(target_error=0))
+def _sgd_stage(
+    bench: Bench, name: str, untrained: nn.Module, batch_size: int, bfloat16: bool = False
+) -> Iterator[Measure]:
+    """All measure the training error after each epoch, as the stopping rule needs."""
+    data, (inputs, labels) = bench.mnist(batch_size), bench.tensors
+    precision = "bf16-mixed" if bfloat16 else "32-true"
 
-    def ours() -> None:
+    def ours(graphs: bool) -> None:
+        settings = Settings(sgd=SGDSettings(target_error=0), cuda_graphs=graphs)
         with tempfile.TemporaryDirectory() as folder:
-            Stages(dense_network(*hidden), data, settings, _trainers(Path(folder))).train_sgd()
+            trainers = _trainers(Path(folder), bench.device, precision)
+            Stages(untrained, data, settings, trainers).train_sgd()
 
-    def plain() -> None:
-        network: nn.Module = dense_network(*hidden)
-        optimizer: torch.optim.Optimizer = momentum_sgd(network.parameters())
+    def plain(graphs: bool) -> None:
+        network = copy.deepcopy(untrained).to(bench.device)
+        optimizer = momentum_sgd(network.parameters())
+
+        def step(rows: Tensor) -> None:
+            with torch.autocast(bench.device.type, torch.bfloat16, bfloat16, cache_enabled=False):
+                loss = functional.cross_entropy(network(inputs[rows]), labels[rows])
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+
+        run = _graphed(step, batch_size) if graphs else step
         for _ in range(_EPOCHS):
-            plain_epoch(network, *bench.tensors, batch_size, optimizer)
-            plain_errors(network, *bench.tensors)
+            network.train()
+            for rows in torch.randperm(len(labels), device=bench.device).split(batch_size):
+                run(rows)
+            plain_errors(network.eval(), inputs, labels)
 
-    plain_errors(dense_network(*hidden), *bench.tensors)
-    return bench.ratio(f"SGD stage ÷ plain loop: {name}", ours, plain)
+    plain(False)
+    for graphs in bench.graph_settings:
+        title = "SGD stage with cuda_graphs ÷ graphed loop" if graphs else "SGD stage ÷ plain loop"
+        yield bench.ratio(f"{title}: {name}", partial(ours, graphs), partial(plain, graphs))
 
 
-def _trainers(folder: Path) -> Trainers:
-    trainers = ResumingTrainers({"accelerator": "cpu", "max_epochs": _EPOCHS})
+def _graphed(step: Callable[[Tensor], None], batch_size: int) -> Callable[[Tensor], None]:
+    """The step as one CUDA graph. A short last batch runs eagerly."""
+    fixed, graph = torch.arange(batch_size, device="cuda"), torch.cuda.CUDAGraph()
+    for _ in range(WARM_UP):
+        aside(lambda: step(fixed), fixed.device)
+    with torch.cuda.graph(graph):
+        step(fixed)
+
+    def replay(rows: Tensor) -> None:
+        if len(rows) < batch_size:
+            return step(rows)
+        fixed.copy_(rows)
+        return graph.replay()
+
+    return replay
+
+
+def _trainers(folder: Path, device: torch.device, precision: str = "32-true") -> Trainers:
+    options = {"accelerator": device.type, "devices": 1, "precision": precision}
+    trainers = ResumingTrainers(options | {"max_epochs": _EPOCHS})
     trainers.log_dir, trainers.checkpoints = folder, Checkpoints(folder)
     return trainers

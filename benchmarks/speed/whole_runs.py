@@ -39,7 +39,7 @@ def paper(bench: Bench) -> Iterator[Measure]:
     epochs, runs = [], []
     for _ in range(bench.repeats):
         before = epoch()
-        runs.append(_fit("--config", "paper", "--data.root", str(bench.folder / "mnist")))
+        runs.append(fit("--config", "paper", "--data.root", str(bench.folder / "mnist")))
         epochs.append(statistics.median([before, epoch(), epoch()]))
     yield Measure(
         "The whole paper run ÷ plain epoch",
@@ -56,7 +56,7 @@ def ten_times_the_examples(bench: Bench) -> Iterator[Measure]:
         folders = [Path(scratch, str(copies)) for copies in (1, 10)]
         sizes = [_write_shifted_copies(bench, folder, int(folder.name)) for folder in folders]
         pairs = [
-            [_fit(*options, "--data.source", str(folder)) for folder in folders]
+            [fit(*options, "--data.source", str(folder)) for folder in folders]
             for _ in range(bench.repeats)
         ]
     small, large = pairs[0]
@@ -86,7 +86,7 @@ def _write_shifted_copies(bench: Bench, folder: Path, copies: int) -> int:
     return sum(array.nbytes for array in arrays)
 
 
-def _fit(*options: str) -> Outcome:
+def fit(*options: str) -> Outcome:
     with tempfile.TemporaryDirectory() as folder:
         fit = [sys.executable, "-m", "pbprior", "fit", *options, "--run_dir", folder]
         start = time.perf_counter()

@@ -80,7 +80,12 @@ def _renewed(module: nn.Module, name: str, old: list[str]) -> nn.Module:
 def _unstored(network: nn.Module, inputs: Inputs) -> Iterator[tuple[str, str]]:
     """Each array in use outside the `state_dict`: its submodule's name, and its own full name."""
     stored, arrays = network.state_dict(), unregistered_arrays(network)
-    buffers = {id(t): place for place, t in network.named_buffers() if place not in stored}
+    buffers = {
+        id(buffer): place
+        for place, buffer in network.named_buffers()
+        # Positions 0, 1, 2, … are neither random nor fitted.
+        if place not in stored and buffer.flatten().tolist() != list(range(max(buffer.numel(), 2)))
+    }
     with Uses(lambda tensor: id(tensor) in arrays or id(tensor) in buffers) as uses:
         outputs(network, inputs)
     yield from ((p.rpartition(".")[0], p) for key, p in buffers.items() if key in uses.found)

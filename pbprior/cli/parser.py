@@ -76,8 +76,10 @@ class PBPriorCLI(LightningCLI):
         try:
             self.config = parser.parse_args(args)
         except OmegaConfBaseException as error:
+            key = str(error.full_key).partition(".")[2] or error.full_key
             raise PBPriorError(
-                f"A ${{reference}} in the settings cannot be resolved: {error}"
+                f"The ${{reference}} in {key} cannot be resolved. Name a setting that exists, such "
+                "as ${trainer.max_epochs}, or give the value itself."
             ) from error
         self.config["seed_everything"] = False  # Each stage derives its own seed instead.
 

@@ -23,7 +23,7 @@ from tests.support import same_tensors
 from tests.zoo import NETWORKS, TakesKeywords, dicts
 
 EXAMPLES = [
-    p
+    pytest.param(p, marks=[pytest.mark.download] if p.stem == "text" else [])
     for p in sorted(Path(__file__).parents[2].glob("docs/examples/*.py"))
     if not p.name.startswith("my_")
 ]
@@ -157,6 +157,7 @@ def test_the_examples_in_the_docs_give_useful_bounds(path, tmp_path, monkeypatch
     if any(path.read_bytes() == old.read_bytes() for old in RELEASED):
         pytest.skip("tests/released runs the same file")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", [path.name])
     assert runpy.run_path(str(path))["certificate"].bound < 0.3
 
 

@@ -1,6 +1,8 @@
 import signal
 
 import pytest
+import torch
+import yaml
 
 from pbprior.training.sgd_run import SGDRun
 
@@ -48,6 +50,36 @@ def test_is_refused_before_anything_is_written(quick, cli, tmp_path, args, messa
     assert code == 2
     assert message in err
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("delta:", "delta has no value"),
+        ("sgd:\n  momentum:", "sgd.momentum has no value"),
+        ("delta: ${nope}", "${reference} in delta"),
+        ("delta: [", "bad.yaml"),
+    ],
+)
+def test_a_bad_yaml_file_is_named_by_its_key(cli, tmp_path, text, message):
+    (tmp_path / "bad.yaml").write_text(text)
+    code, _, err = cli("fit", "--config", "bad.yaml")
+    assert code == 2
+    assert message in err
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_a_missing_gpu_is_named(quick, cli):
+    code, _, err = cli(*quick, "--trainer.accelerator", "gpu")
+    assert code == 2
+    assert "trainer.accelerator" in err
+
+
+def test_utf_16_and_lists_without_brackets_are_read(cli, tmp_path):
+    (tmp_path / "shell.yaml").write_text("delta: 0.01", "utf-16")
+    options = "--config shell.yaml --ks 0.5 --data.ignore city --print_config"
+    config = yaml.safe_load(cli("fit", *options.split())[1])
+    assert (config["delta"], config["ks"], config["data"]["ignore"]) == (0.01, [0.5], ["city"])
 
 
 def test_every_refused_trainer_option_is_listed_at_once(quick, cli):

@@ -27,10 +27,10 @@ def table_run(tmp_path_factory):
     labels = rng.integers(0, 3, 400)
     frame = pd.DataFrame({"size": 1000.5 + 10 * labels + rng.normal(size=400)})
     frame["town"], frame["kind"] = rng.choice(["a", "b"], 400), np.array(CLASSES)[labels]
-    frame.to_csv(folder / "<i>.csv", index=False)
-    source = ["--data.source", str(folder / "<i>.csv"), "--data.label=kind"]
+    frame.to_csv(folder / "<i>$5_to_$.csv", index=False)
+    source = ["--data.source", str(folder / "<i>$5_to_$.csv"), "--data.label=kind"]
     assert main(["fit", "--config=table", *source, *QUICK, f"--run_dir={folder / 'run'}"]) == 0
-    (folder / "<i>.csv").unlink()  # Export and predict do without the training data.
+    (folder / "<i>$5_to_$.csv").unlink()  # Export and predict do without the training data.
     assert main(["export", f"--run_dir={folder / 'run'}"]) == 0
     return folder / "run"
 
@@ -63,7 +63,7 @@ def test_the_report_stands_alone_and_keeps_users_text_as_text(table_run, page):
         v for k, v in attrs if k in ("src", "href")
     )
     parser.feed((table_run / page).read_text(encoding="utf-8"))
-    for part in ("<b>=1+1", "<i>.csv", "With probability at least 95%", "How to check it"):
+    for part in ("<b>=1+1", "<i>$5_to_$.csv", "With probability at least 95%", "How to check it"):
         assert part in "".join(shown)
     assert [link[:14] for link in links] == ["data:image/png"]
 

@@ -333,3 +333,19 @@ def test_categories_take_memory_by_the_column_and_not_by_the_input(tmp_path):
     expected = [[f"t{n}" == name for name in known] for n in towns]
     assert torch.equal(inputs(source.train), torch.tensor(expected).float())
     assert source.train.values.shape == (3000, 1)
+
+
+@pytest.mark.parametrize("sign", "₹£₩")
+def test_any_currency_sign_in_utf_8_is_an_amount(tmp_path, sign):
+    frame = clean_frame()[["count", "Kind"]].replace("café", "tea")
+    (tmp_path / "plain.csv").write_text(csv(frame), "utf-8")
+    frame["count"] = sign + frame["count"].astype(str)
+    (tmp_path / "signs.csv").write_text(csv(frame), "utf-8")
+    assert torch.equal(*(inputs(load(tmp_path / f).train) for f in ("plain.csv", "signs.csv")))
+
+
+def test_a_table_of_12001_columns_is_refused(tmp_path):
+    frame = pd.DataFrame(np.eye(30, 12_000, dtype=int)).assign(Kind=["a", "b"] * 15)
+    (tmp_path / "t.csv").write_text(csv(frame))
+    with pytest.raises(PBPriorError, match="12,001 columns"):
+        load(tmp_path / "t.csv")

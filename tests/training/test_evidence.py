@@ -10,6 +10,7 @@ from torch.distributions import Normal, kl_divergence
 
 from pbprior.bounds.inequalities.catoni import Catoni
 from pbprior.certificates.verification import verify
+from pbprior.compute.memory import batch_size_for
 from pbprior.compute.ranks import Ranks
 from pbprior.data.examples import Tensors
 from pbprior.data.module import SplitDataModule
@@ -112,5 +113,10 @@ def test_a_narrow_margin_is_no_part_of_an_error():
 
 def test_a_short_last_batch_counts_for_its_size():
     gibbs, _, examples = coin(503)
-    examples.labels[:500] = 1
+    examples.labels[:500], gibbs.batch_size = 1, 500
     assert count_errors(gibbs, torch.ones(1), examples) == 3
+
+
+@pytest.mark.parametrize(("room", "size"), [(0, 500), (4 * 110 * 1000, 1000), (2**40, 2**16)])
+def test_a_batch_fills_the_room_with_its_inputs_and_results(room, size):
+    assert batch_size_for(nn.Linear(10, 100), torch.ones(7, 10), room) == size
