@@ -66,7 +66,7 @@ def _renewed(module: nn.Module, name: str, old: list[str]) -> nn.Module:
         try:
             inspect.signature(type(module)).bind()
             new = copied(type(module)())
-            vars(new).update({k: v for k, v in vars(module).items() if k == forward.ENDING})
+            vars(new).update({k: v for k, v in vars(module).items() if k.startswith("_pbprior")})
             new.load_state_dict(module.state_dict())
             return new
         except Exception:  # It needs arguments, or other ones than the defaults.

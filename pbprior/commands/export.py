@@ -15,8 +15,7 @@ from pbprior.certificates.conditions import lasting
 from pbprior.certificates.records import ExportRecord
 from pbprior.checks.architecture import require_deterministic, require_storable
 from pbprior.checks.probing import probe
-from pbprior.compute.inputs import example_like
-from pbprior.compute.signature import signature
+from pbprior.compute.signature import accepted, signature
 from pbprior.data.conforming import Conformed
 from pbprior.data.examples import Examples
 from pbprior.data.fingerprints import require_fresh
@@ -69,8 +68,8 @@ def export(
         for warning in lasting(stored.warnings):
             caveat(warning)
         # The run may be older than these checks, or may have had another instance.
-        if signature(network, preprocessing["inputs"]):  # Unless it rejects made-up inputs.
-            require_storable(architecture, example_like(preprocessing["inputs"], rows=16))
+        if made_up := accepted(network, preprocessing["inputs"], rows=16):
+            require_storable(architecture, made_up[0])
         if unlabelled is None:
             measured = stored.deployable.best(None if origin == "best" else origin)
             origin, network = measured.origin, run.load_candidate(measured, network)

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -82,7 +83,7 @@ class CertifiedNetwork:
         self.module, self.certificate, self._preprocessing = module, certificate, preprocessing
         self._names: list[str] = preprocessing["classes"]
         self._positive = certificate.rule.positive if certificate.rule else None
-        self.classes = self._names if preprocessing.get("text_labels") else _typed(self._names)
+        self.classes = preprocessing.get("text_labels") or _typed(self._names)
 
     def predict(self, inputs: Any, collate_fn: Any = None, **options: Any) -> np.ndarray:
         """Each input's class, by the certified rule. None stands for an abstention.
@@ -124,9 +125,15 @@ class CertifiedNetwork:
         if unknown := set(options) - set(_OPTIONS):
             raise PBPriorError(f"There is no option {unknown.pop()}. Use {', '.join(_OPTIONS)}.")
         require(inputs is not None, "There are no inputs. Give at least one.")
-        return new_inputs.read(inputs, self._preprocessing, replace(Reading(), **options), collate)[
-            0
-        ]
+        reading = replace(Reading(), **options)
+        examples, places = new_inputs.read(inputs, self._preprocessing, reading, collate)
+        if isinstance(places[0], int) and (gaps := np.flatnonzero(np.diff(places) > 1)).size:
+            warnings.warn(
+                f"Line {int(places[gaps[0]]) + 1} of the file gets no answer, since it is empty or "
+                "starts no row. To keep a row of missing values, give a DataFrame.",
+                stacklevel=3,
+            )
+        return examples
 
     def _answers(self, examples: Examples, title: str | None = None) -> np.ndarray:
         answers, scores = scored_answers(self.module, examples, self._positive, title)

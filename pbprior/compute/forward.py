@@ -15,6 +15,8 @@ Weights = Mapping[str, Tensor] | None
 
 ENDING = "_pbprior_ending"
 """The attribute that marks a network whose last operation is a Sigmoid or a Softmax."""
+KEYS = "_pbprior_keys"
+"""The attribute that says which key of dict inputs each argument of `forward` gets."""
 _SCORE_KEYS = ("logits", "logit", "scores", "out", "output")
 
 
@@ -45,6 +47,8 @@ def output(network: nn.Module, inputs: Inputs, weights: Weights = None, fused: b
 
 def arguments(network: nn.Module, inputs: Inputs) -> tuple[tuple, dict[str, Any]]:
     """A dict is spread over forward's keywords if they fit, and a tuple over its positions."""
+    if isinstance(inputs, dict) and KEYS in vars(network):
+        return (), {name: inputs[key] for name, key in vars(network)[KEYS].items()}
     if not isinstance(inputs, Tensor):
         spread = ((), inputs) if isinstance(inputs, dict) else (tuple(inputs), {})
         try:

@@ -4,26 +4,41 @@ A `state_dict` leaves out a class's arguments, its code and its non-persistent b
 outputs on made-up inputs are stored with the weights, and compared after loading.
 """
 
+import warnings
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from pbprior.compute import forward
-from pbprior.compute.inputs import example_like
+from pbprior.compute.inputs import Inputs, each, example_like
 from pbprior.compute.precision import full_precision
 from pbprior.errors import require
 
 
 def signature(network: nn.Module, inputs: dict[str, Any]) -> list[float]:
     """Of a network on the CPU, which is put in eval mode. Empty if it rejects made-up inputs."""
-    try:
-        with full_precision(torch.device("cpu")):
-            logits = forward.logits(network.eval(), example_like(inputs, rows=4))
-    except Exception:  # The user's own code, so anything can be raised.
-        return []
-    return logits[:, :4].nan_to_num(0, 0, 0).flatten().tolist()
+    found = accepted(network, inputs, rows=4)
+    return found[1][:, :4].nan_to_num(0, 0, 0).flatten().tolist() if found else []
+
+
+def accepted(network: nn.Module, inputs: dict[str, Any], rows: int) -> tuple[Inputs, Tensor] | None:
+    """Made-up inputs that the network takes, and its scores for them."""
+    made_up = example_like(inputs, rows)
+    # One whole number for an example may be a length, which must not be 0.
+    for batch in (made_up, *(each(partial(_with_length, n), made_up) for n in (2, 1))):
+        # It is the user's own code, so anything can be raised.
+        with suppress(Exception), full_precision(torch.device("cpu")):
+            return batch, forward.logits(network.eval(), each(Tensor.clone, batch))
+    return None
+
+
+def _with_length(length: int, tensor: Tensor) -> Tensor:
+    is_count = tensor.dim() == 1 and not tensor.is_floating_point()
+    return torch.full_like(tensor, length) if is_count else tensor
 
 
 def has_signature(network: nn.Module, inputs: dict[str, Any], stored: Sequence[float]) -> bool:
@@ -38,6 +53,12 @@ def same_signature(found: Sequence[float], stored: Sequence[float]) -> bool:
 
 
 def require_signature(network: nn.Module, inputs: dict[str, Any], stored: Sequence[float]) -> None:
+    if not stored:
+        warnings.warn(
+            f"This {type(network).__name__} rejects made-up inputs, so nothing shows that it is "
+            "the certified one. Build it with the same code and arguments.",
+            stacklevel=1,
+        )
     require(
         has_signature(network, inputs, stored),
         f"With the stored weights, this {type(network).__name__} does not compute what the "

@@ -1,5 +1,6 @@
 """A user's torchvision transform, applied to a batch in training."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -36,21 +37,35 @@ class Transform:
         from torchvision.transforms import functional
 
         forms: list[Conversion] = [lambda x: x]
-        if isinstance(example, Tensor) and 0 <= example.min() <= example.max() <= 1:
+        if isinstance(example, Tensor) and example.dtype == torch.uint8:
+            forms += [functional.to_pil_image]
+        elif _in_unit_range(example):
             forms += [_as_bytes, lambda x: functional.to_pil_image(_as_bytes(x))]
         errors = []
         for form in forms:
             try:
                 with seeded(0):  # Often enough to meet a random transform's every branch.
-                    for _ in range(50):
-                        self.transform(form(each(Tensor.clone, example)))
-                return form
+                    tried = [self.transform(form(each(Tensor.clone, example))) for _ in range(50)]
             except Exception as error:  # The user's own code, so anything can be raised.
                 errors.append(error)
+                continue
+            if _in_unit_range(example) is False and all(map(_in_unit_range, tried)):
+                warnings.warn(
+                    "The augmentation clips your inputs to [0, 1], so training sees other values "
+                    "than the certified network. Give inputs in [0, 1], and normalise in forward.",
+                    stacklevel=1,
+                )
+            return form
         raise PBPriorError(
             f"The augmentation fails on one input ({errors[0]!r}). It gets each input as the "
             "network would, without the batch dimension."
         ) from errors[0]
+
+
+def _in_unit_range(value: Any) -> bool | None:
+    """None for anything but a tensor of floats."""
+    is_float = isinstance(value, Tensor) and value.is_floating_point()
+    return bool(0 <= value.min() <= value.max() <= 1) if is_float else None
 
 
 def _mixes(transform: Any) -> bool:
@@ -66,5 +81,7 @@ def _like(batch: Tensor, changed: Any) -> Tensor:
     from torchvision.transforms import functional
 
     changed = changed if isinstance(changed, Tensor) else functional.pil_to_tensor(changed)
+    if batch.dtype == torch.uint8 and _in_unit_range(changed):  # As after ToTensor.
+        changed = _as_bytes(changed)
     scaled = changed / 255 if changed.dtype == torch.uint8 != batch.dtype else changed
     return scaled.as_subclass(Tensor).to(batch)

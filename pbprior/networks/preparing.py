@@ -1,6 +1,7 @@
 """Models as people write them, made into plain modules that can be copied and run."""
 
 import copy
+import inspect
 import warnings
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -33,6 +34,9 @@ def prepared(model: nn.Module, inputs: dict[str, Any]) -> nn.Module:
                     forward.output(network.eval(), example_like(inputs, rows=2))
                 for module, training in modes.items():
                     module.training = training
+        if keys := _keys(network, inputs):
+            network = copied(network) if network is model else network
+            setattr(network, forward.KEYS, keys)
         if ending := _ending(network, inputs):
             network = copied(network) if network is model else network
             setattr(network, forward.ENDING, ending)
@@ -84,6 +88,22 @@ def _has_other_floats(network: nn.Module) -> bool:
 def _computed(network: Any) -> list[Tensor]:
     held = (value for module in network.modules() for value in vars(module).values())
     return [value for value in held if isinstance(value, Tensor) and not value.is_leaf]
+
+
+def _keys(network: nn.Module, inputs: dict[str, Any]) -> dict[str, str] | None:
+    """Where `forward` takes a dict's one value, or leaves some keys to `training_step`."""
+    if not (keys := list(inputs.get("dict", ()))):
+        return None
+    names = list(inspect.signature(network.forward).parameters)
+    taken = {key: key for key in keys if key in names and hasattr(network, "training_step")}
+    trial, batch = copied(network).cpu().eval(), example_like(inputs, rows=2)
+    with suppress(Exception), torch.no_grad():
+        forward.output(trial, batch)
+        return None
+    setattr(trial, forward.KEYS, taken or dict(zip(names[:1], keys, strict=True)))
+    with torch.no_grad():
+        forward.output(trial, batch)
+    return getattr(trial, forward.KEYS)
 
 
 def _ending(network: nn.Module, inputs: dict[str, Any]) -> str | None:

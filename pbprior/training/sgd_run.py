@@ -20,7 +20,7 @@ from pbprior.compute.ranks import SOLO, Ranks
 from pbprior.data.examples import Examples
 from pbprior.errors import TUNING, PBPriorError, require
 from pbprior.training.private_api import skip_ahead
-from pbprior.training.recipe import Recipe
+from pbprior.training.recipe import Recipe, as_lightning_module
 from pbprior.training.sgd import SGDModule
 
 
@@ -72,7 +72,7 @@ class SGDRun(Callback):
             return module, module.get_submodule(loop.name)
         network = copy.deepcopy(untrained).train()
         if self.recipe.own_steps:
-            return network, network
+            return as_lightning_module(network), network
         return SGDModule(network, self.recipe, self.skipped_batches or 0), network
 
     @property

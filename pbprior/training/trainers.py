@@ -186,7 +186,8 @@ def _stopping_plainly(stage: str) -> Iterator[None]:
 @contextmanager
 def _quiet_lightning() -> Iterator[None]:
     """Lightning would repeat its hardware report and its hints for each of a dozen Trainers."""
-    loggers = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
+    names = "lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"
+    loggers = [logging.getLogger(name) for name in names]
     levels = [logger.level for logger in loggers]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"lightning\.")

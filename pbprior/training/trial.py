@@ -1,5 +1,6 @@
 """The first few steps of a user's recipe, to see what they depend on."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -29,9 +30,18 @@ KEEPS_STATE = (
 
 
 class _Trial(SGDRun):
+    batches_left: int
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.recipe.own_steps:
             require_observers(pl_module.configure_callbacks(), "configure_callbacks")
+            for hook in ("on_before_batch_transfer", "on_after_batch_transfer"):
+                if getattr(type(pl_module), hook) is not getattr(LightningModule, hook):
+                    warnings.warn(
+                        f"Only training runs your {hook}. If it prepares inputs, move that into "
+                        "forward.",
+                        stacklevel=1,
+                    )
         self.losses: Outcome = []
 
     def on_train_batch_end(
@@ -40,6 +50,9 @@ class _Trial(SGDRun):
         if (loss := loss_in(outputs)) is not None:
             self.losses.append(loss.cpu())
         self.outcome = [*self.losses, *copy_weights(self.network).values()]
+        # Not by limit_train_batches, which would shorten the user's schedule.
+        self.batches_left -= 1
+        trainer.should_stop |= self.batches_left == 0
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         trainer.should_stop = True
@@ -56,8 +69,8 @@ def trial(
 ) -> Outcome:
     """Up to three steps, on the first `rows` examples. Nothing is logged or kept."""
     run = _Trial(network, recipe, Subset(data.examples, torch.arange(0)), ranks=trainers.ranks)
+    run.batches_left = max(1, min(3, rows // data.batch_size))
     limits = {
-        "limit_train_batches": max(1, min(3, rows // data.batch_size)),
         "min_epochs": None,
         "min_steps": None,
     }

@@ -135,6 +135,12 @@ def test_padding_that_changes_no_prediction_is_certified(certify, tmp_path):
     [
         (torch.mean, RAGGED, pad, "changes with the padding"),
         (torch.sum, RAGGED, None, "give a collate_fn"),
+        (
+            torch.sum,
+            RAGGED,
+            lambda i: (*pad(i), torch.tensor([len(x) for x, _ in i])),
+            "labels last",
+        ),
         (torch.sum, RAGGED, lambda items: pad(sorted(items, key=lambda i: len(i[0]))), "not sort"),
         (
             torch.sum,

@@ -5,6 +5,7 @@ import functools
 import lightning
 import numpy as np
 import pytest
+import pytorch_lightning
 import torch
 from torch import nn
 from torch.nn import functional
@@ -69,6 +70,20 @@ def test_a_lightning_modules_class_weights_reach_the_export(certify, tmp_path):
     assert any("class weights" in sentence for sentence in certificate.assumptions)
 
 
+class OldImport(pytorch_lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.weight = nn.Linear(2, 2), 12.0
+
+    forward, training_step = Weighted.forward, Weighted.training_step
+    configure_optimizers = Weighted.configure_optimizers
+
+
+def test_a_module_of_pytorch_lightning_takes_its_own_steps_too(certify, tmp_path):
+    certify(OldImport(), rare_positives(), config=LONGER, run_dir=tmp_path)
+    assert recall(tmp_path, OldImport) > 0.5
+
+
 def test_a_plain_module_takes_a_loss_an_optimizer_and_a_scheduler(certify, tmp_path):
     model = nn.Linear(2, 1)
     optimizer = torch.optim.RMSprop(model.parameters(), lr=0.05)
@@ -122,6 +137,18 @@ class Keyed(Weighted):
     def training_step(self, batch):
         assert set(batch) == {"features", "target"}
         return functional.soft_margin_loss(self(batch["features"]), batch["target"])
+
+
+class Picks(Weighted):
+    def training_step(self, batch):
+        inputs = batch["image"] if "image" in batch else batch["inputs"] * batch["scale"][:, None]
+        return functional.cross_entropy(self(inputs), batch["label"])
+
+
+@pytest.mark.parametrize(("key", "more"), [("image", {}), ("inputs", {"scale": 1.0})])
+def test_forward_may_take_only_a_part_of_a_dict(certify, key, more):
+    items = [{key: x, "label": int(x[0] > 0), **more} for x in rare_positives()[0]]
+    assert certify(Picks(), items, config=LONGER).bound < 0.15
 
 
 def test_a_training_step_gets_batches_as_its_own_loader_gave_them(certify):
@@ -240,6 +267,14 @@ def test_any_transform_changes_each_example_in_its_own_way(transform):
         True,
     )
     assert labels.shape == (32, 2) or len(changed.unique(dim=0)) > 8
+
+
+def test_bytes_keep_their_range_and_clipping_is_pointed_out():
+    images, labels = torch.randint(256, (4, 3, 8, 8), dtype=torch.uint8), torch.zeros(4)
+    round_trip = transforms.Compose([transforms.ToPILImage(), transforms.ToTensor()])
+    assert torch.equal(Transform(round_trip)(images, labels)[0], images)
+    with pytest.warns(UserWarning, match="clips your inputs"):
+        Transform(v2.ColorJitter(0.2))(images / 64 - 2, labels)
 
 
 def test_only_training_is_augmented(certify):

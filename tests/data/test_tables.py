@@ -349,3 +349,21 @@ def test_a_table_of_12001_columns_is_refused(tmp_path):
     (tmp_path / "t.csv").write_text(csv(frame))
     with pytest.raises(PBPriorError, match="12,001 columns"):
         load(tmp_path / "t.csv")
+
+
+@pytest.mark.parametrize(
+    ("trained", "new", "option"),
+    [
+        ("a;Kind\n" + "1,5;x\n2,5;y\n" * 30, "a,b\n1.234,1\n", "decimal"),
+        ("a,Kind\n" + "12.31.2020,x\n01.30.2020,y\n" * 30, "a,b\n01.02.2020,1\n", "date_order"),
+    ],
+    ids=["decimal", "date"],
+)
+def test_a_new_file_that_may_not_follow_the_training_file_is_asked_about(
+    tmp_path, trained, new, option
+):
+    (tmp_path / "t.csv").write_text(trained)
+    (tmp_path / "new.csv").write_text(new)
+    preprocessing = load(tmp_path / "t.csv").preprocessing
+    with pytest.raises(PBPriorError, match=f"--data.{option}"):
+        new_inputs.read(tmp_path / "new.csv", preprocessing, Reading())

@@ -24,9 +24,12 @@ Collate = Callable[[list[Any]], Any]
 
 
 def read(
-    dataset: Any, collate: Collate | None = None, labelled: bool = True
+    dataset: Any, collate: Collate | None = None, unlabelled: dict[str, Any] | None = None
 ) -> tuple[Examples, np.ndarray, Form]:
-    """The inputs with every label 0, the labels as they were given, and the form of an item."""
+    """The inputs with every label 0, the labels as they were given, and the form of an item.
+
+    Items that need no label come with the spec of their inputs, as `unlabelled`.
+    """
     if isinstance(dataset, data.DataLoader):
         dataset, collate = _unwrapped(dataset), collate or dataset.collate_fn
     require(
@@ -38,7 +41,7 @@ def read(
         f"The data is a {type(dataset).__name__}, or is empty. Give a map-style Dataset, a "
         "DataLoader, a DataFrame, or a pair (inputs, labels) of arrays.",
     )
-    lazy = _Items(dataset, None if collate is data.default_collate else collate, labelled)
+    lazy = _Items(dataset, None if collate is data.default_collate else collate, unlabelled)
     _require_repeatable(lazy)
     if lazy.collate:
         return lazy, lazy.survey(), lazy.form
@@ -89,8 +92,9 @@ def _stacked(labels: list[np.ndarray]) -> np.ndarray:
 
 
 class _Items(Examples):
-    def __init__(self, dataset: Any, collate: Collate | None, labelled: bool) -> None:
-        self.dataset, self.collate, self.labelled = dataset, collate, labelled
+    def __init__(self, dataset: Any, collate: Collate | None, unlabelled: dict | None) -> None:
+        self.dataset, self.collate, self.labelled = dataset, collate, unlabelled is None
+        self._unlabelled_parts = len((unlabelled or {}).get("tuple", ()))
         self.labels, self.form = torch.zeros(len(dataset), dtype=torch.long), Form()
         self._texts: set[str] = set()
 
@@ -137,6 +141,14 @@ class _Items(Examples):
             "collate_fn must return one row for each item, in the order of the items. Pad with "
             "batch_first=True, and do not sort or flatten the batch.",
         )
+        items = [self.dataset[position] for position in some.tolist()]
+        if self.labelled and self.form.spread and all(isinstance(i, tuple | list) for i in items):
+            written = [np.asarray(item[-1]).tolist() for item in items]
+            require(
+                np.array(together).tolist() == written
+                or all(tensor.tolist() != written for tensor in tensors(inputs)),
+                "collate_fn must return the labels last, as in (inputs, lengths, labels).",
+            )
         return _stacked(labels)
 
     def _parts(self, item: Any) -> tuple[Inputs, np.ndarray]:
@@ -146,6 +158,8 @@ class _Items(Examples):
         inputs: Inputs
         if key:
             inputs, label = {name: value for name, value in item.items() if name != key}, item[key]
+        elif isinstance(item, tuple | list) and len(item) == self._unlabelled_parts:
+            inputs, label = tuple(item), 0
         elif isinstance(item, tuple | list) and len(item) >= 2:
             inputs, label = (item[0] if len(item) == 2 else tuple(item[:-1])), item[-1]
         else:

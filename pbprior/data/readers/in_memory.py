@@ -36,6 +36,12 @@ def source_in_memory(
     if frame is not None and not _is_numeric(frame):
         with_label = replace(reading, label="(label)")
         return _table(_joined(dataset), test and _joined(test), group, with_label)
+    # One gap in the bound set must not change how the prior's inputs are made.
+    require(
+        frame is None or not frame.isna().any(axis=None),
+        "The DataFrame has missing values. For a table's preprocessing, which fills them in, give "
+        "one DataFrame that holds the labels too, and name their column with label=.",
+    )
 
     train, given, form = _read(dataset, collate)
     train.labels, classes = _encode(given, None, reading.case_sensitive)
@@ -51,7 +57,7 @@ def source_in_memory(
     if train.lengths is not None:
         preprocessing["collated"] = True
     if given.dtype.kind not in "biuf" and isinstance(given.flat[0], str):
-        preprocessing["text_labels"] = True
+        preprocessing["text_labels"] = list(classes)
     return Source(
         name,
         train,
@@ -68,10 +74,15 @@ def _table(frame: Any, test: Any, group: Any, reading: Reading) -> Source:
     from pbprior.data.readers.tables import source as tables
 
     require(test is None or arrays.is_frame(test), "Give test as a DataFrame too.")
+    declared = [str(name) for name, dtype in frame.dtypes.items() if dtype == "category"]
+    reading = replace(reading, categorical=(*reading.categorical, *declared))
     source = tables.load(frame, reading, test, None if isinstance(group, str) else group)
     label = next((frame[c] for c in frame.columns if str(c) == source.label), None)
     if label is not None and isinstance(label.iloc[0], str):
-        source.preprocessing["text_labels"] = True
+        firsts = np.unique(source.train.labels.numpy(), return_index=True)[1]
+        source.preprocessing["text_labels"] = list(map(str, label.iloc[firsts]))
+    elif label is not None and label.dtype.kind == "f" and source.classes == ("0", "1"):
+        return replace(source, form=Form(labels=torch.tensor([0.0, 1.0])))
     return source
 
 
@@ -80,11 +91,8 @@ def _is_pair(dataset: Any) -> bool:
 
 
 def _is_numeric(frame: Any) -> bool:
-    """Otherwise it has text, dates or gaps, and needs a table's preprocessing."""
-    plain = all(
-        np.asarray(column).dtype.kind in "biuf" for _, column in frame.infer_objects().items()
-    )
-    return plain and not frame.isna().any(axis=None)
+    """Otherwise it has text or dates, and needs a table's preprocessing."""
+    return all(dtype.kind in "biuf" for dtype in frame.infer_objects().dtypes)
 
 
 def _joined(pair: Any) -> Any:

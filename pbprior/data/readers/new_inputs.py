@@ -109,7 +109,7 @@ def _from_memory(
         require(array.ndim > 0 and len(array) > 0, "There are no inputs. Give at least one.")
         examples = npz.prepare(array, preprocessing)
     elif collate or isinstance(values, Dataset | DataLoader):
-        examples = Conformed(datasets.read(values, collate, labelled=False)[0], spec)
+        examples = Conformed(datasets.read(values, collate, unlabelled=spec)[0], spec)
     else:
         examples = Conformed(arrays.unlabelled(values), spec)
     found = spec_of(examples.inputs(torch.tensor([0])))

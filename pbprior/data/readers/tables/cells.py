@@ -126,10 +126,10 @@ def decimal_mark(cells: Iterable[tuple[str, str]], separator: str, usual: str) -
             f"The table has two decimal marks: {one} in the column {first}, and {other} in "
             f"{second}. Use one throughout, or choose with --data.decimal point or comma."
         )
-    if proof or not doubt or usual == "comma":
+    if proof or not doubt or (usual == "comma" and not (separator == "," and "." in doubt[1])):
         return next(iter(proof), usual)
     require(
-        separator == "," or ("." in doubt[1] and separator != ";"),
+        usual != "comma" and (separator == "," or ("." in doubt[1] and separator != ";")),
         f"{doubt[1]} in the column {doubt[0]} could have a decimal mark or a thousands separator. "
         "Say which is the decimal mark, with --data.decimal point or comma.",
     )

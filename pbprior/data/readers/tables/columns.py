@@ -66,6 +66,8 @@ def _mostly(flags: Sequence[bool]) -> bool:
 def _date_order(column: pd.Series) -> str | None:
     """Like the decimal mark, it is a fact of the file's format, and not of S."""
     order, doubt = dates.order_in(column.name, column.unique().tolist())
+    if dates.is_dotted(doubt):
+        return "dmy"
     if doubt:
         caveat(
             f"{doubt} in the column {column.name} is read with the month first. If the day comes "

@@ -37,7 +37,7 @@ def order_in(name: object, distinct: Iterable[object]) -> tuple[str | None, str 
     doubt = None
     for found in filter(None, map(_year_last, distinct)):
         first, second = int(found[1]), int(found[3])
-        if first > 12 or second > 12 or found[2] == ".":
+        if first > 12 or second > 12:
             proof.setdefault("mdy" if second > 12 else "dmy", found[0])
         elif first != second:
             doubt = doubt or found[0]
@@ -47,6 +47,12 @@ def order_in(name: object, distinct: Iterable[object]) -> tuple[str | None, str 
         "in one order, or name the column in --data.categorical.",
     )
     return next(iter(proof), None), None if proof else doubt
+
+
+def is_dotted(cell: str | None) -> bool:
+    """Nearly everyone who writes 01.02.2024 puts the day first."""
+    found = _year_last(cell)
+    return found is not None and found[2] == "."
 
 
 def days(column: pd.Series, order: str | None) -> tuple[np.ndarray, np.ndarray]:

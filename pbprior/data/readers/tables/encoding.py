@@ -106,6 +106,8 @@ def numbers(
 
 def _date_order(series: pd.Series, usual: str | None) -> str | None:
     order, doubt = dates.order_in(series.name, series.unique().tolist())
+    if dates.is_dotted(doubt):
+        usual = None if usual == "mdy" else "dmy"
     require(
         not doubt or usual is not None,
         f"{doubt} in the column {series.name} could have the day or the month first. Say which, "

@@ -72,6 +72,8 @@ def of_frame(frame: pd.DataFrame, name: str = "the DataFrame", first_row: int = 
 def _cells(column: pd.Series) -> np.ndarray:
     if column.dtype.kind in "iuf":
         return column.to_numpy(float, na_value=np.nan)
+    if column.dtype.kind == "m":  # As pandas writes whole days to a CSV file.
+        column = (column / pd.Timedelta(days=1)).map("{:f} days".format, na_action="ignore")
     try:
         codes, distinct = pd.factorize(column)
     except (TypeError, pyarrow.ArrowException):  # Lists and dicts have no hash.

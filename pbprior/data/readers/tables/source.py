@@ -20,6 +20,7 @@ from pbprior.errors import PBPriorError, require
 
 READER = 2
 _FIRST_NO_LABEL = {"", "?", "NaN", "nan", "#N/A", "NULL"}
+_TRUTHS = {"false": "0", "False": "0", "FALSE": "0", "true": "1", "True": "1", "TRUE": "1"}
 _MAY_BE_CLASSES = {"na", "none", "nan", "nat"}  # North America, no finding, and two names.
 
 
@@ -144,7 +145,7 @@ def new_rows(table: files.Table, preprocessing: dict[str, Any], reading: Reading
 
 def new_numbers(table: files.Table, names: Sequence[str], reading: Reading) -> np.ndarray:
     """For a network that took the columns of a DataFrame as they were."""
-    chosen = encoding.named(table.frame, names)
+    chosen = [series.replace(_TRUTHS) for series in encoding.named(table.frame, names)]
     decimal = reading.decimal or values.decimal_mark(pd.concat(chosen, axis=1), (), table.separator)
     return np.stack([encoding.numbers(series, {}, decimal) for series in chosen], axis=1)
 
