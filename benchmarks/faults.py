@@ -36,7 +36,7 @@ def first_failure(fault: Fault) -> str | None:
         output = subprocess.run(command, cwd=copy, capture_output=True, text=True).stdout
     # A fault that merely crashes the code proves nothing about the tests.
     crashed = re.search(r"NameError|AttributeError|TypeError|SyntaxError|ImportError", output)
-    failed = re.search(r"^FAILED \S*::(\w+)", output, re.MULTILINE)
+    failed = re.search(r"^(?:FAILED|ERROR) \S*::(\w+)", output, re.MULTILINE)
     return failed[1].replace("_", " ") if failed and not crashed else None
 
 

@@ -71,7 +71,7 @@ FAULTS = (
         "A table's scales and categories come from all of S",
         "pbprior/data/readers/tables/source.py",
         "columns.fit(features, leading,",
-        "columns.fit(features, reading.shuffle.order(len(frame)),",
+        "columns.fit(features, reading.shuffle.order(len(features)),",
         "data/test_tables.py::test_preprocessing_sees_only_the_rows_set_aside",
     ),
     Fault(
@@ -260,7 +260,7 @@ FAULTS = (
         "pbprior/checks/instances.py",
         "if not agree:",
         "if False:",
-        f"{_SHARING}::test_any_mix_is_refused_or_exports_what_was_counted",
+        f"{_SHARING}::test_the_attribute_is_named_before_any_training",
     ),
     Fault(
         "A rare branch may use weights that are not stored",

@@ -57,7 +57,9 @@ def test_the_prior_ignores_the_bound_set(tmp_path, name):
     real, prior = fit_with(tmp_path / "real", slice(0), PRIORS[name])
     other, other_prior = fit_with(tmp_path / "other", slice(220, M), PRIORS[name])
     assert same_tensors(prior, other_prior)
-    assert any("running_mean" in key for key in prior)
+    drawn = load_file(tmp_path / f"other/k{K}/drawn.safetensors")
+    statistic = next(key for key in drawn if "running_mean" in key)
+    assert torch.equal(drawn[statistic], prior[f"network.{statistic}"])
     assert real.rows[1].budget == other.rows[1].budget
     # The full run did see the change, down to its number of steps.
     assert real.sgd["epochs"] != other.sgd["epochs"]
