@@ -65,7 +65,8 @@ def clopper_pearson(errors: int, n: int, delta: float) -> float:
     require(0 <= errors <= n, f"The number of errors must be between 0 and {n}, not {errors}.")
     if errors == n:
         return 1.0
-    return min(1.0, round_up(float(betainccinv(errors + 1, n - errors, delta))))
+    # SciPy works with 1 − p, so a tiny p also has an absolute error.
+    return min(1.0, round_up(float(betainccinv(errors + 1, n - errors, delta))) + math.ulp(1.0))
 
 
 def check_rate(rate: float) -> None:

@@ -2,7 +2,7 @@ import math
 
 import mpmath
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from mpmath import mpf
 
@@ -87,6 +87,7 @@ def test_catoni_never_rounds_down(risk, kl, n, delta, beta):
 
 
 @given(st.integers(0, 200), st.integers(1, 10**6), deltas)
+@example(2, 393_344, 0.375)
 def test_clopper_pearson_leaves_at_most_delta_in_the_tail(errors, correct, delta):
     n = errors + correct
     p = mpf(binomial.clopper_pearson(errors, n, delta))
