@@ -83,11 +83,12 @@ def _are_codes(present: list[Any]) -> bool:
 
 
 def _quantity(column: pd.Series, present: list[Any], decimal: str) -> Column | None:
-    units = {cells.unit_of(cell) for cell in present if cells.number(cell, decimal) is None}
+    found, is_text = values.numbers(column, decimal)
+    units = set(map(cells.unit_of, column[is_text].tolist()))
     # Among plain numbers, a stray "3 kg" is a mistake and no unit.
     has_unit = len(units) == 1 and _mostly([bool(cells.unit_of(cell)) for cell in present])
     unit = units.pop() if has_unit else ""
-    found = values.numbers(column, decimal, unit)[0]
+    found = values.numbers(column, decimal, unit)[0] if unit else found
     if (~np.isnan(found)).sum() <= _NUMERIC_SHARE * len(present):
         return None
     return _scaled(column, found, {"unit": unit} if unit else {})

@@ -37,7 +37,7 @@ def read(name: str, text: str, request: shape.Request) -> tuple[pd.DataFrame, st
 
     widths = Counter(len(row) for _, row in top[place:] if len(row) >= len(header))
     frame, odd = _parsed(name, text, separator, widths.most_common(1)[0][0])
-    frame = frame[frame.index > header_line]
+    frame = frame.loc[header_line + 1 :]
     if len(frame.columns) > len(header):
         beyond = frame[frame.iloc[:, len(header) :].ne("").any(axis=1)]
         odd += [(line, list(row)) for line, *row in beyond.iloc[:1].itertuples()]
@@ -113,6 +113,9 @@ def _parsed(name: str, text: str, separator: str, width: int) -> tuple[pd.DataFr
 
 
 def _cleaned(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    letters = (np.frombuffer(chunk.buffers()[2] or b"", np.uint8) for chunk in column.chunks)
+    if all(len(part) == 0 or 32 < part.min() <= part.max() < 127 for part in letters):
+        return column  # Printable ASCII with no space, as numbers are.
     column = pc.ascii_trim(column, " ")
     plain = pc.and_not(pc.ascii_is_printable(column), pc.match_substring(column, "  "))
     odd = pc.unique(column.filter(pc.invert(plain)))

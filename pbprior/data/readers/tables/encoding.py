@@ -27,11 +27,11 @@ class Encoded(Examples):
         self,
         parts: Sequence[tuple[np.ndarray, np.ndarray | int]],
         width: int,
-        identities: Sequence[np.ndarray],
+        identities: np.ndarray,
     ) -> None:
-        rows = len(identities[0])
+        rows = identities.shape[1]
         self.width, self.labels = width, torch.zeros(rows, dtype=torch.long)
-        self.identities = torch.from_numpy(np.stack(identities)).T
+        self.identities = torch.from_numpy(identities).T
         self.values = _side_by_side([found for found, _ in parts], np.float32)
         self.places = None
         if width > len(parts):
@@ -49,15 +49,16 @@ class Encoded(Examples):
 
 
 def _side_by_side(columns: Sequence[np.ndarray], dtype: type) -> Tensor:
-    return torch.from_numpy(np.array(columns, dtype=dtype)).T.contiguous()
+    return torch.from_numpy(np.array(columns, dtype=dtype).T.copy())
 
 
 def encode(
     frame: pd.DataFrame, columns: Sequence[Column], decimal: str, date_order: str | None = None
 ) -> Encoded:
     parts: list[tuple[np.ndarray, np.ndarray | int]] = []
-    identities, width = [], 0
-    for column, series in zip(columns, named(frame, [c["name"] for c in columns]), strict=True):
+    identities, width = np.empty((len(columns), len(frame))), 0
+    chosen = named(frame, [column["name"] for column in columns])
+    for column, series, identity in zip(columns, chosen, identities, strict=True):
         if "categories" in column:
             codes, names = category_names(series, decimal, column)
             found = pd.Index(column["categories"]).get_indexer(names)[codes]
@@ -68,7 +69,8 @@ def encode(
             parts.append((Scaling(**column["scaling"])(found).astype(np.float32), width))
             parts += [(np.isnan(found), width + 1)] if column["flag_missing"] else []
             width += 1 + column["flag_missing"]
-        identities.append(np.where(np.isnan(found), np.finfo(float).max, found + 0.0))
+        # One spelling for zero, and a number in place of NaN.
+        np.fmin(found + 0.0, np.finfo(float).max, out=identity)
     return Encoded(parts, width, identities)
 
 

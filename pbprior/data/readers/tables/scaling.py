@@ -26,5 +26,6 @@ class Scaling:
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
         """A NaN becomes the median."""
-        tamed = np.arcsinh(np.nan_to_num((values - self.centre) / self.width))
-        return np.clip((tamed - self.mean) / self.std, -_LARGEST, _LARGEST)
+        tamed = np.arcsinh((values - self.centre) / self.width)
+        tamed[np.isnan(tamed)] = 0
+        return ((tamed - self.mean) / self.std).clip(-_LARGEST, _LARGEST)

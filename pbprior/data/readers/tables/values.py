@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from pbprior.data.readers.tables import cells
 
 _PLAIN = {"point": r"^-?\d+(\.\d+)?([eE][-+]?\d+)?$", "comma": r"^-?\d+(,\d+)?([eE][-+]?\d+)?$"}
+_BLOCK = 20_000
 
 
 def names(column: pd.Series, decimal: str, keep_missing: bool) -> tuple[np.ndarray, list[str]]:
@@ -69,8 +70,7 @@ def _telling_cells(column: pd.Series) -> Iterator[str]:
         plain = _plain_numbers(column, decimal)[1]
         if plain.any():
             found = column if plain.all() else column[plain]
-            marked = np.flatnonzero(found.str.contains(mark, regex=False))
-            for cell in map(found.array.__getitem__, marked):
+            for cell in _containing(found, mark):
                 yield cell
                 if cells.number(cell, other) is None:
                     break
@@ -78,7 +78,14 @@ def _telling_cells(column: pd.Series) -> Iterator[str]:
     yield from (cells.amount_in(cell) for cell in column.unique() if isinstance(cell, str))
 
 
+def _containing(column: pd.Series, mark: str) -> Iterator[str]:
+    """A block at a time, since the first such cell is usually enough."""
+    for start in range(0, len(column), _BLOCK):
+        block = column.iloc[start : start + _BLOCK]
+        yield from block[block.str.contains(mark, regex=False)]
+
+
 def _mostly_numbers(column: pd.Series) -> bool:
-    first = [cells.amount_in(cell) for cell in column.iloc[:20_000].unique()[:100]]
+    first = [cells.amount_in(cell) for cell in column.iloc[:_BLOCK].unique()[:100]]
     marks = ("point", "comma")
     return sum(any(cells.number(c, m) is not None for m in marks) for c in first) > len(first) / 2
