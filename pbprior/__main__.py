@@ -1,5 +1,6 @@
 """The `pbprior` command. Bad input ends here, as a message with no traceback."""
 
+import gc
 import io
 import sys
 import threading
@@ -50,8 +51,15 @@ def _run(args: list[str]) -> None:
 
         light.run(command, args[1:])
     else:
+        # Searching the libraries' objects for garbage costs seconds, here and at the exit.
+        is_ours = "torch" not in sys.modules  # Or else another program has called `main`.
+        if is_ours:
+            gc.disable()
         from pbprior.cli.parser import PBPriorCLI
 
+        if is_ours:
+            gc.freeze()
+            gc.enable()
         PBPriorCLI(args).run_command()
 
 
