@@ -194,7 +194,7 @@ class PosteriorSettings:
             initial weights w_0.
             Buffers, such as batch-norm statistics, are always the prior's.
         train_mean: With false, the mean stays at the start and only the variances train.
-        steps: Optimiser steps at each k.
+        steps: Optimiser steps at each k. It may take fewer if Q stays at the prior.
         batch_size: Examples in a step.
         learning_rate: Peak step, in standard deviations of the prior.
         initial_variance: The prior's mean variance when training starts.

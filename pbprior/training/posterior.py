@@ -27,6 +27,7 @@ REPRICE_EVERY = 20
 _WIDTHS_EVERY = 4
 # λ is continuous for this part of the steps. Then it is rounded to its grid, and Q adapts to it.
 _FREE_VARIANCE = 0.7
+_FEWEST_STEPS = 200
 
 
 def smoothed_error(logits: Tensor, labels: Tensor, temperature: float) -> Tensor:
@@ -96,6 +97,7 @@ class PosteriorModule(LightningModule):
         )
         self.kl = WhitenedKL(self.prior).float()
         self.recent_errors: list[Tensor] = []
+        self._kls: list[float] = []
         self._widths_every = _WIDTHS_EVERY if settings.train_mean else 1
         # What changes from step to step is in tensors, since a CUDA graph freezes numbers.
         for name, value in (("nats", 0.0), ("kl_weight", 1.0), ("cross_entropy", 0.0)):
@@ -132,6 +134,12 @@ class PosteriorModule(LightningModule):
             self._replayer = Replayer(self._replayable_step, self.device)
         for batch in steps.batches:
             self.step(batch.to(self.device))
+        if self.settings.train_mean and self.steps >= max(_FEWEST_STEPS, self.settings.steps / 3):
+            self.trainer.should_stop |= self.ranks.first(self._stays_at_the_prior())
+
+    def _stays_at_the_prior(self) -> bool:
+        """Below one nat and not rising: nothing that Q could learn pays for its KL."""
+        return self._kls[-1] < min(1, self._kls[len(self._kls) // 2])
 
     def step(self, batch: Batch) -> None:
         self._follow_schedule()
@@ -288,6 +296,7 @@ class PosteriorModule(LightningModule):
         kl = self.kl(shift, self.log_ratio).item()
         self._require_finite(kl + smoothed)
         kl = max(kl, 0.0)
+        self._kls.append(kl)
         variance = self._summary(self._grid_variances())
         self.price = self.bounder.nats_per_error(error, kl, variance)
         self.nats.fill_(self.price * self.bounder.budget.n / self.ranks.size)

@@ -203,3 +203,23 @@ def test_the_pipeline_runs_on_a_gpu(digits, tmp_path, precision, kind):
     prior = {"kind": kind, "epochs": 2, "members": 2, "rank": 1}
     row = fit(digits, tmp_path, SmallCNN((1, 14, 14), 10, [[8]]), trainer, prior=prior).best
     assert row.test_error < row.bound < 1
+
+
+@pytest.mark.filterwarnings("ignore:.*leaves a slack")
+@pytest.mark.parametrize(
+    ("posterior", "stops"),
+    [
+        ({"initial_variance": 1e-9, "learning_rate": 0.03}, True),
+        ({"initial_variance": 1e-2}, False),  # It learns, at a KL of many nats.
+        ({"initial_variance": 1e-2, "learning_rate": 1e-5}, False),  # A tiny KL that still rises.
+        ({"initial_variance": 1e-9, "train_mean": False}, False),
+    ],
+)
+def test_training_ends_early_only_if_q_stays_at_the_prior(
+    digits, tmp_path, monkeypatch, posterior, stops
+):
+    taken = []
+    monkeypatch.setattr(PosteriorModule, "on_train_end", lambda module: taken.append(module.steps))
+    ks = [0.5] if stops else [0]
+    row = fit(digits, tmp_path, ks=ks, posterior={"steps": 300, **posterior}).best
+    assert (200 <= taken[0] < 300 and row.kl < 1) if stops else taken == [300]
