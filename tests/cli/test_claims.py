@@ -112,6 +112,15 @@ def test_a_promised_recall_holds_on_new_rows(new, cli, tmp_path):
     assert cli("verify", "model", "--min_recall", 0.8)[0] == 0
 
 
+def test_a_promised_recall_among_three_classes_answers_the_positive_or_not(new, cli, tmp_path):
+    table = rare(2000, 0)
+    table.loc[table.x < -0.5, "y"] = "never"
+    table.to_csv(tmp_path / "t.csv", index=False)
+    answers = shipped(cli, tmp_path, "--target.positive yes --target.recall 0.8")[2]
+    assert set(answers) == {"yes", "not yes"}
+    assert (answers[new.y == "yes"] == "yes").mean() >= 0.8
+
+
 def test_an_abstaining_network_keeps_its_error_on_the_rest(new, cli, tmp_path):
     record, _, answers = shipped(cli, tmp_path, "--target.answered_error 0.06")
     wrong, answered = record["claims"][:2]
@@ -166,6 +175,18 @@ def test_groups_get_a_true_and_useful_bound_where_rows_give_them_away(cli, tmp_p
     assert (answers != new.y.astype(str)).groupby(new.patient).mean().mean() < record["bound"] < 0.4
     assert "patient" not in (tmp_path / "model/preprocessing.json").read_text()
     assert cli("audit", "--config", "run/config.yaml")[0] == 0
+
+
+def test_groups_refuse_the_mirrored_order_and_unlabelled_inputs(cli, tmp_path):
+    patients(100, 0).to_csv(tmp_path / "t.csv", index=False)
+    patients(100, 1).to_csv(tmp_path / "new.csv", index=False)
+    fit = [*FIT.split(), "--data.group=patient"]
+    code, _, err = cli(*fit, "--prior.order=mirrored")
+    assert (code, "group" in err, (tmp_path / "run").exists()) == (2, True, False), err
+    assert cli(*fit)[0] == 0
+    export = "export --run_dir run --classifier sgd --unlabelled new.csv --output model"
+    code, _, err = cli(*export.split())
+    assert (code, "group" in err, (tmp_path / "model").exists()) == (2, True, False), err
 
 
 @pytest.mark.parametrize("limit", [None, 40])

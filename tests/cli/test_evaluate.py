@@ -82,10 +82,30 @@ def test_every_kind_verifies_and_no_claim_can_be_edited(table, cli, tmp_path, op
 
 def test_the_gate_fails_a_valid_certificate_that_promises_too_little(table, cli):
     assert cli(*EVALUATE.split())[0] == 0
-    assert cli("verify", "out", "--max_error", 0.1, "--min_recall", 0.8)[0] == 0
-    for gate, message in (("--max_error=0.05", "above 0.05"), ("--min_recall=0.91", "'yes'")):
+    assert cli("verify", "out", "--max_error=0.1", "--min_recall=0.8", "--max_delta=0.05")[0] == 0
+    for gate, message in (
+        ("--max_error=0.05", "above 0.05"),
+        ("--min_recall=0.91", "'yes'"),
+        ("--max_delta=0.01", "above 0.01"),
+    ):
         code, _, err = cli("verify", "out", gate)
         assert (code, "promises too little" in err, message in err) == (2, True, True)
+    assert "as a share" in cli("verify", "out", "--max_error=2")[2]
+
+
+def test_the_gate_fails_a_recall_that_was_never_claimed(table, cli):
+    assert cli(*EVALUATE.split(), "--claims=[error]")[0] == 0
+    code, _, err = cli("verify", "out", "--min_recall=0")
+    assert (code, "claims no recall" in err) == (2, True)
+
+
+def test_telling_one_class_from_two_others_passes_no_gate_on_the_error(table, cli, tmp_path):
+    labels = table.y.where((table.y == "yes") | (table.index % 2 == 0), "maybe")
+    target = {"positive": "yes", "recall": 0.8}
+    pbprior.evaluate(labels, scores=table.score, target=target, output=tmp_path / "out")
+    assert cli("verify", "out", "--min_recall=0.8")[0] == 0
+    code, _, err = cli("verify", "out", "--max_error=1")
+    assert (code, "one class from the rest" in err) == (2, True)
 
 
 def test_a_model_that_finds_no_positive_gets_a_plain_warning():
