@@ -17,7 +17,9 @@ DECLARED_BY_THE_DATA = "the list of classes is known in advance, as the one that
 _NUMBER = re.compile(r"[-+]?\d*[.,]?\d+(e[-+]?\d+)?")
 
 
-def classes_of(labels: Sequence[str], what: str, case_sensitive: bool = False) -> tuple[str, ...]:
+def classes_of(
+    labels: Sequence[str] | Counter[str], what: str, case_sensitive: bool = False
+) -> tuple[str, ...]:
     """The distinct labels, sorted, so that their order in the data leaves no trace."""
     counts = Counter(labels)
     examples = ", ".join(list(counts)[:4])
@@ -29,7 +31,7 @@ def classes_of(labels: Sequence[str], what: str, case_sensitive: bool = False) -
     _require_single_label(counts, what)
     numeric = all(_NUMBER.fullmatch(label) for label in counts)
     whole = numeric and all(label.lstrip("-").isdigit() for label in counts)
-    sparse = len(counts) > 20 and len(counts) > len(labels) / 5
+    sparse = len(counts) > 20 and len(counts) > counts.total() / 5
     require(
         not (numeric and (sparse or len(counts) > (1000 if whole else 10))),
         f"{what} looks continuous: it has {len(counts):,} different numbers, such as {examples}. "
@@ -38,7 +40,7 @@ def classes_of(labels: Sequence[str], what: str, case_sensitive: bool = False) -
     )
     require(
         not sparse and len(counts) <= MOST_CLASSES,
-        f"{what} has {len(counts):,} different values in {len(labels):,} examples, such as "
+        f"{what} has {len(counts):,} different values in {counts.total():,} examples, such as "
         f"{examples}. That is too many classes to learn. Check that it is the label.",
     )
     if not case_sensitive:

@@ -33,10 +33,11 @@ def read(name: str, text: str, request: shape.Request) -> tuple[pd.DataFrame, st
     require(len(top) > 0, f"{name} is empty. Give a table with a header and rows.")
     place = shape.header_in(top, request)[1]
     header_line, header = top[place][0], shape.trimmed(top[place][1])
-    shape.require_size(name, text.count("\n"), len(header))
+    breaks = text.count("\n")
+    shape.require_size(name, breaks, len(header))
 
     widths = Counter(len(row) for _, row in top[place:] if len(row) >= len(header))
-    frame, odd = _parsed(name, text, separator, widths.most_common(1)[0][0])
+    frame, odd = _parsed(name, text, separator, widths.most_common(1)[0][0], breaks)
     frame = frame.loc[header_line + 1 :]
     if len(frame.columns) > len(header):
         beyond = frame[frame.iloc[:, len(header) :].ne("").any(axis=1)]
@@ -80,7 +81,9 @@ def _rows(
         raise PBPriorError(f"{name}, line {line}: {error}. Check its quotation marks.") from error
 
 
-def _parsed(name: str, text: str, separator: str, width: int) -> tuple[pd.DataFrame, shape.Rows]:
+def _parsed(
+    name: str, text: str, separator: str, width: int, breaks: int
+) -> tuple[pd.DataFrame, shape.Rows]:
     """The rows of this width, and the others."""
     odd: dict[int, str] = {}
 
@@ -104,7 +107,7 @@ def _parsed(name: str, text: str, separator: str, width: int) -> tuple[pd.DataFr
     except pa.ArrowException as error:
         raise PBPriorError(f"Cannot read {name} ({error}). Check its quotation marks.") from error
     lines = np.arange(1, len(table) + len(odd) + 1)
-    if len(lines) != text.count("\n") + (not text.endswith("\n")):
+    if len(lines) != breaks + (not text.endswith("\n")):
         # A cell spans lines. If that is a quote left open, only a strict reader says so.
         lines = np.array([line for line, _ in _rows(name, text, separator)])
     columns = {n: TEXT.__from_arrow__(_cleaned(column)) for n, column in enumerate(table.columns)}
@@ -147,9 +150,9 @@ def _fitting(name: str, odd: shape.Rows, header: list[str], start: int) -> dict[
 
 
 def _without(frame: pd.DataFrame, row: list[str]) -> pd.DataFrame:
-    same = frame
+    same = np.ones(len(frame), dtype=bool)
     for number, cell in enumerate(row):
-        same = same[same[number] == cell]
-        if same.empty:
+        same &= (frame[number] == cell).to_numpy(bool)
+        if not same.any():
             return frame
-    return frame.drop(index=same.index)
+    return frame[~same]

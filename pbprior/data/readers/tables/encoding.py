@@ -53,10 +53,15 @@ def _side_by_side(columns: Sequence[np.ndarray], dtype: type) -> Tensor:
 
 
 def encode(
-    frame: pd.DataFrame, columns: Sequence[Column], decimal: str, date_order: str | None = None
+    frame: pd.DataFrame,
+    columns: Sequence[Column],
+    decimal: str,
+    date_order: str | None = None,
+    converted: values.Converted | None = None,
 ) -> Encoded:
     parts: list[tuple[np.ndarray, np.ndarray | int]] = []
     identities, width = np.empty((len(columns), len(frame))), 0
+    ready = converted if converted and decimal == "point" else {}
     chosen = named(frame, [column["name"] for column in columns])
     for column, series, identity in zip(columns, chosen, identities, strict=True):
         if "categories" in column:
@@ -65,6 +70,8 @@ def encode(
             parts.append((found >= 0, (width + found.clip(0)).astype(np.int32)))
             width += len(column["categories"])
         else:
+            if series.name in ready and "date" not in column:
+                series = pd.Series(ready[series.name], series.index, name=series.name)
             found = numbers(series, column, decimal, date_order)
             parts.append((Scaling(**column["scaling"])(found).astype(np.float32), width))
             parts += [(np.isnan(found), width + 1)] if column["flag_missing"] else []

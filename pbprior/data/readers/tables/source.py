@@ -1,5 +1,6 @@
 """A table with a label column, as examples."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -62,19 +63,26 @@ def load(
     leading = replace(reading.shuffle, groups=groups).leading_slice(len(frame)).numpy()
     dependence.warn(frame.drop(columns=label), "--data.group" if groups is None else None)
 
-    preprocessing = reading.stored or _fitted(features, leading, categorical, table, reading)
+    converted = values.converted(features)
+    preprocessing = reading.stored or _fitted(
+        features, converted, leading, categorical, table, reading
+    )
     fitted, decimal = preprocessing["columns"], preprocessing["decimal"]
-    labels = _labels(frame[label], table.name, decimal, _is_old(reading))
-    classes = labelling.classes_of(labels, f"The column {label}", reading.case_sensitive)
-    examples = encoding.encode(features, fitted, decimal, reading.date_order)
-    examples.labels = torch.from_numpy(labelling.numbered(labels, classes, label))
+    codes, names = _labels(frame[label], table.name, decimal, _is_old(reading))
+    classes = labelling.classes_of(
+        _counts(codes, names), f"The column {label}", reading.case_sensitive
+    )
+    examples = encoding.encode(features, fitted, decimal, reading.date_order, converted)
+    examples.labels = torch.from_numpy(labelling.numbered(names, classes, label)[codes])
     _warn_of_row_numbers(fitted, examples.identities.numpy())
     tests = None
     if test is not None:
         other = opened(test, [label], reading)
         tests = new_rows(other, preprocessing, reading)
-        labels = _labels(other.frame[other.find("label", [label])[0]], "the test set", decimal)
-        tests.labels = torch.from_numpy(labelling.numbered(labels, classes, "The test set"))
+        codes, names = _labels(
+            other.frame[other.find("label", [label])[0]], "the test set", decimal
+        )
+        tests.labels = torch.from_numpy(labelling.numbered(names, classes, "The test set")[codes])
     return Source(
         table.name,
         examples,
@@ -90,12 +98,15 @@ def load(
 
 def _fitted(
     features: pd.DataFrame,
+    converted: values.Converted,
     leading: np.ndarray,
     categorical: Sequence[str],
     table: files.Table,
     reading: Reading,
 ) -> dict[str, Any]:
-    decimal = reading.decimal or values.decimal_mark(features, categorical, table.separator)
+    decimal = reading.decimal or values.decimal_mark(
+        features, categorical, table.separator, converted=converted
+    )
     fitted = columns.fit(features, leading, decimal, categorical, reading.date_order)
     order = [name for name in features.columns if name in {column["name"] for column in fitted}]
     return {
@@ -107,7 +118,9 @@ def _fitted(
     }
 
 
-def _labels(column: pd.Series, table: str, decimal: str, is_old: bool = False) -> list[str]:
+def _labels(
+    column: pd.Series, table: str, decimal: str, is_old: bool = False
+) -> tuple[np.ndarray, list[str]]:
     codes, names = values.names(column, decimal, keep_missing=True)
     _require_distinct_codes(column, names)
     no_label = {name for name in names if cells.is_missing(name)}
@@ -124,7 +137,15 @@ def _labels(column: pd.Series, table: str, decimal: str, is_old: bool = False) -
             f"in row {column.index[empty[0]]}{written and f' ({written})'}. Fill them in, or "
             "remove those rows.",
         )
-    return np.array(names, dtype=object)[codes].tolist()
+    return codes, names
+
+
+def _counts(codes: np.ndarray, names: list[str]) -> Counter[str]:
+    """Two spellings, such as 1 and 1.0, may have one name."""
+    counts: Counter[str] = Counter()
+    for name, count in zip(names, np.bincount(codes).tolist(), strict=True):
+        counts[name] += count
+    return counts
 
 
 def new_rows(table: files.Table, preprocessing: dict[str, Any], reading: Reading) -> Examples:

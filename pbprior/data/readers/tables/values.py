@@ -1,6 +1,6 @@
 """A whole column as numbers or names. Plain numbers are converted at once, the rest one by one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -11,6 +11,9 @@ from pbprior.data.readers.tables import cells
 
 _PLAIN = {"point": r"^-?\d+(\.\d+)?([eE][-+]?\d+)?$", "comma": r"^-?\d+(,\d+)?([eE][-+]?\d+)?$"}
 _BLOCK = 20_000
+
+Converted = Mapping[str, np.ndarray]
+"""The columns of text whose every cell is a plain number, if the decimal mark is a point."""
 
 
 def names(column: pd.Series, decimal: str, keep_missing: bool) -> tuple[np.ndarray, list[str]]:
@@ -34,6 +37,16 @@ def numbers(column: pd.Series, decimal: str, unit: str = "") -> tuple[np.ndarray
     return values, is_text
 
 
+def converted(frame: pd.DataFrame) -> Converted:
+    """Converting is slow, and both the decimal mark and the inputs need it."""
+    found = (
+        (name, *_plain_numbers(column, "point"))
+        for name, column in frame.items()
+        if column.dtype != float and _plain_numbers(column.iloc[:_BLOCK], "point")[1].all()
+    )
+    return {name: values for name, values, plain in found if plain.all()}
+
+
 def _plain_numbers(column: pd.Series, decimal: str) -> tuple[np.ndarray, np.ndarray]:
     """The values of the cells that are plain numbers, and which cells those are."""
     if column.dtype == float:
@@ -53,21 +66,27 @@ def _plain_numbers(column: pd.Series, decimal: str) -> tuple[np.ndarray, np.ndar
 
 
 def decimal_mark(
-    frame: pd.DataFrame, skipped: Sequence[str], separator: str, usual: str = "point"
+    frame: pd.DataFrame,
+    skipped: Sequence[str],
+    separator: str,
+    usual: str = "point",
+    converted: Container[str] = (),
 ) -> str:
     texts = (
         (name, cell)
         for name, column in frame.items()
         if name not in skipped and column.dtype != float and _mostly_numbers(column)
-        for cell in _telling_cells(column)
+        for cell in _telling_cells(column, name in converted)
     )
     return cells.decimal_mark(texts, separator, usual)
 
 
-def _telling_cells(column: pd.Series) -> Iterator[str]:
+def _telling_cells(column: pd.Series, all_plain: bool) -> Iterator[str]:
     """Plain numbers with one mark cannot speak for the other, so their first proof is enough."""
     for decimal, mark, other in (("point", ".", "comma"), ("comma", ",", "point")):
-        plain = _plain_numbers(column, decimal)[1]
+        plain = (
+            np.ones(len(column), dtype=bool) if all_plain else _plain_numbers(column, decimal)[1]
+        )
         if plain.any():
             found = column if plain.all() else column[plain]
             for cell in _containing(found, mark):
