@@ -1,31 +1,62 @@
-import pytest
-import torch
-from hypothesis import settings
-from matplotlib.figure import Figure
+"""Slow imports are inside the functions, since the process that starts the workers needs none."""
 
-from pbprior.report import figure
-from tests.support import sample_arrays, write_idx_folder
+import gc
+
+import pytest
+from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
-# The tests' networks are tiny, and a second thread only adds waiting.
-torch.set_num_threads(1)
+# Searching the libraries' objects for garbage would slow the imports and every test.
+gc.set_threshold(50_000)
+
+
+def pytest_collection_finish():
+    import torch
+
+    torch.set_num_threads(1)  # The tests' networks are tiny, and a second thread only adds waiting.
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
+    import torch
+
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def parsers_built_once():
+    """Building fit's parser takes as long as a tiny run."""
+    from pbprior.cli.parser import PBPriorCLI
+
+    build, built = PBPriorCLI._run_parser, {}
+
+    def once(cli, name, *args, **kwargs):
+        if name not in built:
+            built[name] = build(cli, name, *args, **kwargs)
+        return built[name]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(PBPriorCLI, "_run_parser", once)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def seeded_torch():
+    import torch
+
     torch.manual_seed(0)
 
 
 @pytest.fixture(autouse=True)
 def blank_figures(monkeypatch):
     """Figures are built, but rendering them is slow. Fixtures of a wider scope render real ones."""
+    from matplotlib.figure import Figure
+
+    from pbprior.report import figure
+
     for name in ("bound_versus_k", "network_bounds"):
         real = getattr(figure, name)
         monkeypatch.setattr(figure, name, lambda c, real=real: real(c) and Figure((0.1, 0.1)))
@@ -34,6 +65,8 @@ def blank_figures(monkeypatch):
 @pytest.fixture(scope="session")
 def digits(tmp_path_factory):
     """A folder with 600 training and 200 test digits."""
+    from tests.support import sample_arrays, write_idx_folder
+
     images, labels = sample_arrays(800)
     folder = tmp_path_factory.mktemp("digits")
     return write_idx_folder(folder, (images[:600], labels[:600]), (images[600:], labels[600:]))
@@ -43,6 +76,7 @@ def digits(tmp_path_factory):
 def backbone(tmp_path_factory):
     """A tiny timm model with random weights, stored as a downloaded one would be."""
     import timm
+    import torch
     from timm.models._hub import save_for_hf
 
     folder = tmp_path_factory.mktemp("backbone")
