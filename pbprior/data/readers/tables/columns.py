@@ -1,7 +1,6 @@
 """What each column is. Only this module learns anything, and only from the slice set aside."""
 
 import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
@@ -104,8 +103,7 @@ def _scaled(column: pd.Series, found: np.ndarray, more: Column) -> Column | None
 
 
 def _categories(column: pd.Series, decimal: str, more: Column) -> Column | None:
-    codes, names = category_names(column, decimal, more)
-    counts = Counter(names[code] for code in codes)
+    counts = values.counts(*category_names(column, decimal, more))
     # A text seen once may be an identifier. Like an unseen one, it gets no input of its own.
     common = sorted((-count, name) for name, count in counts.items() if count > 1)
     categories = sorted(name for _, name in common[:MOST_CATEGORIES])

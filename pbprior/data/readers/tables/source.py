@@ -1,6 +1,5 @@
 """A table with a label column, as examples."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -70,7 +69,7 @@ def load(
     fitted, decimal = preprocessing["columns"], preprocessing["decimal"]
     codes, names = _labels(frame[label], table.name, decimal, _is_old(reading))
     classes = labelling.classes_of(
-        _counts(codes, names), f"The column {label}", reading.case_sensitive
+        values.counts(codes, names), f"The column {label}", reading.case_sensitive
     )
     examples = encoding.encode(features, fitted, decimal, reading.date_order, converted)
     examples.labels = torch.from_numpy(labelling.numbered(names, classes, label)[codes])
@@ -138,14 +137,6 @@ def _labels(
             "remove those rows.",
         )
     return codes, names
-
-
-def _counts(codes: np.ndarray, names: list[str]) -> Counter[str]:
-    """Two spellings, such as 1 and 1.0, may have one name."""
-    counts: Counter[str] = Counter()
-    for name, count in zip(names, np.bincount(codes).tolist(), strict=True):
-        counts[name] += count
-    return counts
 
 
 def new_rows(table: files.Table, preprocessing: dict[str, Any], reading: Reading) -> Examples:

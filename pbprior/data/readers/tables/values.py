@@ -1,5 +1,6 @@
 """A whole column as numbers or names. Plain numbers are converted at once, the rest one by one."""
 
+from collections import Counter
 from collections.abc import Container, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -25,6 +26,14 @@ def names(column: pd.Series, decimal: str, keep_missing: bool) -> tuple[np.ndarr
     ]
 
 
+def counts(codes: np.ndarray, names: list[str]) -> Counter[str]:
+    """Two spellings, such as 1 and 1.0, may have one name."""
+    found: Counter[str] = Counter()
+    for name, count in zip(names, np.bincount(codes).tolist(), strict=True):
+        found[name] += count
+    return found
+
+
 def numbers(column: pd.Series, decimal: str, unit: str = "") -> tuple[np.ndarray, np.ndarray]:
     """The values, with NaN where there is none, and which cells hold text."""
     values, plain = _plain_numbers(column, decimal)
@@ -42,7 +51,7 @@ def converted(frame: pd.DataFrame) -> Converted:
     found = (
         (name, *_plain_numbers(column, "point"))
         for name, column in frame.items()
-        if column.dtype != float and _plain_numbers(column.iloc[:_BLOCK], "point")[1].all()
+        if column.dtype != float and _plain_numbers(column.iloc[:100], "point")[1].all()
     )
     return {name: values for name, values, plain in found if plain.all()}
 
