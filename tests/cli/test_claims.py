@@ -182,11 +182,13 @@ def test_groups_refuse_the_mirrored_order_and_unlabelled_inputs(cli, tmp_path):
     patients(100, 1).to_csv(tmp_path / "new.csv", index=False)
     fit = [*FIT.split(), "--data.group=patient"]
     code, _, err = cli(*fit, "--prior.order=mirrored")
-    assert (code, "group" in err, (tmp_path / "run").exists()) == (2, True, False), err
+    assert (code, (tmp_path / "run").exists()) == (2, False), err
+    assert "With groups, a mirrored order" in err
     assert cli(*fit)[0] == 0
     export = "export --run_dir run --classifier sgd --unlabelled new.csv --output model"
     code, _, err = cli(*export.split())
-    assert (code, "group" in err, (tmp_path / "model").exists()) == (2, True, False), err
+    assert (code, (tmp_path / "model").exists()) == (2, False), err
+    assert "This run has groups" in err
 
 
 @pytest.mark.parametrize("limit", [None, 40])
