@@ -7,9 +7,6 @@ data:
   standardise: true
 network:
   class_path: pbprior.networks.Tabular
-  init_args:  # Its defaults. The command line would otherwise keep those of the default network.
-    hidden: [128, 128]
-    dropout: null
 sgd:
   optimizer: adamw
   learning_rate: 0.015

@@ -6,7 +6,7 @@ from argparse import SUPPRESS
 from dataclasses import fields
 from typing import Any, NoReturn
 
-from jsonargparse import set_parsing_settings
+from jsonargparse import Namespace, set_parsing_settings
 from lightning import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from omegaconf.errors import OmegaConfBaseException
@@ -33,6 +33,12 @@ class _Parser(LightningArgumentParser):
     def format_help(self, *args: Any) -> str:
         """Leaves out the hundreds of `nn.Module` subclasses that happen to be imported."""
         return re.sub(r",\s+known\s+subclasses:[^)]*", "", super().format_help(*args))
+
+    def get_defaults(self, *args: Any, **kwargs: Any) -> Namespace:
+        """Leaves out the default network's arguments, which another class would inherit."""
+        defaults = super().get_defaults(*args, **kwargs)
+        defaults.pop("network.init_args", None)
+        return defaults
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         """Leaves out the usage text, whose eighty options would bury the message."""

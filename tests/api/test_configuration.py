@@ -14,6 +14,7 @@ import pbprior
 from pbprior import PBPriorError
 from pbprior.__main__ import main
 from pbprior.base.plugins import import_class
+from pbprior.cli.parser import PBPriorCLI
 from pbprior.commands import fit
 from pbprior.commands.arguments import job_for
 from pbprior.settings.presets import presets, read_config
@@ -51,6 +52,20 @@ def test_a_preset_is_the_same_on_the_command_line_and_in_python(name, monkeypatc
     defaults = {name: p.default for name, p in taken.items() if p.default is not p.empty}
     used = json.loads(json.dumps(defaults)) | python.network.get("init_args", {})
     assert used == shell.network["init_args"]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ("--network SmallCNN", {"dropout": 0.1}),
+        ("--network Tabular", {"hidden": [128, 128], "dropout": None}),
+        ("--config table --network FullyConnected", {"hidden": [600], "dropout": 0.0}),
+        ("--network.dropout 0.3", {"hidden": [600], "dropout": 0.3}),
+    ],
+)
+def test_a_network_on_the_command_line_has_its_own_defaults(options, expected):
+    found = PBPriorCLI(["fit", *options.split()]).config.fit.network.init_args
+    assert {name: found[name] for name in expected} == expected
 
 
 def test_dicts_and_partial_files_change_the_default_preset(tmp_path):
