@@ -16,7 +16,7 @@ from pbprior.certificates.conditions import lasting
 from pbprior.certificates.records import ExportRecord, RunRecord
 from pbprior.checks.architecture import require_deterministic, require_storable
 from pbprior.checks.probing import probe
-from pbprior.commands.stored_data import relocation, stored_data
+from pbprior.commands.stored_data import plain_images, relocation, stored_data
 from pbprior.compute.signature import accepted, signature
 from pbprior.conversion.runtime import Raw, require_installed, without_backbone
 from pbprior.data.conforming import Conformed
@@ -217,7 +217,7 @@ def _unlabelled(
             "A run keeps no data that was passed in from Python. Give the inputs as unlabelled.",
         )
         if preprocessing["kind"] == "images" and "backbone" not in preprocessing:
-            options |= {"backbone": None, "image_size": preprocessing["size"]}
+            options |= plain_images(preprocessing)
         source = SplitDataModule.from_config(options).load(show_progress=reading.show_progress)
         if source.test is None:
             raise PBPriorError(f"{source.name} has no test split. Give --unlabelled a path.")

@@ -30,7 +30,7 @@ def stored_data(
     )
     options = config["data"] | {"cache": None}  # A recount starts from the images.
     if as_images and "backbone" in preprocessing:
-        options |= {"backbone": None, "image_size": preprocessing["size"]}
+        options |= plain_images(preprocessing)
     data = _unread(moved, options, config, stored.risk["labels"])
     data.read_as(preprocessing)
     load(data, trainers)
@@ -45,6 +45,11 @@ def stored_data(
         "SplitDataModule if certify had a collate_fn, or an array for group or by.",
     )
     return data.with_risk(stored_risk(stored.risk, preprocessing["classes"]))
+
+
+def plain_images(preprocessing: dict[str, Any]) -> dict[str, Any]:
+    """The data settings that read images at the run's size, and leave out its backbone."""
+    return {"backbone": None, "image_size": preprocessing["size"]}
 
 
 def relocation(moved: Any) -> dict[str, Any]:

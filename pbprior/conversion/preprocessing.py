@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from pbprior.base.caveats import remark
+from pbprior.base.leaves import leaves
 from pbprior.conversion.graph import Graph
-from pbprior.conversion.runtime import has_image_bytes, leaves
+from pbprior.conversion.runtime import has_image_bytes
 from pbprior.data.readers.tables import cells, scaling
 from pbprior.data.readers.tables.columns import Column
 from pbprior.report.inventory import number_form

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pbprior.base.leaves import leaves
 from pbprior.base.progress import tracking
 from pbprior.bounds.rates import INVALID
 from pbprior.bounds.rules import Rule
@@ -32,16 +33,6 @@ def has_image_bytes(preprocessing: dict[str, Any]) -> bool:
 def without_backbone(preprocessing: dict[str, Any]) -> dict[str, Any]:
     """For reading the inputs of model.onnx, which has the backbone inside."""
     return {name: value for name, value in preprocessing.items() if name != "backbone"}
-
-
-def leaves(spec: dict[str, Any], inputs: Inputs = None, name: str = "") -> dict[str, Any]:
-    """Each tensor of the inputs under its name in the file, or with no inputs its spec."""
-    if "dict" not in spec and "tuple" not in spec:
-        return {name or "inputs": spec if inputs is None else inputs}
-    parts = spec["dict"].items() if "dict" in spec else enumerate(spec["tuple"])
-    stem = f"{name}." if name else "" if "dict" in spec else "inputs."
-    inner = (leaves(part, inputs and inputs[key], f"{stem}{key}") for key, part in parts)
-    return {key: value for found in inner for key, value in found.items()}
 
 
 class Raw(Examples):

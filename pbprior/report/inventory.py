@@ -3,6 +3,7 @@
 from typing import Any
 
 from pbprior.base import files
+from pbprior.base.leaves import leaves
 from pbprior.certificates.conditions import promise
 from pbprior.certificates.records import ExportRecord, RunRecord
 from pbprior.report.text import sentence
@@ -37,7 +38,8 @@ def inputs(preprocessing: dict[str, Any]) -> Table:
         return headers, [["an image", words]]
     if preprocessing.get("pixels"):
         return headers, [["an image", "{} channels of {} × {} bytes".format(*spec["shape"])]]
-    return headers, _tensors(spec, "inputs", "collated" in preprocessing)
+    is_padded = "collated" in preprocessing
+    return headers, [[name, _tensor(leaf, is_padded)] for name, leaf in leaves(spec).items()]
 
 
 def _column(column: dict[str, Any]) -> str:
@@ -59,13 +61,8 @@ def number_form(column: dict[str, Any]) -> str | None:
     return f"a number of {column['unit']}" if "unit" in column else None
 
 
-def _tensors(spec: dict[str, Any], name: str, is_padded: bool) -> list[list[str]]:
-    if "shape" in spec:
-        return [
-            [name, f"{spec['dtype']}, " + ("padded" if is_padded else f"of shape {spec['shape']}")]
-        ]
-    parts = spec["dict"].items() if "dict" in spec else enumerate(spec["tuple"])
-    return [row for key, part in parts for row in _tensors(part, str(key), is_padded)]
+def _tensor(spec: dict[str, Any], is_padded: bool) -> str:
+    return f"{spec['dtype']}, " + ("padded" if is_padded else f"of shape {spec['shape']}")
 
 
 def rows(record: RunRecord | ExportRecord) -> Table:

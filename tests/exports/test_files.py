@@ -12,6 +12,8 @@ import torch
 from torch import nn
 
 import pbprior
+from pbprior.compute.inputs import spec_of
+from pbprior.report.inventory import inputs as listed_inputs
 from pbprior.storage import program
 from tests.risks.conftest import QUICK, houses, others
 
@@ -118,6 +120,14 @@ def test_the_report_is_about_what_ships_and_accounts_for_every_row(made, form):
             sha256 in inventory for sha256 in pbprior.load(made / form).certificate.files.values()
         )
         assert "not the certified answer" in (made / form / "network.json").read_text()
+
+
+def test_the_report_names_nested_inputs_as_the_onnx_file_does():
+    batch = torch.zeros(1, 3), {"ids": torch.zeros(1, 2, dtype=torch.long)}
+    assert listed_inputs({"kind": "tensors", "inputs": spec_of(batch)})[1] == [
+        ["inputs.0", "float32, of shape [3]"],
+        ["inputs.1.ids", "int64, of shape [2]"],
+    ]
 
 
 class MakesTensors(nn.Linear):
