@@ -67,7 +67,8 @@ def price_of_picking(runs: Mapping[str, RunRecord]) -> str:
 
 def plot(tasks: Sequence[Task]) -> Figure:
     result = Figure(figsize=(11, 0.3 + 4.2 * len(tasks)), layout="constrained")
-    result.suptitle("Mean over seeds and splits, with a bar from the lowest to the highest")
+    if any(len(group) > 1 for task in tasks for group in task.groups.values()):
+        result.suptitle("Mean over seeds and splits, with a bar from the lowest to the highest")
     for task, part in zip(tasks, result.subfigures(len(tasks), squeeze=False)[:, 0], strict=True):
         _plot_task(task, part)
     return result
@@ -90,8 +91,8 @@ def _plot_task(task: Task, part: SubFigure) -> None:
                 axes.vlines(ks, list(map(min, values)), list(map(max, values)), style["color"])
     all_ks = [row.k for run in task.runs.values() for row in run.rows]
     figure.style(bounds, f"bound on the {Units(task.risk).axis}", all_ks)
-    figure.style(distances, "distance from the prior's mean to SGD's weights", all_ks)
+    figure.style(distances, "distance from the prior to SGD", all_ks)
     bounds.set_title(task.name, loc="left", parse_math=False)
-    terms: dict[str, Any] = {"loc": "outside lower center", "ncols": 3, "frameon": False}
+    terms: dict[str, Any] = {"loc": "outside lower center", "ncols": 2, "frameon": False}
     for shown in part.legend(list(legend.values()), list(legend), **terms).get_texts():
         shown.set_parse_math(False)
