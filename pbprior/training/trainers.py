@@ -152,7 +152,10 @@ class Trainers:
                 loggers.append(TensorBoardLogger(self.log_dir, folder, "", default_hp_metric=False))
             if is_run and source.recipe.is_own and not loggers:  # The user's code may need one.
                 loggers.append(TensorBoardLogger(root, default_hp_metric=False))
-            yield self._trainer(overrides | {"default_root_dir": root}, loggers, callbacks)
+            trainer = self._trainer(overrides | {"default_root_dir": root}, loggers, callbacks)
+            yield trainer
+            if trainer.received_sigterm:  # Lightning ignores one that comes at the end of a stage.
+                raise SIGTERMException
 
     def _trainer(
         self, overrides: Mapping[str, Any], loggers: list[Logger], callbacks: list[Callback]

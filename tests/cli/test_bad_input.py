@@ -4,6 +4,7 @@ import pytest
 import torch
 import yaml
 
+from pbprior.training.posterior import PosteriorModule
 from pbprior.training.sgd_run import SGDRun
 
 
@@ -111,8 +112,12 @@ def test_failed_training_keeps_finished_work(quick, cli, tmp_path, args, message
     assert not (tmp_path / "run/certificate.json").exists()
 
 
-def test_a_terminated_run_does_not_report_success(quick, cli, monkeypatch):
-    monkeypatch.setattr(SGDRun, "on_train_start", lambda *_: signal.raise_signal(signal.SIGTERM))
+@pytest.mark.parametrize(
+    ("owner", "hook"),
+    [(SGDRun, "on_train_start"), (SGDRun, "on_train_end"), (PosteriorModule, "on_validation_end")],
+)
+def test_a_terminated_run_does_not_report_success(quick, cli, monkeypatch, owner, hook):
+    monkeypatch.setattr(owner, hook, lambda *_: signal.raise_signal(signal.SIGTERM))
     code, _, err = cli(*quick)
     assert code == 143
     assert "No certificate was written" in err
