@@ -12,12 +12,16 @@ from pbprior.errors import require
 from pbprior.networks.remembering import Remembering
 
 _WAVES, _FEATURES = 8, 3
+_WIDE, _WIDE_WAVES, _PROJECTED = 1000, 4, 128
 _FREQUENCY, _SPARSITY, _DROPOUT = 0.4, 1e-3, 0.15
 _PACE = 3.0  # The scales and the frequencies learn this many times faster than the other weights.
 
 
 class Tabular(Remembering):
     """For columns that are standardised, as a table's are.
+
+    With more than 1,000 inputs, as from many categories, each gets a smaller embedding, and they
+    are projected to 128 before the members part. That is faster, and the bound can be looser.
 
     Args:
         input_shape: Shape of one input.
@@ -41,11 +45,14 @@ class Tabular(Remembering):
         require(members > 0, f"members is {members}. Give at least 1.")
         require(0 <= (dropout or 0) < 1, f"dropout is {dropout}. Give a number in [0, 1).")
         columns = math.prod(input_shape)
-        widths = [columns * (1 + _FEATURES), *hidden]
+        is_wide = columns > _WIDE
+        waves, features = (_WIDE_WAVES, 1) if is_wide else (_WAVES, _FEATURES)
+        widths = [_PROJECTED if is_wide else columns * (1 + features), *hidden]
         self.gains = nn.Parameter(torch.zeros(columns, 1))
-        self.frequencies = nn.Parameter(_FREQUENCY / _PACE * torch.randn(columns, _WAVES))
-        self.phases = nn.Parameter(2 * math.pi * torch.rand(columns, _WAVES))
-        self.mixing = nn.Parameter(torch.randn(columns, _WAVES, _FEATURES) / _WAVES)
+        self.frequencies = nn.Parameter(_FREQUENCY / _PACE * torch.randn(columns, waves))
+        self.phases = nn.Parameter(2 * math.pi * torch.rand(columns, waves))
+        self.mixing = nn.Parameter(torch.randn(columns, waves, features) / waves)
+        self.projection = nn.Linear(columns, _PROJECTED) if is_wide else None
         self.signs = nn.Parameter(torch.randn(members, widths[0]).sign())
         self.body = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(widths))
         self.dropout = dropout
@@ -71,11 +78,17 @@ class Tabular(Remembering):
     def _scales(self) -> Tensor:
         return 1 + _PACE * self.gains
 
-    def _features(self, inputs: Tensor, regression: bool) -> Tensor:
+    def _embedded(self, inputs: Tensor) -> Tensor:
         columns = inputs.float().flatten(1).unsqueeze(2)
         waves = torch.addcmul(self.phases, columns, _PACE * self.frequencies).cos()
+        if self.projection is not None:
+            embedded = columns + (waves * self.mixing[..., 0]).sum(2, keepdim=True)
+            return self.projection((self._scales() * embedded).flatten(1))
         embedded = torch.cat([columns, torch.einsum("bcw,cwf->bcf", waves, self.mixing)], dim=2)
-        hidden = (self._scales() * embedded).flatten(1).unsqueeze(1) * self.signs
+        return (self._scales() * embedded).flatten(1)
+
+    def _features(self, inputs: Tensor, regression: bool) -> Tensor:
+        hidden = self._embedded(inputs).unsqueeze(1) * self.signs
         rate = _DROPOUT * (not regression) if self.dropout is None else self.dropout
         for layer in self.body:
             hidden = layer(hidden).relu()

@@ -1,15 +1,24 @@
+import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from pbprior.networks import Tabular
 from pbprior.settings.sections import SGDSettings
 from pbprior.training.recipe import Recipe
 
 
-def test_the_output_is_the_mean_of_members_that_differ():
-    network, inputs = Tabular((5,), 3, [8]).eval(), torch.randn(7, 5)
+@pytest.mark.parametrize("columns", [5, 1001])
+def test_the_output_is_the_mean_of_members_that_differ(columns):
+    network, inputs = Tabular((columns,), 3, [8]).eval(), torch.randn(7, columns)
     each = network.member_outputs(inputs, regression=False)
     torch.testing.assert_close(network(inputs), each.mean(1))
     assert each.std(1).min() > 1e-3
+
+
+def test_a_wide_table_needs_little_more_than_one_dense_layer():
+    with FlopCounterMode(display=False) as counter:
+        Tabular((4000,), 2)(torch.zeros(1, 4000))
+    assert counter.get_total_flops() < 1.5 * (2 * 4000 * 128)
 
 
 def test_only_a_classifier_gets_dropout_unless_it_is_given():
