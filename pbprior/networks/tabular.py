@@ -13,6 +13,7 @@ from pbprior.networks.remembering import Remembering
 
 _WAVES, _FEATURES = 8, 3
 _WIDE, _WIDE_WAVES, _PROJECTED = 1000, 4, 128
+_MOST_UNCENTRED = 128
 _FREQUENCY, _SPARSITY, _DROPOUT = 0.4, 1e-3, 0.15
 _PACE = 3.0  # The scales and the frequencies learn this many times faster than the other weights.
 
@@ -81,6 +82,9 @@ class Tabular(Remembering):
     def _embedded(self, inputs: Tensor) -> Tensor:
         columns = inputs.float().flatten(1).unsqueeze(2)
         waves = torch.addcmul(self.phases, columns, _PACE * self.frequencies).cos()
+        if columns.size(1) > _MOST_UNCENTRED:
+            # A 0 stays 0. The weights of many constant inputs move together, and kill the ReLUs.
+            waves = waves - self.phases.cos()
         if self.projection is not None:
             embedded = columns + (waves * self.mixing[..., 0]).sum(2, keepdim=True)
             return self.projection((self._scales() * embedded).flatten(1))

@@ -41,3 +41,19 @@ def test_the_recipe_learns_a_step_and_drops_the_useless_columns():
     assert (network.eval()(inputs).argmax(1) == (inputs[:, 0].abs() > 0.7)).float().mean() > 0.95
     scales = network._scales().abs().flatten()
     assert scales[0] > 5 * scales[1:].max()
+
+
+@pytest.mark.slow
+def test_one_of_twenty_columns_of_categories_is_learned():
+    def batch(rows):
+        codes = torch.randint(200, (rows, 20))
+        return torch.nn.functional.one_hot(codes, 200).flatten(1).float(), codes[:, 0] % 2
+
+    network, recipe = Tabular((4000,), 2), Recipe(SGDSettings())
+    optimizer = torch.optim.AdamW(network.parameters(), 0.015)
+    for _ in range(150):
+        optimizer.zero_grad()
+        recipe.loss(network, *batch(128)).backward()
+        optimizer.step()
+    inputs, labels = batch(1000)
+    assert (network.eval()(inputs).argmax(1) == labels).float().mean() > 0.95
