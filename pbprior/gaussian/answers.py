@@ -25,15 +25,21 @@ def read_outputs(
     batch_size: int = 500,
 ) -> list[np.ndarray]:
     """What `read` makes of each batch's logits, for all the examples in order."""
-    device, found = next((p.device for p in network.parameters()), torch.device("cpu")), []
+    device = next((p.device for p in network.parameters()), torch.device("cpu"))
+    share, done = ranks.share(len(examples)), 0
+    size = len(range(len(examples))[share])
+    found: list[Tensor] = []
     network.eval()
     with full_precision(device), tracking(title or "", len(examples), bool(title)) as advance:
-        for batch in examples.in_order(batch_size, ranks.share(len(examples))):
-            found.append(
-                [part.cpu() for part in read(forward.logits(network, batch.to(device).inputs))]
-            )
+        for batch in examples.in_order(batch_size, share):
+            parts = read(forward.logits(network, batch.to(device).inputs))
+            # Allocated once, since a small result kept from each batch would fragment the heap.
+            found = found or [p.new_empty(size, *p.shape[1:], device="cpu") for p in parts]
+            for whole, part in zip(found, parts, strict=True):
+                whole[done : done + len(part)] = part
+            done += len(batch.labels)
             advance(len(batch.labels))
-    columns = zip(*(parts for share in ranks.gather(found) for parts in share), strict=True)
+    columns = zip(*filter(None, ranks.gather(found)), strict=True)
     joined = (torch.cat(parts) for parts in columns)
     return [(part.double() if part.is_floating_point() else part).numpy() for part in joined]
 

@@ -106,7 +106,8 @@ def _cloned(value: Any, /, *_: Any, **__: Any) -> Any:
 def _features(
     whole: nn.Module, head: nn.Module, entry: str, layout: Layout, examples: Examples, device: Any
 ) -> Examples:
-    random, parts = {id(whole.get_parameter(name)) for name in layout.shapes}, []
+    random = {id(whole.get_parameter(name)) for name in layout.shapes}
+    features, done = torch.empty(0), 0
     seen: list[Tensor] = []
 
     def keep(_: nn.Module, args: tuple) -> None:
@@ -117,10 +118,17 @@ def _features(
         for batch in examples.in_order(100):
             with Uses(lambda tensor: id(tensor) in random) as uses:
                 expected = forward.logits(whole, each(Tensor.clone, batch.to(device).inputs))
-            parts.append(seen[0].to("cpu", copy=True))
-            found = forward.logits(head, seen[0])
+            part = seen[0]
+            if not done:  # Allocated once, since a part from each batch would fragment the heap.
+                if part[0].nbytes * len(examples) > _MOST_BYTES:
+                    raise MemoryError
+                features = part.new_empty(len(examples), *part.shape[1:], device="cpu")
+            rows = features[done : done + len(batch.labels)]
+            if rows.shape != part.shape:
+                raise ValueError("The features have no fixed shape.")
+            rows.copy_(part)
+            done += len(part)
+            found = forward.logits(head, part)
             torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
-            if parts[0][0].nbytes * len(examples) > _MOST_BYTES:
-                raise MemoryError
             seen.clear()
-    return Tensors(torch.cat(parts), examples.labels)
+    return Tensors(features, examples.labels)
