@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from tests.cli.conftest import cli  # noqa: F401
-from tests.verification.make_fixture import make_here
+from tests.verification.make_fixture import make_here, tidy
 
 RELEASED = sorted(Path(__file__).parent.glob("format-*"))
 
@@ -15,6 +15,7 @@ def today(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder := tmp_path_factory.mktemp("today"))
         make_here()
+        tidy()
     return folder
 
 

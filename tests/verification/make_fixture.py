@@ -1,4 +1,4 @@
-"""Writes a small run, and two of its exports, when a format is released. None is rewritten.
+"""Writes small runs, and each form of export, when a format is released. None is rewritten.
 
 python -m tests.verification.make_fixture
 """
@@ -9,6 +9,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+import torch
 import yaml
 
 from pbprior.__main__ import main
@@ -48,14 +49,57 @@ def make_here():
         "--target.recall 0.7 --output evaluation",
     ):
         assert main(command.split()) == 0
-    # Only people read these, and some hold paths of the machine that made them.
-    shutil.rmtree("run/tensorboard")
+
+
+def write_prices(path, rows, seed):
+    rng = np.random.default_rng(seed)
+    area, age = rng.uniform(30, 200, (2, rows))
+    table = np.stack([area, age, 10 * area - age + rng.normal(0, 50, rows)], axis=1)
+    np.savetxt(path, table, "%.2f", ",", header="area,age,price", comments="")
+
+
+def without_source_lines(save):
+    def saved(exported, *args):
+        for node in exported.graph.nodes:
+            node.meta.pop("stack_trace", None)
+        return save(exported, *args)
+
+    return saved
+
+
+@patch.object(torch.export, "save", without_source_lines(torch.export.save))
+def add_other_forms():
+    """The exports that hold a program, and runs with a rule and with units."""
+    write_prices("prices.csv", 600, seed=0)
+    quick = "fit --config table --ks 0.5 --prior.epochs 10 --network.hidden [4]"
+    for command in (
+        "export --run_dir run --output prior --classifier prior",
+        "export --run_dir run --output onnx --format onnx",
+        "export --run_dir run --output onnx-int8 --format onnx-int8",
+        f"{quick} --data.source table.csv --data.label kind --target.positive big "
+        "--target.recall 0.7 --run_dir recall",
+        "export --run_dir recall --output recall-export",
+        f"{quick} --data.source prices.csv --data.label price --risk.kind absolute_error "
+        "--risk.limit 500 --target.coverage 0.8 --run_dir regression",
+        "export --run_dir regression --output regression-onnx --format onnx",
+    ):
+        assert main(command.split()) == 0
+    for name in ("drawn", "prior", "onnx", "onnx-int8", "recall-export", "regression-onnx"):
+        rows = "prices.csv" if name.startswith("regression") else "new.csv"
+        assert main(f"predict --model_dir {name} --input {rows} --output {name}.csv".split()) == 0
+
+
+def tidy():
+    """Removes what only people read, and the paths of the machine that made the files."""
+    for folder in Path().glob("*/tensorboard"):
+        shutil.rmtree(folder)
     for pattern in ("*/figure.*", "*/report.html"):
         for path in Path().glob(pattern):
             path.unlink()
-    config = yaml.safe_load(Path("run/config.yaml").read_text())
-    config["data"]["source"] = "table.csv"
-    Path("run/config.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
+    for path in Path().glob("*/config.yaml"):
+        config = yaml.safe_load(path.read_text())
+        config["data"]["source"] = Path(config["data"]["source"]).name
+        path.write_text(yaml.safe_dump(config, sort_keys=False))
 
 
 if __name__ == "__main__":
@@ -63,3 +107,5 @@ if __name__ == "__main__":
     folder.mkdir()
     os.chdir(folder)
     make_here()
+    add_other_forms()
+    tidy()
