@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from pbprior.base.caveats import Remark
+from pbprior.base.notes import Remark
 from pbprior.base.plugins import is_outside
 from pbprior.bounds.assessment import Assessment, units_needed
 from pbprior.bounds.claims import Claim, risk_bound, risk_claim, weakest

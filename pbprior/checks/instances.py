@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
-from pbprior.base.caveats import caveat
+from pbprior.base.notes import caveat
 from pbprior.checks.copies import unregistered_arrays
 from pbprior.checks.holders import attributes, holders
 from pbprior.checks.probing import Fault, close, outputs, perturbed_copy

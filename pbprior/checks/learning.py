@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from pbprior.base.caveats import remark
+from pbprior.base.notes import note
 from pbprior.checks.probing import outputs
 from pbprior.compute.generators import seeded
 from pbprior.compute.inputs import Inputs
@@ -28,7 +28,7 @@ def note_failed_training(
     if len(examples) < _FEWEST:
         return
     if all(map(torch.equal, trained.parameters(), untrained.parameters())):
-        return remark(
+        return note(
             "Training changed no weight. The optimizer may hold other parameters than the "
             "model's, its rate may be 0, or training_step may return no loss."
         )
@@ -39,7 +39,7 @@ def note_failed_training(
     if risk.labels != "class" or risk.kind == "cost":
         summary = risk.summary(risk.predict(found).cpu().numpy(), labels.numpy())
         if summary["mean"] >= summary["baseline"]:
-            remark(
+            note(
                 "On the examples that it trained on, the network does not beat a constant answer. "
                 "Its loss may not suit the labels. Or else it needs more epochs, or another "
                 "learning rate."
@@ -52,7 +52,7 @@ def note_failed_training(
             pairs = [augment(*batch) for batch in batches]
         as_trained = torch.cat([outputs(network, inputs).argmax(1) for inputs, _ in pairs])
         if (gain := (as_trained == labels).double().mean() - right.mean()) > 0.1:
-            return remark(
+            return note(
                 f"The network errs on {gain:.0%} fewer examples after the augmentation, which only "
                 "training applies. If that normalises or resizes, move those steps into forward."
             )
@@ -63,7 +63,7 @@ def note_failed_training(
         cause = "It may take other class numbers, or inputs that only a training hook prepares"
         if len(answers.unique()) == 1:
             cause = "It gives one answer. A single output must be a logit, or a plain sigmoid's"
-        remark(
+        note(
             f"On the examples that it trained on, the network errs on {1 - right.mean():.0%}, and "
             f"does not beat a constant answer. {cause}. Or else it needs more epochs, or another "
             "learning rate."

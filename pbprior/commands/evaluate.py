@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from pbprior.base.caveats import Remark, collecting, remark
 from pbprior.base.files import CERTIFICATE, REPORT, require_unused, sha256_of, write_whole
+from pbprior.base.notes import Remark, collecting, note
 from pbprior.base.seeds import hashed_order
 from pbprior.bounds.assessment import Assessment
 from pbprior.bounds.claims import risk_bound
@@ -107,7 +107,7 @@ def evaluate_columns(
         _remark_on_reversed_scores(sample, assessment)
         remarks = assessment_warnings(assessment, risk_bound(assessment.claims), risk.facts)
         for text in remarks if assessment.meets_target else ():  # A missed target is raised below.
-            remark(text)
+            note(text)
     stored = dict.fromkeys([*columns.warnings, *warnings, *remarks])
     arrays: list[Any] = [sample.labels, sample.answers, sample.scores, sample.groups, sample.widths]
     arrays += [sample.class_scores, sample.subgroups and sample.subgroups.codes]
@@ -212,7 +212,7 @@ def _remark_on_reversed_scores(sample: Sample, assessment: Assessment) -> None:
     if np.searchsorted(others, ours).sum() < np.searchsorted(ours, others).sum():
         what = "right answers" if positive is None else f"the class {sample.classes[positive]}"
         wanted = "the confidence in each answer" if positive is None else "that class's column"
-        remark(
+        note(
             f"The scores tend to be lower for {what} than for the rest, so they may be reversed, "
             f"and the rule is of little use. Give {wanted}."
         )

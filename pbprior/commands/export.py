@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args
 from torch import nn
 
 from pbprior.base import files
-from pbprior.base.caveats import caveat, collecting
+from pbprior.base.notes import caveat, collecting
 from pbprior.bounds.deployable import Disagreement
 from pbprior.certificates.conditions import lasting
 from pbprior.certificates.records import ExportRecord, RunRecord

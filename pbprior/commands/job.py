@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from pbprior.base.caveats import collecting
+from pbprior.base.notes import collecting
 from pbprior.callbacks import SnapshotCallback
 from pbprior.commands import own_loop
 from pbprior.commands.adapting import adapted, name_positive

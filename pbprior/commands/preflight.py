@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import nn
 
-from pbprior.base.caveats import caveat, collecting
+from pbprior.base.notes import caveat, collecting
 from pbprior.certificates.conditions import repeat_warnings
 from pbprior.checks.architecture import require_certifiable, require_suited_outputs
 from pbprior.checks.padding import require_padding_free_under_noise, safely_random

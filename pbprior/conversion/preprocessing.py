@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from pbprior.base.caveats import remark
 from pbprior.base.leaves import leaves
+from pbprior.base.notes import note
 from pbprior.conversion.graph import Graph
 from pbprior.conversion.runtime import has_image_bytes
 from pbprior.data.readers.tables import cells, scaling
@@ -51,7 +51,7 @@ def _scaled(graph: Graph, column: Column) -> str:
     """As `scaling.apply`. ONNX Runtime has no asinh in float64."""
     terms, given = column["scaling"], graph.input(column["name"], np.float32)
     if form := number_form(column):
-        remark(f"model.onnx takes the column {column['name']} as {form}.")
+        note(f"model.onnx takes the column {column['name']} as {form}.")
     is_gap, shifted = graph("IsNaN", given), graph("Sub", graph.cast(given, float), terms["centre"])
     tamed = graph("Asinh", graph.cast(graph("Div", shifted, terms["width"]), np.float32))
     tamed = graph("Sub", graph("Where", is_gap, np.float32(0), tamed), np.float32(terms["mean"]))

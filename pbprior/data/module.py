@@ -15,7 +15,7 @@ import torch
 from lightning import LightningDataModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from pbprior.base.caveats import collecting
+from pbprior.base.notes import collecting
 from pbprior.bounds.losses import Subgroups
 from pbprior.compute.inputs import spec_of, tensors
 from pbprior.data import orders

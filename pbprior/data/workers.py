@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import DataLoader
 
-from pbprior.base.caveats import caveat, collecting
+from pbprior.base.notes import caveat, collecting
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")

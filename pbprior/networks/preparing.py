@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from pbprior.base.caveats import caveat
+from pbprior.base.notes import caveat
 from pbprior.bounds.losses import ERROR_FACTS, RiskFacts
 from pbprior.compute import forward
 from pbprior.compute.forward import ENDING, KEYS

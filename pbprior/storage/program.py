@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from pbprior.base.caveats import remark
+from pbprior.base.notes import note
 from pbprior.bounds.losses import ERROR_FACTS
 from pbprior.compute import forward
 from pbprior.compute.inputs import Inputs, each, example_like
@@ -80,9 +80,9 @@ def serialised(network: nn.Module, preprocessing: dict[str, Any]) -> bytes | Non
             content = _saved(program.traced(any_batch=False))
         except Exception as error:
             reason = str(error).strip().partition("\n")[0]
-            remark(f"torch.export cannot trace this network ({reason}). Use the weights instead.")
+            note(f"torch.export cannot trace this network ({reason}). Use the weights instead.")
             return None
-        remark("The exported program takes one example at a time.")
+        note("The exported program takes one example at a time.")
     return content
 
 

@@ -9,7 +9,7 @@ from importlib.metadata import version
 from typing import Any
 
 from pbprior.base import files
-from pbprior.base.caveats import Remark, collecting
+from pbprior.base.notes import Remark, collecting
 from pbprior.base.progress import following
 from pbprior.bounds.deployable import Candidate, DeployableAccountant
 from pbprior.bounds.inequalities import INEQUALITIES

@@ -6,7 +6,7 @@ from lightning import LightningModule, Trainer
 from torch import nn
 
 import pbprior
-from pbprior.base.caveats import collecting
+from pbprior.base.notes import collecting
 from pbprior.callbacks import SnapshotCallback
 from pbprior.checks.architecture import require_storable
 

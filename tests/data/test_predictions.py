@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import pbprior
 from pbprior import PBPriorError, SplitDataModule
-from pbprior.base.caveats import collecting
+from pbprior.base.notes import collecting
 from pbprior.bounds.rates import INVALID
 from pbprior.data.readers import predictions
 from pbprior.data.readers.tables.shape import Request

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import pbprior
-from pbprior.base.caveats import caveat, remark
+from pbprior.base.notes import caveat
 from pbprior.certificates.tuning import DEFAULTS_TUNED, recorded_tuning
 from pbprior.certificates.upgrades import upgraded
 from pbprior.commands import evaluate

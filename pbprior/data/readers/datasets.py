@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils import data
 
-from pbprior.base.caveats import caveat
+from pbprior.base.notes import caveat
 from pbprior.compute.generators import seeded
 from pbprior.compute.inputs import Inputs, each, tensors
 from pbprior.data.examples import LABEL_KEYS, Examples, Form, Tensors

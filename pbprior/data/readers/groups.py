@@ -6,7 +6,7 @@ from unicodedata import normalize
 
 import numpy as np
 
-from pbprior.base.caveats import caveat, remark
+from pbprior.base.notes import caveat, note
 from pbprior.bounds.losses import Subgroups
 from pbprior.data.readers.names import named, twins
 from pbprior.errors import require
@@ -69,9 +69,7 @@ def subgroups_of(values: Any, rows: int, column: str, decimal: str | None = None
     places = {name: place for place, name in enumerate(shown)}
     codes = np.array([places.get(name, -1) for name in names])[codes]
     if missing := int((codes < 0).sum()):
-        remark(
-            f"{missing:,} rows have no value of {column}. They count only in the overall claims."
-        )
+        note(f"{missing:,} rows have no value of {column}. They count only in the overall claims.")
     return Subgroups(column, tuple(shown), codes)
 
 

@@ -12,7 +12,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from pbprior.base.caveats import caveat
+from pbprior.base.notes import caveat
 from pbprior.data.examples import Examples
 from pbprior.data.workers import mapped
 from pbprior.errors import PBPriorError

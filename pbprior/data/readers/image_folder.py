@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from pbprior.base.caveats import caveat
+from pbprior.base.notes import caveat
 from pbprior.data.examples import Source
 from pbprior.data.readers import labels as labelling
 from pbprior.data.readers.image_features import image_source

@@ -8,7 +8,7 @@ from unicodedata import normalize
 
 import numpy as np
 
-from pbprior.base.caveats import caveat, remark
+from pbprior.base.notes import caveat, note
 from pbprior.data.readers.names import NUMBER, meaning, multi_label, twins
 from pbprior.errors import PBPriorError, require
 
@@ -31,7 +31,7 @@ def classes_to_learn(counts: Counter[str], what: str, case_sensitive: bool) -> t
     if are_numbers and (sparse or len(counts) > (1000 if _are_whole(counts) else 10)):
         raise continuous(counts, what)
     if are_numbers and len(counts) > 10:
-        remark(
+        note(
             f"{what} has {len(counts):,} different numbers, which are trained as so many classes. "
             f"If they are amounts, {_REGRESSION}."
         )

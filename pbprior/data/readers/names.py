@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pbprior.base.caveats import caveat
+from pbprior.base.notes import caveat
 from pbprior.data.readers.tables import cells
 from pbprior.errors import PBPriorError, require
 

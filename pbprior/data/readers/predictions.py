@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pbprior.base.caveats import collecting, remark
+from pbprior.base.notes import collecting, note
 from pbprior.bounds.rates import INVALID
 from pbprior.bounds.rules import class_named
 from pbprior.bounds.sample import Sample
@@ -65,7 +65,7 @@ class Columns:
         answers = targets.numbers_of(self.predictions, "The prediction", self.decimal, finite=False)
         _require_one_each(len(labels), len(answers))
         if count := int((~np.isfinite(answers)).sum()):
-            remark(f"{count:,} predictions are missing or not finite, and have the largest loss.")
+            note(f"{count:,} predictions are missing or not finite, and have the largest loss.")
         widths = self._scores(len(labels))
         require(
             widths is None or widths.min() > 0,
@@ -127,10 +127,10 @@ class Columns:
         ):  # Some class may have no example.
             named = dict(zip(places, classes, strict=True))
             if len(titles) > len(classes) and not hasattr(self.scores, "columns"):
-                remark("Some columns of scores have no example. Column j is taken for the class j.")
+                note("Some columns of scores have no example. Column j is taken for the class j.")
             classes = [named.get(place, title) for place, title in enumerate(titles)]
         elif len(titles) == len(classes) and hasattr(self.scores, "columns"):
-            remark(f"The score columns {titles[:5]} are taken for the classes {list(classes[:5])}.")
+            note(f"The score columns {titles[:5]} are taken for the classes {list(classes[:5])}.")
         require(
             len(titles) == len(classes),
             f"There are {len(titles)} columns of scores for {len(classes)} classes. Give --score "
@@ -165,7 +165,7 @@ class Columns:
                 f"The predictions {shown} are missing, or spelled unlike the labels, which are "
                 f"{labels.names[:10]}. Spell both alike. Probabilities belong in --score.",
             )
-            remark(f"{count:,} predictions are missing or no class, and count as errors: {shown}.")
+            note(f"{count:,} predictions are missing or no class, and count as errors: {shown}.")
         return answers
 
     def _scores(self, rows: int) -> np.ndarray | None:

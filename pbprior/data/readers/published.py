@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from pbprior.base.caveats import caveat
+from pbprior.base.notes import caveat
 from pbprior.data.examples import Images, Source
 from pbprior.data.readers import idx
 from pbprior.data.readers.image_features import image_source

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pbprior.base.caveats import remark
+from pbprior.base.notes import note
 from pbprior.data.readers.tables import cells, dates, scaling, values
 from pbprior.errors import require
 
@@ -43,7 +43,7 @@ def fit(
         else:
             fitted[name] = _quantity(column, present, decimal) or _categories(column, decimal, {})
     if useless := [name for name, column in fitted.items() if column is None]:
-        remark(
+        note(
             f"Left out, because in the {len(seen)} rows set aside for preprocessing they are empty "
             f"or never repeat a text: {', '.join(useless)}."
         )
@@ -93,7 +93,7 @@ def _categories(column: pd.Series, decimal: str, more: Column) -> Column | None:
     if not any(categories):
         return None
     if (lost := 1 - sum(counts[name] for name in categories) / len(column)) > 0.5:
-        remark(
+        note(
             f"The column {column.name} is mostly lost: about {lost:.0%} of its values are too rare "
             "to be categories. If it holds amounts, write them as plain numbers."
         )

@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 import pandas as pd
 
-from pbprior.base.caveats import caveat
+from pbprior.base.notes import caveat
 from pbprior.data.readers.tables import cells
 from pbprior.errors import require
 

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from pbprior.base.caveats import caveat
+from pbprior.base.notes import caveat
 from pbprior.data.readers.tables import shape
 from pbprior.data.readers.tables.cells import clean
 from pbprior.data.readers.tables.values import TEXT

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 
-from pbprior.base.caveats import caveat
+from pbprior.base.notes import caveat
 from pbprior.data.readers.tables import cells, dates
 
 _UNIT = re.compile(

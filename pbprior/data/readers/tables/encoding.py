@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pbprior.base.caveats import caveat
+from pbprior.base.notes import caveat
 from pbprior.data.examples import Examples
 from pbprior.data.readers.tables import dates, scaling, values
 from pbprior.data.readers.tables.columns import Column, category_names, require_finite

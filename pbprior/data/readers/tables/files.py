@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 import pyarrow
 
-from pbprior.base.caveats import caveat
+from pbprior.base.notes import caveat
 from pbprior.data.readers.tables import delimited, dependence, shape, sheets
 from pbprior.data.readers.tables.cells import clean, from_value, key
 from pbprior.errors import PBPriorError, require

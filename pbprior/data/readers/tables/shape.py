@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from pbprior.base.caveats import caveat, remark
+from pbprior.base.notes import caveat, note
 from pbprior.data.readers.tables.cells import key
 from pbprior.data.readers.tables.values import TEXT
 from pbprior.errors import require
@@ -85,7 +85,7 @@ def examples(name: str, frame: pd.DataFrame, names: list[str]) -> pd.DataFrame:
     """Without the empty rows, and without the header again where files were joined."""
     empty, same = _equal_to(frame, [""] * len(names)), _equal_to(frame, names)
     if len(empty):
-        remark(f"Left out: {len(empty):,} empty rows of {name}, from line {empty[0]}.")
+        note(f"Left out: {len(empty):,} empty rows of {name}, from line {empty[0]}.")
         frame = frame.drop(empty)
     # Under the header 0,1 the row 0,1 is an example, and so it is if its words are in other rows.
     words = [(i, word) for i, word in enumerate(names) if len(same) and not word.isdigit()]
@@ -105,7 +105,7 @@ def named(name: str, frame: pd.DataFrame, names: list[str], request: Request) ->
     """A column with no name is a saved row index, which in a sorted file gives the label away."""
     kept = [i for i, n in enumerate(names) if not re.fullmatch(r"|Unnamed: \d+|__index_.*__", n)]
     if not request.only and any(frame[i].ne("").any() for i in set(frame.columns) - set(kept)):
-        remark(f"{name} has a column with no name. It is left out.")
+        note(f"{name} has a column with no name. It is left out.")
     counts = Counter(key(names[i]) for i in kept)
     repeated = [n for n in compress(counts, request.uses(list(counts))) if counts[n] > 1]
     require(not repeated, f"{name} has several columns named {', '.join(repeated)}. Rename them.")

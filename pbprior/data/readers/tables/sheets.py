@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from pbprior.base.caveats import caveat
+from pbprior.base.notes import caveat
 from pbprior.data.readers.tables import shape
 from pbprior.data.readers.tables.cells import from_value, key
 from pbprior.errors import PBPriorError, require

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from pbprior.base.caveats import caveat
+from pbprior.base.notes import caveat
 from pbprior.data.examples import Examples, Source
 from pbprior.data.readers.groups import group_numbers, subgroups_of
 from pbprior.data.readers.labels import DECLARED_BY_THE_DATA, classes_to_learn, numbered

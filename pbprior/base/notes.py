@@ -15,7 +15,7 @@ class Remark(str):
     """A warning that plainly leaves the guarantee true, such as one about a weak bound."""
 
 
-def remark(message: str) -> None:
+def note(message: str) -> None:
     caveat(Remark(message))
 
 
