@@ -1,10 +1,14 @@
 """torchmetrics Metrics. `RiskBound` gives any LightningModule a certified test error."""
 
-import zlib
+import math
+import traceback
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
+from scipy.special import gammaln
 from torch import Tensor, distributed
 from torchmetrics import Metric
 
@@ -14,6 +18,10 @@ from pbprior.errors import require
 from pbprior.risks import ERROR_RISK, RiskSettings
 
 __all__ = ["RiskBound"]
+
+_PADDING = -100  # The label that torch's losses ignore.
+_RESERVE = 1e-9  # The part of δ for looks beyond `looks`, so that one too many ends no training.
+_NO_CHANCE = 40  # A coincidence of so many bits is taken for a repeat.
 
 
 def float32_above(value: float) -> Tensor:
@@ -40,101 +48,260 @@ class Totals(Metric):
         return self.sums
 
 
+def _is_sanity_check() -> bool:
+    """Lightning gives a metric no other sign of it."""
+    return any(f.f_code.co_name == "_run_sanity_check" for f, _ in traceback.walk_stack(None))
+
+
+def _keys(rows: Tensor) -> np.ndarray:
+    """One number for each row. Equal rows get equal ones."""
+    values = rows.reshape(len(rows), -1).double().nan_to_num(0, 0, 0).numpy()
+    return (values * np.sqrt(np.arange(values.shape[1]) + math.pi)).sum(1)
+
+
+def _is_fed_again(labels: np.ndarray, scores: np.ndarray) -> bool:
+    """Whether an irregular run of labels recurs, or each of many scores comes r > 1 times."""
+    stream = labels.tobytes()
+    offset = stream.find(stream[: len(stream) // 2], 1)
+    period = labels[: max(offset, 0) // labels.itemsize]
+    sizes = np.unique(period, return_counts=True)[1]
+    bits = (gammaln(len(period) + 1) - gammaln(sizes + 1).sum()) / math.log(2)
+    in_turn = (period > np.roll(period, -1)).sum() <= 1  # Some files list the classes so.
+    times = np.unique(scores, return_counts=True)[1]
+    return bool(
+        (bits > _NO_CHANCE and not in_turn)
+        or (len(times) > max(_NO_CHANCE, 2 * len(np.unique(labels))) and np.gcd.reduce(times) > 1)
+    )
+
+
 class RiskBound(Metric):
-    """With probability 1 − `delta`, the risk on new examples is at most what `compute` returns.
+    """With probability 1 − `delta`, every bound that `compute` returns holds for new examples.
 
     For a loss of 0 or 1 it is Clopper and Pearson's exact bound, and otherwise the betting bound.
     It needs what `assumptions` lists.
 
     Args:
-        delta: The probability that the bound is false.
-        looks: How many such bounds you will look at, such as one for each epoch. They share
-            `delta`, so you may keep the best.
+        delta: The probability that any of the bounds is false.
+        looks: How many bounds you will compute, such as one for each epoch. They share `delta`,
+            so you may keep the best. With 1, a second is refused. With more, those beyond it share
+            a billionth of `delta`.
         risk: As in `certify`. By default the error. Costs are by class number, and an absolute
             error needs its limit. With costs too, a row of scores answers with its highest.
+        threshold: A single score above it answers 1. With None it is 0 if a score is negative,
+            and 0.5 if all lie in [0, 1] and some above 0.5.
     """
 
     assumptions = (
         "The examples are independent, and new ones come from the same distribution.",
-        "They played no part in training or choosing the model, beyond `looks` looks at the bound.",
+        "They played no part in training or choosing the model, beyond this metric's own looks.",
         "Each is given once, apart from a distributed sampler's padding, and is not augmented.",
     )
     is_differentiable, higher_is_better, full_state_update = False, False, False
     plot_lower_bound = 0.0
     losses: Tensor
     """How often each level occurs, with single scores read as probabilities and as logits."""
-    logits_seen: Tensor
+    ranges: Tensor
+    """How many single scores lie below 0, above 0.5, and above 1."""
 
     def __init__(
-        self, delta: float = 0.05, looks: int = 1, risk: Any = None, **kwargs: Any
+        self,
+        delta: float = 0.05,
+        looks: int = 1,
+        risk: Any = None,
+        threshold: float | None = None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         require(0 < delta < 1, f"delta is {delta}. Give a number strictly between 0 and 1.")
-        require(looks >= 1, f"looks is {looks}. Give at least 1.")
+        require(1 <= looks < math.inf, f"looks is {looks}. Give a count from 1 up.")
         self.delta, self.looks, self.risk = delta, looks, RiskSettings.of(risk).built().unnamed()
-        levels = torch.zeros(2, self.risk.levels + 1, dtype=torch.long)
-        self.add_state("losses", levels, dist_reduce_fx="sum")
-        self.add_state("logits_seen", torch.tensor(0), dist_reduce_fx="sum")
-        # A MetricCollection would let metrics of different risks share states that begin equal.
-        self.add_state(f"of_{zlib.crc32(repr(self.risk.facts).encode())}", torch.tensor(0), "sum")
+        self.threshold = threshold
+        self.add_state("losses", torch.zeros(2, self.risk.levels + 1, dtype=torch.long), "sum")
+        self.add_state("ranges", torch.zeros(3, dtype=torch.long), "sum")
+        # A MetricCollection shares the states of metrics that begin equal. NaN equals nothing.
+        self.add_state("unshared", torch.tensor(math.nan), "sum")
+        self._taken = {"looks": 0, "batches": 0}
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets the examples, and not the looks."""
+        super().reset()
+        self._fed: list[np.ndarray] = []
+        self._last_look: tuple[int, float] | None = None
 
     def update(self, preds: Tensor, target: Tensor) -> None:
         """`preds` has a class, a row of class scores, or one logit or probability for each label.
 
-        Single scores are probabilities, unless any that this metric was given lies outside [0, 1].
         For a regression it has a number, and for several labels a row of single scores.
+        Examples of the class −100 are padding, and are left out.
         """
-        preds, labels, risk = torch.as_tensor(preds).detach(), torch.as_tensor(target), self.risk
-        has_rows = risk.labels == "flags" or (
-            risk.labels == "class" and preds.numel() > len(labels)
-        )
-        labels = labels if risk.labels == "flags" else labels.flatten()
-        require(
-            1 <= preds.dim() <= 2
-            and len(preds) == len(labels) == len(target)
-            and (risk.labels == "class" or preds.numel() == labels.numel()),
-            f"The predictions have the shape {tuple(preds.shape)}, and there are {len(labels)} "
-            "labels. Give one for each example. Its pixels or labels are not trials.",
-        )
-        require(bool(labels.isfinite().all()), "A label is NaN or infinite. Give each a number.")
-        preds = preds if has_rows else preds.flatten()
+        preds, labels = self._examples(preds, target)
+        if not len(labels):
+            return
+        risk, ranges = self.risk, torch.zeros(3, dtype=torch.long)
         readings = [preds] * 2
         if risk.kind == "top_k":
-            readings = [
-                risk.predict(preds) if preds.is_floating_point() and has_rows else preds
-            ] * 2
+            are_scores = preds.is_floating_point() and preds.dim() == 2
+            readings = [risk.predict(preds) if are_scores else preds] * 2
             require(
                 readings[0].numel() == len(labels) * risk.parameters()["k"]
                 and not readings[0].is_floating_point(),
                 "Give a row of class scores for each example, or a row of its top k classes.",
             )
-        elif risk.labels == "class" and has_rows:
-            readings = [ERROR_RISK.predict(preds)] * 2
-        elif risk.labels != "number" and preds.is_floating_point():
+        elif risk.labels == "class" and preds.dim() == 2:
+            readings = [ERROR_RISK.predict(preds.double())] * 2
+        elif risk.labels != "number" and (preds.is_floating_point() or self.threshold is not None):
             require(
-                bool(((labels == 0) | (labels == 1)).all()),
+                bool((labels <= 1).all()),
                 "One score for each example needs the labels 0 and 1. Give classes as integers.",
             )
-            readings = [torch.where(preds.isnan(), INVALID, preds > t) for t in (0.5, 0)]
-            self.logits_seen += ((preds < 0) | (preds > 1)).sum()
-        kind = torch.long if risk.labels == "class" else torch.float64
-        for counts, answers in zip(self.losses, readings, strict=True):
-            losses = risk.scaled_losses(
-                answers.cpu().to(kind).numpy(), labels.cpu().to(kind).numpy()
-            )
+            cuts = (0.5, 0) if self.threshold is None else (self.threshold,) * 2
+            readings = [torch.where(preds.isnan(), INVALID, preds > cut) for cut in cuts]
+            ranges = torch.stack([(preds < 0).sum(), (preds > 0.5).sum(), (preds > 1).sum()])
+        kind, counts = torch.long if risk.labels == "class" else torch.float64, []
+        for answers in readings:
+            losses = risk.scaled_losses(answers.to(kind).numpy(), labels.to(kind).numpy())
             levels = torch.from_numpy(losses * risk.levels).ceil().long()
-            counts += levels.bincount(minlength=len(counts)).to(counts.device)
+            counts.append(levels.bincount(minlength=risk.levels + 1))
+        # Not in place, which a state that was made in inference mode forbids.
+        self.losses = self.losses + torch.stack(counts).to(self.device)
+        self.ranges = self.ranges + ranges.to(self.device)
+        self._fed.append(np.stack([_keys(labels), _keys(preds)]))
+
+    def _examples(self, preds: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """On the CPU, checked, and without padding. Only rows of several values stay rows."""
+        preds, labels = (torch.as_tensor(given).detach().cpu() for given in (preds, target))
+        kind, shapes = self.risk.labels, f"{tuple(preds.shape)} and {tuple(labels.shape)}"
+        if kind != "flags":
+            preds, labels = (t.squeeze(1) if t.dim() == 2 else t for t in (preds, labels))
+        require(
+            1 <= preds.dim() <= 2
+            and labels.shape == preds.shape[: 1 if kind == "class" else 2]
+            and (kind == "flags" or labels.dim() == 1),
+            f"The predictions and the labels have the shapes {shapes}. Give one of each for an "
+            "example, and a class as its number. An example's pixels or labels are not trials.",
+        )
+        labels = labels.double()
+        require(bool(labels.isfinite().all()), "A label is NaN or infinite. Give each a number.")
+        if kind == "number":
+            return preds, labels
+        classes = 2 if kind == "flags" else len(self.risk.classes) or math.inf
+        if kind == "class":
+            preds, labels = preds[labels != _PADDING], labels[labels != _PADDING]
+            if preds.dim() == 2 and (preds.is_floating_point() or self.risk.kind != "top_k"):
+                classes = min(classes, preds.shape[1])
+        strays = labels[(labels != labels.round()) | (labels < 0) | (labels >= classes)].tolist()
+        require(
+            not strays,
+            f"The label {next(iter(strays), 0):g} is not a class. Give whole numbers from 0"
+            f"{f' to {classes - 1}' if classes < math.inf else ''}, with no smoothing or mixing, "
+            "and leave out the examples that have no label.",
+        )
+        return preds, labels
+
+    def forward(self, preds: Tensor, target: Tensor) -> Tensor:
+        """Updates, and bounds the risk from this batch alone.
+
+        The batches are counted like looks, and share a `delta` of their own. Once that is spent,
+        the result is the largest loss.
+        """
+        losses, ranges = self.losses, self.ranges
+        self.update(preds, target)
+        counts = self._reading(self.losses - losses, self.ranges - ranges)
+        delta = 0.0 if counts is None or _is_sanity_check() else self._spend("batches")
+        self._forward_cache = self._bound(counts, delta)
+        return self._forward_cache
 
     def compute(self) -> Tensor:
-        counts = self.losses[int(self.logits_seen > 0)].cpu().numpy()
-        # On W ranks, a sampler pads with at most W − 1 repeats. Drop as many lowest losses.
-        repeats = distributed.get_world_size() - 1 if distributed.is_initialized() else 0
-        tally = Tally.of_levels(np.diff((counts.cumsum() - repeats).clip(0), prepend=0))
-        share = example_upper("", tally, self.delta / self.looks) if tally.n else 1.0
+        """Takes one look, however often it is called before `reset`.
+
+        Lightning's sanity check takes none, and gets the largest loss.
+        """
+        n, counts = int(self.losses[0].sum()), self._reading(self.losses, self.ranges)
+        if not n or _is_sanity_check():
+            self._last_look = (n, 0.0) if n else None
+            return self._bound(None, 0.0)
+        require(
+            counts is not None,
+            "These single scores may be logits or probabilities, which give other answers. Give "
+            "RiskBound threshold=0 for logits, or threshold=0.5 for probabilities.",
+        )
+        if self._last_look is None:
+            require(
+                not (self._fed and _is_fed_again(*np.concatenate(self._fed, axis=1))),
+                "RiskBound was given the same examples more than once, and would count them as "
+                "new. Call reset() before each pass over them.",
+            )
+            self._last_look = n, self._spend("looks")
+            if 1 < self.looks < self._taken["looks"] <= self.looks + 1:
+                warnings.warn(
+                    f"RiskBound has used its {self.looks} looks. Further bounds hold too, and are "
+                    "much looser. Raise looks to tighten them.",
+                    stacklevel=1,
+                )
+        require(
+            self._last_look[0] == n,
+            "RiskBound was updated after compute(), and cannot tell whether those examples are "
+            "new. Call reset() after each compute(), and give looks the number of bounds.",
+        )
+        require(
+            self._last_look[1] > 0,
+            "RiskBound has spent all of delta on its one look. To compute N bounds, such as one "
+            "for each epoch, give looks=N.",
+        )
+        return self._bound(counts, self._last_look[1])
+
+    def _reading(self, losses: Tensor, ranges: Tensor) -> np.ndarray | None:
+        """The counts of the levels, or None if it matters how single scores are read."""
+        (as_probabilities, as_logits), (negative, high, above_1) = losses.cpu(), ranges.tolist()
+        if negative or as_logits.equal(as_probabilities):
+            return as_logits.numpy()
+        return as_probabilities.numpy() if high and not above_1 else None
+
+    def _spend(self, on: str) -> float:
+        """The next part of δ. All of them add up to at most δ, since Σ 1/(j(j + 1)) = 1."""
+        self._taken[on] += 1
+        reserve, j = _RESERVE * (self.looks > 1), self._taken[on] - math.floor(self.looks)
+        return self.delta * (reserve / (j * (j + 1)) if j > 0 else (1 - reserve) / self.looks)
+
+    def _bound(self, counts: np.ndarray | None, delta: float) -> Tensor:
+        share = 1.0
+        if counts is not None and delta:
+            # On W ranks, a sampler pads with at most W − 1 repeats. Drop as many lowest losses.
+            repeats = distributed.get_world_size() - 1 if distributed.is_initialized() else 0
+            tally = Tally.of_levels(np.diff((counts.cumsum() - repeats).clip(0), prepend=0))
+            share = example_upper("", tally, delta) if tally.n else 1.0
         bound = in_units(share, self.risk.limit)["at_most"]
         if self.device.type == "mps":  # MPS has no float64.
             return float32_above(bound).to(self.device)
         return torch.tensor(bound, dtype=torch.float64, device=self.device)
+
+    def plot(self, val: Any = None, ax: Any = None) -> Any:
+        """Draws the bound, or the bounds in `val`. Returns the figure and its axes."""
+        return self._plot(val, ax)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], exclude_state: Any = "") -> Any:
+        """Follows a change of device. One of dtype would round the counts and the bound."""
+
+        def moved(tensor: Tensor) -> Tensor:
+            changed = fn(tensor)
+            return changed if changed.dtype == tensor.dtype else tensor.to(changed.device)
+
+        self._computed = self._forward_cache = None
+        return super()._apply(moved, exclude_state)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """Checkpoints keep the looks as metadata, so that a model gains no key."""
+        if hasattr(destination, "_metadata"):
+            destination._metadata[prefix[:-1]]["taken"] = dict(self._taken)
+
+    def _load_from_state_dict(
+        self, state: Any, prefix: str, metadata: Any, *more: Any, **named: Any
+    ) -> None:
+        """Going back to an earlier checkpoint gives no look back."""
+        for on, count in metadata.get("taken", {}).items():
+            self._taken[on] = max(self._taken[on], count)
+        super()._load_from_state_dict(state, prefix, metadata, *more, **named)
 
     def extra_repr(self) -> str:
         return "\n".join(

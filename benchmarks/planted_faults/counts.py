@@ -48,7 +48,7 @@ def _(real: Real, ranks: Ranks, count: int, unit: int = 1) -> slice:
 @fault(
     "RiskBound counts the sampler's padding",
     RiskBound.compute,
-    "api/test_lightning.py::test_risk_bound_does_not_count_a_samplers_padding",
+    "test_metrics.py::test_risk_bound_does_not_count_a_samplers_padding",
 )
 def _(real: Real, metric: RiskBound) -> Any:
     with mock.patch.object(distributed, "get_world_size", return_value=1):

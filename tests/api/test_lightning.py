@@ -10,16 +10,12 @@ import torch
 from lightning import Callback, Trainer
 from lightning.pytorch import callbacks
 from lightning.pytorch.loggers import CSVLogger, Logger
-from scipy.stats import beta
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
-from torchmetrics import MetricCollection
-from torchmetrics.classification import MulticlassAccuracy
+from torch.utils.data import DataLoader, TensorDataset
 
 import pbprior
 from pbprior import PBPriorError, PosteriorModule, SGDModule, SplitDataModule
 from pbprior.callbacks import SnapshotCallback
-from pbprior.metrics import RiskBound
 from pbprior.networks import FullyConnected
 from tests.api.conftest import QUICK
 
@@ -227,46 +223,3 @@ def test_a_callback_that_needs_validation_is_refused_before_training(certify, tm
     with pytest.raises(PBPriorError, match=f"{kind.__name__} follows val_loss"):
         certify(nn.Linear(4, 3), arrays(), config=config, run_dir=tmp_path / "run")
     assert not (tmp_path / "run").exists()
-
-
-@pytest.mark.parametrize("form", ["classes", "scores", "logit", "probability"])
-def test_risk_bound_is_scipys_exact_bound(form):
-    logit, labels = 3 * torch.randn(500), torch.randint(2, (500,))
-    logit = torch.where(torch.arange(500) < 20, -1, 1) * logit.abs() * (2 * labels - 1)
-    given = {"classes": (logit > 0).long(), "scores": torch.stack([-logit, logit], 1)}
-    given |= {"logit": logit[:, None], "probability": logit.sigmoid()}
-    metric = RiskBound(delta=0.1, looks=4)
-    for batch in zip(given[form].split(3), labels.split(3), strict=True):
-        metric(*batch)
-    assert metric.compute().item() == pytest.approx(beta.isf(0.025, 21, 480), rel=1e-9)
-
-
-def test_risk_bound_does_not_count_a_samplers_padding(monkeypatch):
-    """Eight ranks pad 41 examples with the first seven, which are right. Five others are wrong."""
-    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 8)
-    metric = RiskBound(sync_on_compute=False)
-    for rank in range(8):
-        rows = torch.tensor(list(DistributedSampler(range(41), 8, rank, shuffle=False)))
-        metric.update((rows >= 36).long(), torch.zeros_like(rows))
-    assert metric.compute().item() == pytest.approx(beta.isf(0.05, 6, 36))
-
-
-def test_one_line_gives_a_lightning_module_a_certified_test_error():
-    class Mine(SGDModule):
-        def test_step(self, batch, batch_idx):
-            self.metrics.update(self(batch[0]), batch[1])
-            self.log_dict(self.metrics)
-
-    module, (inputs, labels) = Mine(nn.Linear(4, 3)), arrays()
-    module.metrics = MetricCollection([RiskBound(), MulticlassAccuracy(3, average="micro")])
-    (found,) = trainer().test(module, SplitDataModule.from_dataset(arrays(), test=(inputs, labels)))
-    errors = round(600 * (1 - found["MulticlassAccuracy"]))
-    assert found["RiskBound"] == pytest.approx(beta.isf(0.05, errors + 1, 600 - errors))
-    assert "independent" in repr(module.metrics["RiskBound"])
-
-
-def test_risk_bound_counts_nan_as_wrong_and_refuses_pixels_as_trials():
-    assert RiskBound()(torch.full((9, 2), torch.nan), torch.zeros(9)) == 1
-    with pytest.raises(PBPriorError, match="not trials"):
-        RiskBound().update(torch.zeros(9, 4), torch.zeros(9, 4))

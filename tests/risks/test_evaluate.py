@@ -9,7 +9,6 @@ import pandas as pd
 import pytest
 import torch
 from scipy.stats import beta, binom
-from torchmetrics import MetricCollection
 
 import pbprior
 from pbprior import PBPriorError
@@ -93,16 +92,6 @@ def test_each_risk_gets_the_bound_for_its_losses_in_evaluate_and_as_a_metric(kin
     for part in (slice(150), slice(150, None)):
         metric.update(torch.tensor(predictions[part]), torch.tensor(labels[part]))
     assert float(metric.compute()) == pytest.approx(claim["at_most"])
-
-
-def test_metrics_of_two_risks_stay_apart_in_a_collection():
-    risks = {f"within {t}": {"kind": "outside_tolerance", "tolerance": t} for t in (1, 3)}
-    metrics = MetricCollection({name: RiskBound(risk=risk) for name, risk in risks.items()})
-    for miss in (0.0, 2.0):
-        metrics.update(torch.full((50,), miss), torch.zeros(50))
-    found = metrics.compute()
-    assert float(found["within 1"]) == pytest.approx(beta.ppf(0.95, 51, 50))
-    assert float(found["within 3"]) == pytest.approx(beta.ppf(0.95, 1, 100))
 
 
 def test_of_equal_scores_the_earlier_class_ranks_first():
