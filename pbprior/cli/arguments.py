@@ -2,11 +2,13 @@
 
 import json
 
-from pbprior.cli.light import is_listed, names_in
+from pbprior.cli.light import is_listed, names_in, twice
+from pbprior.errors import require
 from pbprior.settings.presets import TEXT_LISTS, read_config
 
 _CONFIG = ("--config", "-c")
 _LISTS = ("ks", "claims", "prior.variances", "posterior.parameters", *TEXT_LISTS)
+_COLUMNS = ("by", "data.group", "data.label", "data.time")
 
 
 def normalised(args: list[str]) -> list[str]:
@@ -28,6 +30,23 @@ def normalised(args: list[str]) -> list[str]:
         while rest and not rest[0].startswith("-"):
             values.append(rest.pop(0))
         result.append(f"{flag}={_as_list(name, values)}")
+    return _without_lost_columns(result)
+
+
+def _without_lost_columns(args: list[str]) -> list[str]:
+    """The parser keeps an option's last value, so lists of columns are joined here."""
+    result: list[str] = []
+    given: dict[str, str] = {}
+    for arg, following in zip(args, [*args[1:], ""], strict=False):
+        flag, equals, value = arg.partition("=")
+        name, value = flag[2:] if flag.startswith("--") else "", value if equals else following
+        before = given.get(name, "null")
+        if name in TEXT_LISTS and equals and before[0] == value[0] == "[":
+            value = json.dumps(json.loads(before) + json.loads(value), ensure_ascii=False)
+            arg = f"{flag}={value}"
+        require(name not in _COLUMNS or "null" in (before, value) or before == value, twice(flag))
+        given[name] = value
+        result.append(arg)
     return result
 
 

@@ -1,9 +1,10 @@
 """The commands that need no Lightning. They have their own parser, which is quick to import."""
 
 import math
-from argparse import ArgumentParser, Namespace
+from argparse import Action, ArgumentParser, Namespace
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -19,6 +20,20 @@ _CHANCES, _COUNTED = (0.5, 0.8, 0.95), ("error", "top_k", "outside_tolerance")
 class Parser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
         super().error(one_line(message))
+
+
+class _Once(Action):
+    def __call__(self, parser: ArgumentParser, given: Namespace, value: Any, _: Any = None) -> None:
+        require(getattr(given, self.dest) in (None, value), twice(self.option_strings[0]))
+        setattr(given, self.dest, value)
+
+
+def twice(flag: str) -> str:
+    remedy = {
+        "--by": "For subgroups of two columns, join them into one, such as sex_region.",
+        "--label": 'Several yes-or-no labels are one list, as in "[rain, wind]".',
+    }.get(flag.replace("data.", ""), "")
+    return f"{flag} is given twice, and the first would be lost. Give it once. {remedy}".strip()
 
 
 def run(command: str, args: Sequence[str]) -> None:
@@ -110,11 +125,11 @@ def _verify(parser: ArgumentParser, args: Sequence[str]) -> None:
 
 
 def _evaluate(parser: ArgumentParser, args: Sequence[str]) -> None:
-    add = parser.add_argument
+    add = partial(parser.add_argument, action=_Once)
     add("--input", type=Path, required=True, help="A table of the test set.")
     add("--label", type=_columns, required=True, help="The column of labels. For hamming, a list.")
     add("--prediction", type=_columns, help="The model's answers. For hamming or top_k, a list.")
-    add("--output", type=Path, help="A new folder for the certificate and report.")
+    parser.add_argument("--output", type=Path, help="A new folder for the certificate and report.")
     add("--model", type=Path, help="The model's file. It is only hashed, for verify --model.")
     add(
         "--score",
@@ -127,7 +142,7 @@ def _evaluate(parser: ArgumentParser, args: Sequence[str]) -> None:
         help="Repeat the claims for each value of this column, such as sex or region. Unlike "
         "--group, it does not say which rows are independent.",
     )
-    parser.add_argument("--group", help="The column that names each row's patient or customer.")
+    add("--group", help="The column that names each row's patient or customer.")
     parser.add_argument("--delta", type=float, default=0.05, help="Total probability of failure.")
     parser.add_argument("--claims", default="[error, recall]", help="And precision, if wanted.")
     parser.add_argument("--target.positive", help="The class to find.")
@@ -139,10 +154,12 @@ def _evaluate(parser: ArgumentParser, args: Sequence[str]) -> None:
         parser.add_argument(f"--risk.{name}", type=kind, help="As in fit.")  # type: ignore[arg-type]
     add_table_options(parser)
     parser.add_argument("--data.case_sensitive", dest="cases", type=flag, help="As in fit.")
+    parser.add_argument("--data.verbatim", dest="verbatim", type=flag, help="As in fit.")
     given = parser.parse_args(args)
     from pbprior.bounds.rules import Target
     from pbprior.commands.evaluate import evaluate_columns
     from pbprior.data.readers import predictions
+    from pbprior.data.readers.names import Spelling
     from pbprior.data.readers.tables.shape import Request
     from pbprior.risks import RiskSettings
     from pbprior.settings.sections import Settings
@@ -154,7 +171,7 @@ def _evaluate(parser: ArgumentParser, args: Sequence[str]) -> None:
     request = Request(encoding=given.encoding, sheet=given.sheet)
     amounts = settings.built_risk().labels == "number"
     columns = predictions.read(given.input.expanduser(), options, request, given.decimal, amounts)
-    columns = replace(columns, case_sensitive=bool(given.cases))
+    columns = replace(columns, spelling=Spelling(bool(given.cases), bool(given.verbatim)))
     output = given.output and given.output.expanduser()
     certificate = evaluate_columns(columns, settings, output, given.model)
     print(

@@ -146,6 +146,7 @@ def _add_validate(parser: LightningArgumentParser) -> None:
     parser.add_argument("--run_dir", type=str, required=True, help="A finished run.")
     parser.add_argument("--seed_everything", type=int | None, help="With null, a random seed.")
     _add_moved_data(parser)
+    parser.add_argument("--data.encoding", type=str | None, help="If the run does not name it.")
     parser.add_argument("--network", type=str | None, help=_OWN_NETWORK)
     parser.add_argument("--trainer.accelerator", type=str, default="auto")
     parser.add_argument("--trainer.devices", type=list[int] | str | int, default=1)

@@ -28,6 +28,7 @@ from pbprior.certificates.records import FORMAT, ModelFile
 from pbprior.data.readers import predictions as reading
 from pbprior.data.readers.groups import DECLARED_SUBGROUPS, name_of_subgroups
 from pbprior.data.readers.labels import DECLARED_BY_THE_DATA
+from pbprior.data.readers.names import Spelling
 from pbprior.errors import PBPriorError, require
 from pbprior.report.certificate import EvaluationCertificate
 from pbprior.report.templating import render
@@ -51,6 +52,8 @@ def evaluate(
     target: Mapping[str, Any] | None = None,
     output: str | Path | None = None,
     model: str | Path | None = None,
+    case_sensitive: bool = False,
+    verbatim: bool = False,
 ) -> EvaluationCertificate:
     """Bound the error, or another risk, of any model, from its predictions on a test set.
 
@@ -70,6 +73,8 @@ def evaluate(
         target: {"positive": class, "recall": 0.8}, {"answered_error": 0.02} or {"coverage": 0.9}.
         output: A new folder for the certificate and the report.
         model: The path of the model's file. The certificate gets its hash, for `verify --model`.
+        case_sensitive: Classes, groups or subgroups that differ only in letter case are different.
+        verbatim: Their names are exactly as written: NA is no gap, and P-07 is not P7.
 
     Raises:
         PBPriorError: A ValueError that names the cause and the remedy.
@@ -84,7 +89,12 @@ def evaluate(
     settings = Settings(delta=delta, target=aim, risk=RiskSettings.of(risk), **wanted)
     require(not isinstance(by, str), "by is a text. Give each example's value, such as a column.")
     given = labels, predictions, scores, group, by
-    columns = reading.Columns("the test set", *given, by_name=name_of_subgroups(by) or "")
+    columns = reading.Columns(
+        "the test set",
+        *given,
+        by_name=name_of_subgroups(by) or "",
+        spelling=Spelling(case_sensitive, verbatim),
+    )
     return evaluate_columns(columns, settings, Path(output).expanduser() if output else None, model)
 
 

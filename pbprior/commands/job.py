@@ -68,6 +68,7 @@ class Job:
         """Read the data, build the network, and make the two fit each other."""
         self.data.require_labels_of(self.risk)
         load(self.data, self.trainers)
+        self.risk.require_plain(self.data.loaded.train.labels.numpy())
         if self.snapshots:
             terms = self.model, self.data, self.settings.ks, self.trainers.ranks
             given = own_loop.untrained(self.snapshots, *terms)

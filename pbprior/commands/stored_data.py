@@ -31,6 +31,7 @@ def stored_data(
     options = config["data"] | {"cache": None}  # A recount starts from the images.
     if as_images and "backbone" in preprocessing:
         options |= plain_images(preprocessing)
+    options["earlier"] = "verbatim" not in config["data"]  # That setting came with format 4.
     data = _unread(moved, options, config, stored.risk["labels"])
     data.read_as(preprocessing)
     load(data, trainers)

@@ -53,6 +53,7 @@ class SplitDataModule(LightningDataModule):
         super().__init__()
         self.given_risk = RiskSettings.of(risk)
         terms: Any = {"labels": self.given_risk.built().labels, "by": by}
+        terms["earlier"] = options.pop("earlier", False)
         self.reading = given = Reading(**asdict(DataSettings(*args, **options)), **terms)
         self.source, self.split_seed = given.source, given.split_seed
         self.batch_size = given.batch_size

@@ -10,6 +10,7 @@ from torch import Tensor
 from pbprior.base.seeds import hashed_order
 from pbprior.bounds.losses import LabelKind
 from pbprior.data.readers.groups import require_enough_groups
+from pbprior.data.readers.names import Spelling
 from pbprior.errors import require
 from pbprior.settings.data import DataSettings, SplitOrder
 
@@ -73,6 +74,7 @@ class Reading(DataSettings):
     """`stored` is the preprocessing of an earlier run, and `groups` numbers each row's group.
 
     `labels` is the kind of label that the risk takes, and `by` the column of subgroups.
+    With `earlier`, the data is read as a run before format 4 read it.
     """
 
     labels: LabelKind = "class"
@@ -81,6 +83,11 @@ class Reading(DataSettings):
     device: torch.device | None = None
     show_progress: bool = False
     groups: np.ndarray | None = None
+    earlier: bool = False
+
+    @property
+    def spelling(self) -> Spelling:
+        return Spelling(self.case_sensitive, self.verbatim, self.earlier)
 
     @property
     def shuffle(self) -> Shuffle:

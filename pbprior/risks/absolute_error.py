@@ -1,11 +1,13 @@
 """min(|prediction − label|, limit). The mean of an unbounded miss has no bound."""
 
 import math
+import re
 from typing import Any
 
 import numpy as np
 
 from pbprior.errors import require
+from pbprior.risks.heads import far_from_the_rest
 from pbprior.risks.risk import Risk
 
 
@@ -19,6 +21,22 @@ class AbsoluteError(Risk):
             f"risk.limit is {limit}. Give the largest miss that counts, as a number above 0.",
         )
         self.limit = math.nan if limit is None else limit
+
+    def require_plain(self, labels: np.ndarray) -> None:
+        super().require_plain(labels)
+        if not math.isnan(self.limit) or len(labels) == 0:
+            return
+        is_far = far_from_the_rest(labels)
+        far, counts = np.unique(labels[is_far], return_counts=True)
+        shown = [f"{label:.10g}" for label in far[:5]]
+        has_nines = any(re.fullmatch(r"-?9{3,}(\.9*)?", label) for label in shown)
+        require(
+            len(far) > 5 or not (has_nines or (counts > 2).any()),
+            f"{is_far.sum():,} labels are {' or '.join(shown)}, far from the others, which run "
+            f"from {labels[~is_far].min():.6g} to {labels[~is_far].max():.6g}. If they stand for "
+            "missing values, remove those rows. If they are real, give --risk.limit, the largest "
+            "miss that counts.",
+        )
 
     def _fit(self, leading: np.ndarray) -> None:
         if math.isnan(self.limit):

@@ -13,11 +13,21 @@ from pbprior.bounds.losses import RiskFacts
 from pbprior.bounds.rates import INVALID
 
 _MOST_CONSTANTS, LARGEST_LOG_WIDTH = 20, 7.0
+_GAP, _MOST_WIDTHS = 10, 100
 
 
 def smoothed_step(margins: Any, temperature: float) -> Any:
     """Tends to 1 for a negative margin and 0 for a positive one, whatever the margins' scale."""
     return (-margins / (temperature * margins.abs().mean() + 1e-12)).sigmoid()
+
+
+def far_from_the_rest(labels: np.ndarray) -> np.ndarray:
+    """Which labels lie beyond a wide gap, as 9999999 does among prices. A heavy tail has none."""
+    distances = abs(labels - np.median(labels))
+    steps = np.unique(distances)
+    steps = steps[max(2, (3 * len(steps) - 1) // 4) :]
+    gaps = steps[:-1][steps[1:] > _GAP * steps[:-1]]
+    return distances > gaps.min(initial=math.inf)
 
 
 class ClassHead:
@@ -71,7 +81,9 @@ class NumberHead:
     def training_loss(self, outputs: Any, labels: Any) -> Any:
         """The mean miss, and for the widths the misses' likelihood under Laplace's distribution."""
         misses, log_widths = self.misses(outputs, labels), _log_widths(outputs)
-        likelihood = misses.detach() / log_widths.exp() + log_widths
+        widths = log_widths.exp()
+        # Capped, so that one far label cannot swamp the gradient.
+        likelihood = misses.minimum(_MOST_WIDTHS * widths).detach() / widths + log_widths
         return (misses + 0.05 * (likelihood - likelihood.detach())).mean()
 
     def constants(self, labels: np.ndarray) -> list[Any]:

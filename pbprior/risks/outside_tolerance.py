@@ -25,7 +25,9 @@ class OutsideTolerance(Risk):
         return {"tolerance": self.tolerance}
 
     def loss(self, predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        return abs(predictions - labels) > self.tolerance
+        # In floats, 0.4 − 0.3 is above 0.1.
+        rounding = 2 * np.spacing(abs(labels) + self.tolerance)
+        return abs(predictions - labels) > self.tolerance + rounding.clip(max=self.tolerance / 1e4)
 
     def surrogate(self, outputs: Any, labels: Any, temperature: float) -> Any:
         misses = self.head.spread * self.head.misses(outputs, labels)

@@ -13,7 +13,7 @@ from pbprior.base.plugins import class_path
 from pbprior.bounds.losses import LabelKind, RiskFacts, Summary
 from pbprior.bounds.rates import INVALID
 from pbprior.errors import PBPriorError, require
-from pbprior.risks.heads import ClassHead, FlagsHead, NumberHead, head_of
+from pbprior.risks.heads import ClassHead, FlagsHead, NumberHead, far_from_the_rest, head_of
 
 _LEVELS, _PROBES, _POINTS = 2**16, 64, 300
 
@@ -62,6 +62,16 @@ class Risk(ABC):
     def _fit(self, leading: np.ndarray) -> None:  # noqa: B027
         """`leading` holds the labels that preprocessing may see."""
 
+    def require_plain(self, labels: np.ndarray) -> None:
+        """Refuses numbers that are no examples' labels. It sees them all, and fits nothing."""
+        if self.labels == "number" and np.count_nonzero(labels[:-1]) >= 10:
+            require(
+                abs(labels[:-1].sum() - labels[-1]) > 1e-6 * abs(labels[-1])
+                or abs(labels[-1]) <= abs(labels[:-1]).max(),
+                f"The last label, {labels[-1]:,.10g}, is the sum of the others. Remove that row of "
+                "totals.",
+            )
+
     def with_head(self) -> "Risk":
         """A copy that can train and predict, on labels as they are."""
         risk = copy.deepcopy(self)
@@ -76,6 +86,8 @@ class Risk(ABC):
         """A copy for this data. With `scaled`, a network's outputs are standardised labels."""
         risk = self.with_head()
         risk.classes = tuple(classes)
+        if risk.labels == "number" and len(leading):
+            leading = leading[~far_from_the_rest(leading)]
         if scaled and risk.labels == "number":
             risk.head = NumberHead(float(np.median(leading)), float(leading.std()) or 1.0)
         risk._fit(leading)

@@ -30,7 +30,7 @@ class DataSettings:
         ignore: Columns of a table to leave out, such as identifiers.
         categorical: Columns of a table whose numbers are only names, such as postcodes.
         decimal: A table's decimal mark, if the file leaves it in doubt.
-        encoding: A table's text encoding, if it is neither Unicode nor Windows-1252.
+        encoding: A table's text encoding, if it is not Unicode, such as cp1252 from Excel.
         standardise: Treat a two-dimensional npz array as a table, with NaN for a missing cell.
         image_size: Side of the square that images are resized to. With null, the backbone's or 32.
         backbone: A pretrained timm model that turns each image into features, once.
@@ -41,7 +41,9 @@ class DataSettings:
             customer or speaker. A group then counts as one example, also in data.limit.
         sheet: The sheet of an xlsx file, if several have the label.
         date_order: Whether 01/02/2026 has the day or the month first, if the file leaves it open.
-        case_sensitive: Keep classes apart whose names differ only in letter case.
+        case_sensitive: Keep classes, groups and subgroups apart that differ only in letter case.
+        verbatim: Take their names exactly as they are written. NA and None are then names and no
+            gaps, and P-07 is not P7.
         workers: Processes that load and augment the examples. The result is the same with none.
         features: stages joins the backbone's last three stages, and scales them by a slice of the
             data that is set aside. last takes its final output, normalised for each image, and
@@ -73,6 +75,7 @@ class DataSettings:
     features: Literal["stages", "last"] | None = None
     cache: str | None = None
     random_labels: bool = False
+    verbatim: bool = False
 
     def __post_init__(self) -> None:
         self.source, self.root = str(self.source), self.root and str(self.root)

@@ -1,5 +1,6 @@
 import re
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,7 @@ from pbprior import PBPriorError, SplitDataModule
 from pbprior.base.notes import collecting
 from pbprior.bounds.rates import INVALID
 from pbprior.data.readers import predictions
+from pbprior.data.readers.names import Spelling
 from pbprior.data.readers.tables.shape import Request
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -48,14 +50,17 @@ HEADERS = [(0, 1, 2), ("y", "p", "g"), ("True label", "a;b", "é,\t1")]
 NOTES = ["", "first; second\nthird; fourth", "f() {\n\ta := 1\n}", '5" , "x"', "\t|\t|;;;;"]
 
 
-def read(path, *names):
+def read(path, *names, verbatim=False):
     options = dict.fromkeys(("label", "prediction", "score", "group"))
     options |= zip(("label", "prediction", "group", "score"), map(str, names), strict=False)
-    return predictions.read(path, options, Request(), None).sample()
+    columns = predictions.read(path, options, Request(), None)
+    return replace(columns, spelling=Spelling(verbatim=verbatim)).sample()
 
 
-def from_python(labels, answers=None, groups=None):
-    return predictions.Columns("", labels, answers, None, groups).sample()
+def from_python(labels, answers=None, groups=None, **declared):
+    return predictions.Columns(
+        "", labels, answers, None, groups, spelling=Spelling(**declared)
+    ).sample()
 
 
 def written(tmp_path, rows, separator=","):
@@ -87,12 +92,13 @@ def test_a_file_gives_the_counts_of_its_arrays_or_says_why_not(
     frame = pd.DataFrame(dict(zip(header, columns, strict=True)) | ({"x": note} if note else {}))
     WRITERS[form](frame, path := tmp_path_factory.getbasetemp() / f"table.{form}")
 
-    samples = [from_python(*columns)]
+    verbatim = classes[0] in ("007", "NA", "250.1")
+    samples = [from_python(*columns, verbatim=verbatim)]
     if "250.10" in classes or (form == "xlsx" and (2**60 in classes or group(0) == 2**62)):
         with pytest.raises(PBPriorError, match=r"250\.1 and 250\.10|may have been rounded"):
             read(path, *header)
     else:
-        samples.append(read(path, *header))
+        samples.append(read(path, *header, verbatim=verbatim))
     for sample in samples:
         numbers = np.append(sample.labels[: len(classes)], INVALID)
         assert len(set(numbers)) - 1 == len(sample.classes) == len(classes)
@@ -135,21 +141,25 @@ def test_a_bad_cell_is_named(tmp_path, row, message):
 
 
 @pytest.mark.parametrize(
-    ("labels", "answers", "groups", "warning"),
+    ("labels", "groups", "setting"),
     [
-        (["a", "NA"], None, None, "NA, which is read as a class"),
-        (["a", "a "], None, None, "read as two classes"),
-        ([250, 250], ["250.0", "250.00"], None, "250.0 and 250.00"),
-        *(
-            ([0, 1], None, pair, "counted as two groups")
-            for pair in (["00042", "42"], [42, "42.0"])
-        ),
-        *(([0, 1], None, ["P42", other], "two groups") for other in ("p42", "P42 ", "P-042")),
+        *((["a", other], None, "verbatim") for other in ("NA", "None", "a ", "a.", "\uff41")),
+        (["no", "No"], None, "case_sensitive"),
+        ([0, 1], ["P42", "p42"], "case_sensitive"),
+        *(([0, 1], [42, other], "verbatim") for other in ("00042", "42.0", " 42", "#42", "NA")),
+        *(([0, 1], ["P42", other], "verbatim") for other in ("P42 ", "P-042", "P42.")),
     ],
 )
-def test_what_may_be_misread_gets_a_warning(labels, answers, groups, warning):
-    with pytest.warns(UserWarning, match=warning):
-        from_python(labels * 20, answers and answers * 20, groups and [*groups, *range(100, 138)])
+def test_what_may_be_misread_needs_a_declaration(labels, groups, setting):
+    labels, groups = labels * 20, groups and [*groups, *(f"g{n}" for n in range(38))]
+    with pytest.raises(PBPriorError, match=f"--data.{setting} true"):
+        pbprior.evaluate(labels, labels, group=groups)
+    found = pbprior.evaluate(labels, labels, group=groups, **{setting: True})
+    assert (found.m, len(found.data["classes"])) == (40, 2)
+    data = np.arange(40.0)[:, None], labels
+    with pytest.raises(PBPriorError, match=f"--data.{setting} true"):
+        SplitDataModule.from_dataset(data, group=groups)
+    assert SplitDataModule.from_dataset(data, group=groups, **{setting: True}).m == 40
 
 
 def test_groups_that_only_look_alike_get_no_warning():
@@ -161,8 +171,10 @@ def test_groups_that_only_look_alike_get_no_warning():
 def test_an_answer_that_is_no_class_is_an_error_and_takes_no_delta():
     labels = ["no", "yes"] * 50
     with pytest.warns(UserWarning, match="4 predictions are missing or no class"):
-        stray = pbprior.evaluate(labels, [None, "unsure", "No", np.nan, *labels[4:]])
+        stray = pbprior.evaluate(labels, [None, "unsure", "Not", np.nan, *labels[4:]])
     assert stray.claims == pbprior.evaluate(labels, ["yes", "no"] * 2 + labels[4:]).claims
+    with pytest.raises(PBPriorError, match="both 'yes' and 'Yes'"):  # It would spare the precision.
+        pbprior.evaluate(labels, ["Yes", *labels[1:]])
 
 
 def test_evaluate_has_no_limit_on_classes_but_knows_a_score():
@@ -193,17 +205,6 @@ def test_any_container_gives_the_same_sample(convert):
     sample = predictions.Columns("", *map(convert, columns)).sample()
     found = sample.labels, sample.answers, sample.scores, sample.groups
     assert tuple(array.tolist() for array in found) == columns
-
-
-def test_series_in_different_orders_are_not_paired_in_silence():
-    labels = pd.Series([0, 1] * 20)
-    with pytest.warns(UserWarning, match="same index in different orders"):
-        from_python(labels, labels[::-1])
-    with pytest.warns(UserWarning, match="same index in different orders"):
-        SplitDataModule.from_dataset((labels.to_frame(), labels[::-1]))
-    with collecting() as warnings:
-        from_python(labels.set_axis(range(100, 60, -1)), labels)
-    assert warnings == []
 
 
 def test_unused_parquet_columns_stay_unread_unless_they_look_like_groups(tmp_path, monkeypatch):

@@ -25,7 +25,7 @@ def clean_frame(rows=200):
             "count": rng.integers(0, 5, rows),
             "town": rng.choice(["Zürich", "a, b", "x;y"], rows),
             "flag": rng.random(rows) < 0.5,
-            "Kind": rng.choice(["café", "None", "=1+1"], rows),
+            "Kind": rng.choice(["café", "none", "=1+1"], rows),
         }
     )
 
@@ -77,7 +77,7 @@ SAVED_AS = {
     "thousands": lambda f: grouped(f).encode(),
     "tabs in UTF-16": lambda f: csv(f, sep="\t").encode("utf-16"),
     "byte-order mark": lambda f: csv(f).encode("utf-8-sig"),
-    "Windows": lambda f: csv(f, lineterminator="\r\n").encode("cp1252"),
+    "Windows": lambda f: csv(f, lineterminator="\r\n").encode(),
     "title": lambda f: ("Survey; 2026\nKind,of report\n\n" + csv(f)).encode(),
     "empty rows": lambda f: csv(f).replace("\n", "\n\n,,,,\n").encode(),
     "stray spaces": lambda f: padded(f).encode(),
@@ -107,7 +107,7 @@ def test_a_table_as_people_save_it_reads_as_the_clean_one(tmp_path, how):
     else:
         (tmp_path / "saved").write_bytes(SAVED_AS[how](frame))
     clean, saved = load(tmp_path / "clean.csv"), load(tmp_path / "saved")
-    assert saved.classes == clean.classes == ("=1+1", "None", "café")
+    assert saved.classes == clean.classes == ("=1+1", "café", "none")
     assert saved.preprocessing["columns"] == clean.preprocessing["columns"]
     assert saved.train.sha256() == clean.train.sha256()
     assert torch.equal(inputs(saved.train), inputs(clean.train))
@@ -168,7 +168,7 @@ def edited(column, row, value):
         (edited("Kind", 5, "CAFÉ."), {}, r"Spell a class one way.*--data\.case_sensitive"),
         *(
             (edited("Kind", 5, word), {}, f"missing.*row 7 .{word}")
-            for word in ("N/A", "null", "-")
+            for word in ("N/A", "null", "-", "NA", "None")
         ),
         (lambda f: csv(f[:9].replace("a, b", "a\nb")) + "\n1,2\n", {}, "has 2 cells"),
         (lambda f: csv(f.assign(town=["13/1/2026", "1/13/2026"] * 100)), {}, "in one order"),
@@ -185,6 +185,8 @@ def edited(column, row, value):
         (lambda f: csv(f[:0]), {}, "too few for any bound"),
         (lambda f: "", {}, "is empty"),
         (lambda f: csv(f) + "1,2\n", {}, "line 202 has 2 cells"),
+        (lambda f: csv(f) + "#1042,2\n", {}, "line 202 has 2 cells"),
+        (lambda f: csv(f[:3], header=False) + csv(f[3:]), {}, "line 1 looks like a row of data"),
         (lambda f: csv(f) + "Total,400,,,x\n", {}, "row 202 has 'Total'"),
         (lambda f: csv(f) + '"1,2,3,4,5\n', {}, "quotation marks"),
         (lambda f: csv(f.rename(columns={"town": "COUNT"})), {}, "several columns named count"),
@@ -261,15 +263,16 @@ def test_a_date_is_its_day_since_1970_in_any_spelling(tmp_path, form):
     for examples in (
         source.train,
         load(spelled).train,
-        new_inputs.read(spelled, source.preprocessing, Reading())[0],
+        new_inputs.read(spelled, load(spelled).preprocessing, Reading())[0],
     ):
         assert examples.identities[:, 0].tolist() == days.tolist()
 
 
-def test_a_date_that_could_be_two_is_never_guessed_in_silence(tmp_path):
+def test_a_date_that_could_be_two_is_never_guessed(tmp_path):
     frame = clean_frame()[["Kind"]].assign(day=["01/02/1970", "01/01/1970"] * 100)
-    with pytest.warns(UserWarning, match="month first"):
-        assert load(saved(tmp_path, frame)).train.identities[0] == 1
+    for mark in "./":
+        with pytest.raises(PBPriorError, match=r"--data\.date_order"):
+            load(saved(tmp_path, frame.assign(day=frame["day"].str.replace("/", mark))))
     assert load(tmp_path / "t.csv", date_order="dmy").train.identities[0] == 31
     stored = load(saved(tmp_path, frame.assign(day=["1970-01-01", "1970-02-01"] * 100), "iso.csv"))
     with pytest.raises(PBPriorError, match=r"--data\.date_order"):
@@ -303,15 +306,15 @@ def test_no_row_is_dropped_in_silence_and_total_loss_is_a_row(tmp_path):
         assert len(load(tmp_path / "t.csv").train) == 201
 
 
-def test_only_what_is_not_unicode_is_read_as_windows_1252_and_that_is_said(tmp_path):
+def test_text_is_unicode_unless_its_encoding_is_named(tmp_path):
     text = csv(clean_frame()[["count", "Kind"]].assign(note="\x1b[32mok\x1b[0m"))
-    for encoding in ("utf-8", "utf-16-le", "utf-32", "cp1252"):
+    for encoding in ("utf-8", "utf-16-le", "utf-32"):
         (tmp_path / "t.csv").write_text(text, encoding)
-        source = load(tmp_path / "t.csv")
-        assert "café" in source.classes
-        assert any("Windows-1252" in w for w in source.warnings) == (encoding == "cp1252")
-    with pytest.raises(PBPriorError, match=r"in ascii.*--data\.encoding"):
-        load(tmp_path / "t.csv", encoding="ascii")
+        assert "café" in load(tmp_path / "t.csv").classes
+    (tmp_path / "t.csv").write_text(text, "cp1252")
+    with pytest.raises(PBPriorError, match=r"in Unicode.*--data\.encoding"):
+        load(tmp_path / "t.csv")
+    assert "café" in load(tmp_path / "t.csv", encoding="cp1252").classes
 
 
 @pytest.mark.parametrize(
@@ -319,7 +322,7 @@ def test_only_what_is_not_unicode_is_read_as_windows_1252_and_that_is_said(tmp_p
     [
         (lambda rows: [*rows[:9], rows[0], *rows[9:]], "1 copies of t.csv's header, from line 10"),
         (lambda rows: [*rows[:9], "", ",", *rows[9:]], "1 empty rows of t.csv, from line 11"),
-        (lambda rows: [rows[5], *rows], "on line 2. The full rows above it are left out"),
+        (lambda rows: ["Exported,2026-01-02", *rows], "on line 2. The titles above it are left"),
     ],
 )
 def test_a_row_that_is_left_out_is_named(tmp_path, change, warning):
@@ -343,7 +346,7 @@ def test_a_new_column_with_no_values_and_formulas_with_none_are_pointed_out(tmp_
             new_inputs.read(frame.assign(**{name: None}), stored, Reading())
     new = pd.DataFrame({"count": [1, "=1+1"], "town": "Zürich"})
     new.to_excel(tmp_path / "new.xlsx", index=False)
-    with pytest.warns(UserWarning, match="formulas with no stored value, first in A3"):
+    with pytest.raises(PBPriorError, match="formulas with no stored value, first in A3"):
         new_inputs.read(tmp_path / "new.xlsx", stored, Reading())
 
 
@@ -357,13 +360,9 @@ def test_long_integers_stay_exact_as_labels_and_groups(tmp_path):
         assert source.groups.tolist() == (rows // 2).tolist()
 
 
-def test_a_stored_run_keeps_the_labels_that_it_accepted(tmp_path):
-    stored = load(saved(tmp_path, clean_frame())).preprocessing
-    module = SplitDataModule(
-        str(saved(tmp_path, clean_frame().replace("None", "N/A"))), label="Kind"
-    )
-    module.read_as(stored)
-    assert "N/A" in module.loaded.classes
+def test_an_earlier_run_keeps_the_labels_that_it_accepted(tmp_path):
+    path = saved(tmp_path, clean_frame().replace("none", "N/A"))
+    assert "N/A" in load(path, earlier=True).classes
 
 
 def test_options_pick_a_sheet_and_keep_classes_apart(tmp_path):

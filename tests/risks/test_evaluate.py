@@ -157,7 +157,7 @@ def test_a_missing_limit_comes_from_rows_that_are_not_counted():
     assert (found.m, found.claims[0]["n"], found.data["set_aside"]) == (360, 360, 40)
     moves = []
     for row in range(0, 400, 8):
-        labels = np.where(np.arange(400) == row, 1e6, VALUES)
+        labels = np.where(np.arange(400) == row, VALUES.max() + 2 * np.ptp(VALUES), VALUES)
         changed = pbprior.evaluate(labels, VALUES, risk="absolute_error")
         moves.append(changed.risk["limit"] != found.risk["limit"])
         assert moves[-1] != (changed.assessment.tallies["risk"].events > 0)

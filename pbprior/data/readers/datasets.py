@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils import data
 
-from pbprior.base.notes import caveat
+from pbprior.base.notes import note
 from pbprior.compute.generators import seeded
 from pbprior.compute.inputs import Inputs, each, tensors
 from pbprior.data.examples import LABEL_KEYS, Examples, Form, Tensors
@@ -205,7 +205,7 @@ class _Items(Examples):
         if len(texts) == len(inputs):
             return inputs
         for name in sorted(texts - self._texts):
-            caveat(f"The items' {name!r} is text. The network does not get it.")
+            note(f"The items' {name!r} is text. The network is trained and certified without it.")
         self._texts |= texts
         return {name: value for name, value in inputs.items() if name not in texts}
 

@@ -6,38 +6,39 @@ from unicodedata import normalize
 
 import numpy as np
 
-from pbprior.base.notes import caveat, note
 from pbprior.bounds.losses import Subgroups
-from pbprior.data.readers.names import named, twins
+from pbprior.data.readers import names as naming
+from pbprior.data.readers.names import UNDECLARED, Spelling
 from pbprior.errors import require
 
 FEWEST_GROUPS, _MOST_SUBGROUPS = 20, 1000
 DECLARED_SUBGROUPS = "the list of subgroups is known in advance, as the one that the data shows."
+NO_VALUE = "(missing)"
 _PADDING = (
-    r"[.,]0+(?=\0)",  # A float's ending.
+    r"[.,]0*(?=\s*\0)|(?<!\d)\.(?!\d)",  # A float's ending, and full stops.
     r"[\s'_/#:-](?:(?<!\d.)(?<!\0-)|(?!\d))",  # Spaces and signs, unless they part two digits.
-    r"0(?<![\d.]0)0*(?=\d)",  # Leading zeros.
+    r"[\ufeff\u200b\u200e\u200f]",
 )
+_ZEROS = r"0(?<![\d.]0)0*(?=\d)"
 
 
 def group_numbers(
-    values: Any, rows: int, what: str, decimal: str | None = None, trusted: bool = False
+    values: Any, rows: int, what: str, decimal: str | None = None, spelling: Spelling = UNDECLARED
 ) -> np.ndarray:
     """Each row's group, numbered from 0."""
-    numbers, names, _ = named(values, what, decimal, trusted, are_classes=False)
+    numbers, names, _ = naming.named(values, what, decimal, spelling, are_classes=False)
     require(
         len(numbers) == rows,
         f"{what} has {len(numbers):,} values for {rows:,} rows. Give one each.",
     )
     require_enough_groups(len(names))
-    joined = normalize("NFKC", "\0".join(["", *names, ""])).casefold()  # Quicker than one by one.
+    # Joined, since that is quicker than one by one.
+    joined = normalize("NFKC", "\0".join(["", *(name.replace("\0", "") for name in names), ""]))
     for pattern in _PADDING:
         joined = re.sub(pattern, "", joined)
-    if pair := twins(names, joined.split("\0")[1:]):
-        caveat(
-            f"{what} has {pair}, which are counted as two groups. If they are one, the bound is "
-            "false: spell each group one way."
-        )
+    if len(set(map(len, joined.split("\0")[1:-1]))) > 1:  # At one width, 01a1 is not 1a01.
+        joined = re.sub(_ZEROS, "", joined)
+    naming.require_one_spelling(names, joined.split("\0")[1:-1], what, "group", spelling)
     return numbers
 
 
@@ -49,14 +50,19 @@ def require_enough_groups(count: int) -> None:
     )
 
 
-def subgroups_of(values: Any, rows: int, column: str, decimal: str | None = None) -> Subgroups:
+def subgroups_of(
+    values: Any, rows: int, column: str, decimal: str | None = None, spelling: Spelling = UNDECLARED
+) -> Subgroups:
     what = f"by names {column}, which"
-    codes, names, _ = named(values, what, decimal, trusted=True)
+    codes, written = naming.coded(values, what)
+    names = [naming.cell_name(text, decimal) for text in written] if decimal else written
+    if not spelling.earlier:
+        names = _subgroup_names(written, names, spelling)
     require(
         len(codes) == rows, f"{what} has {len(codes):,} values for {rows:,} rows. Give one each."
     )
     shown = sorted(
-        filter(None, names),
+        set(names) - {""},
         key=lambda name: (not name.isdecimal(), name.isdecimal() and int(name), name),
     )
     require(len(shown) > 0, f"{what} is empty. Name another column.")
@@ -66,11 +72,28 @@ def subgroups_of(values: Any, rows: int, column: str, decimal: str | None = None
         f"{', '.join(shown[:3])}. Those are identifiers or amounts, and not subgroups. Put them "
         "into a few bands. If they name patients or customers, give the column as the group.",
     )
+    keys = [
+        name if re.fullmatch(r"\d+[.,]\d*[1-9]0*", name) else naming.loosely(name) for name in shown
+    ]
+    naming.require_one_spelling(shown, keys, what, "subgroup", spelling)
     places = {name: place for place, name in enumerate(shown)}
+    if "" in names and not spelling.earlier:
+        places[""] = len(shown)
+        shown.append(NO_VALUE)
     codes = np.array([places.get(name, -1) for name in names])[codes]
-    if missing := int((codes < 0).sum()):
-        note(f"{missing:,} rows have no value of {column}. They count only in the overall claims.")
     return Subgroups(column, tuple(shown), codes)
+
+
+def _subgroup_names(written: list[str], names: list[str], spelling: Spelling) -> list[str]:
+    """A gap is "". A fraction stays as it is written, since the versions 3.1 and 3.10 differ."""
+    missing, doubtful = naming.gaps(names)
+    are_codes = all(len(name) > 1 and name.isupper() for name in set(names) - missing - doubtful)
+    if not (spelling.verbatim or are_codes):  # Beside EU and APAC, NA is a region.
+        missing |= doubtful - {"None"}
+    return [
+        "" if name in missing or name == NO_VALUE else text if "." in name else name
+        for text, name in zip(written, names, strict=True)
+    ]
 
 
 def name_of_subgroups(by: Any) -> str | None:

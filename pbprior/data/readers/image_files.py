@@ -12,13 +12,14 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from pbprior.base.notes import caveat
+from pbprior.base.notes import note
 from pbprior.data.examples import Examples
 from pbprior.data.workers import mapped
 from pbprior.errors import PBPriorError
 
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp"}
 SUFFIXES |= {".tif", ".tiff", ".pgm", ".ppm"}
+_UNDECODED = {".heic", ".heif", ".avif", ".jxl", ".dcm", ".svg", ".dng", ".cr2", ".nef", ".arw"}
 MOST_PIXELS = 89_000_000
 KEPT_BYTES = 2**31
 _BATCH_SIZE = 32
@@ -41,6 +42,15 @@ def find_images(folder: Path) -> tuple[list[Path], list[Path]]:
         else:
             (images if path.suffix.lower() in SUFFIXES else strays).append(path)
     return images, strays
+
+
+def is_image(path: Path) -> bool:
+    """Whatever its name, and also in the usual formats that Pillow cannot decode."""
+    try:
+        with Image.open(path):
+            return True
+    except (OSError, ValueError, Image.DecompressionBombError):
+        return path.suffix.lower() in _UNDECODED
 
 
 def decode(path: Path | np.ndarray, size: tuple[int, int], grey: bool = False) -> Tensor:
@@ -69,9 +79,9 @@ def _rgb(image: Image.Image) -> Image.Image:
         white = 65535 if image.mode.startswith("I;16") or values.max() > 255 else 255
         white = 1 if image.mode == "F" and values.max() <= 1 else white
         if 0 < values.max() < white / 12:
-            caveat(
+            note(
                 f"Some images have more than 8 bits, and come out nearly black with white at "
-                f"{white}. Save them as 8-bit images, or stretch them to the full range."
+                f"{white}. New images are read alike. Stretch them all for a tighter bound."
             )
         image = Image.fromarray((values * 255 / white).clip(0, 255).round().astype(np.uint8))
     if image.has_transparency_data:

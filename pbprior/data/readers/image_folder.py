@@ -6,23 +6,23 @@ from pathlib import Path
 
 import torch
 
-from pbprior.base.notes import caveat
+from pbprior.base.notes import note
 from pbprior.data.examples import Source
 from pbprior.data.readers import labels as labelling
 from pbprior.data.readers.image_features import image_source
-from pbprior.data.readers.image_files import SUFFIXES, ImageFiles, find_images, visible
+from pbprior.data.readers.image_files import SUFFIXES, ImageFiles, find_images, is_image, visible
 from pbprior.data.reading import Reading
-from pbprior.errors import require
+from pbprior.errors import PBPriorError, require
 
 MOST_IMAGES = 2_000_000
 _TEST_NAMES = ("test", "testing", "val", "valid", "validation")
 
 
 def load(folder: Path, reading: Reading) -> Source:
-    listings = [_list(part) for part in _parts(folder)]
+    listings = [_list(part, reading.earlier) for part in _parts(folder)]
     reading.shuffle.require_enough(len(listings[0][0]))
     counts = Counter(listings[0][1])
-    classes = labelling.classes_to_learn(counts, f"The folder {folder}", reading.case_sensitive)
+    classes = labelling.classes_to_learn(counts, f"The folder {folder}", reading.spelling)
     labels = [
         torch.from_numpy(labelling.numbered(names, classes, "The test folder"))
         for _, names in listings
@@ -52,11 +52,16 @@ def _parts(folder: Path) -> list[Path]:
     return [train, *tests[:1]]
 
 
-def _list(folder: Path) -> tuple[list[Path], list[str]]:
+def _list(folder: Path, earlier: bool) -> tuple[list[Path], list[str]]:
     paths, names = [], []
     strays = [path for path in visible(folder) if path.is_file()]
     for class_folder in _subfolders(folder):
         images, others = find_images(class_folder)
+        for path in filter(is_image, () if earlier else others):
+            raise PBPriorError(
+                f"{path} is an image of a kind that is not read, and the bound would leave such "
+                f"images out. Convert or rename it to one of {', '.join(sorted(SUFFIXES))}."
+            )
         paths += images
         names += [class_folder.name] * len(images)
         strays += others
@@ -68,5 +73,5 @@ def _list(folder: Path) -> tuple[list[Path], list[str]]:
     )
     if strays:
         first = strays[0].relative_to(folder).as_posix()
-        caveat(f"Skipped {len(strays)} files that are not images of a class, such as {first}.")
+        note(f"Skipped {len(strays)} files that are not images of a class, such as {first}.")
     return paths, names

@@ -13,7 +13,7 @@ from pbprior.data.examples import Examples, Form, Source
 from pbprior.data.readers import arrays, datasets
 from pbprior.data.readers import labels as labelling
 from pbprior.data.readers.groups import group_numbers, subgroups_of
-from pbprior.data.readers.names import as_array, named, one_each, warn_of_other_orders
+from pbprior.data.readers.names import aligned, as_array, named, one_each
 from pbprior.data.readers.targets import columns_of, labels_of
 from pbprior.data.reading import Reading
 from pbprior.errors import require
@@ -30,8 +30,13 @@ def source_in_memory(
 ) -> Source:
     """`by` has each example's subgroup. With None, `reading.by` may name a column."""
     reading = reading or Reading()
-    warn_of_other_orders(*(dataset if _is_pair(dataset) else [dataset]), group, by)
-    warn_of_other_orders(*(test if _is_pair(test) else []))
+    if _is_pair(dataset):
+        *dataset, group, by = aligned(
+            inputs=dataset[0], labels=dataset[1], groups=group, subgroups=by
+        )
+    else:
+        dataset, _, group, by = aligned(rows=dataset, labels=None, groups=group, subgroups=by)
+    test = aligned(inputs=test[0], labels=test[1]) if _is_pair(test) else test
     if arrays.is_frame(dataset):
         return _table(dataset, test, group, by, reading)
     require(
@@ -74,8 +79,10 @@ def source_in_memory(
     if train.lengths is not None:
         preprocessing["collated"] = True
     if group is not None:
-        group = group_numbers(group, len(train), "The group", trusted=bool(reading.stored))
-    subgroups = None if by is None else subgroups_of(by, len(train), reading.by or "subgroup")
+        group = group_numbers(group, len(train), "The group", None, reading.spelling)
+    subgroups = None
+    if by is not None:
+        subgroups = subgroups_of(by, len(train), reading.by or "subgroup", None, reading.spelling)
     source = Source(name, train, tests, classes, preprocessing, groups=group, subgroups=subgroups)
     if reading.labels == "flags":
         return replace(source, form=form)
@@ -162,9 +169,9 @@ def _encode(
             f"{what} has other labels. Use two parts of one data set.",
         )
         return torch.from_numpy(values), names
-    found = named(labels, what, None, bool(reading.stored))
+    found = named(labels, what, None, reading.spelling)
     if classes is None:
-        classes = labelling.classes_to_learn(found.counts(), what, reading.case_sensitive)
+        classes = labelling.classes_to_learn(found.counts(), what, reading.spelling)
         numbered = labels.dtype.kind in "biuf" and all(name.isdigit() for name in classes)
         if numbered and int(classes[-1]) < labelling.MOST_CLASSES:
             classes = [str(number) for number in range(int(classes[-1]) + 1)]

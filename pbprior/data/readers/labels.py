@@ -4,12 +4,11 @@ import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from itertools import islice
-from unicodedata import normalize
 
 import numpy as np
 
-from pbprior.base.notes import caveat, note
-from pbprior.data.readers.names import NUMBER, meaning, multi_label, twins
+from pbprior.base.notes import note
+from pbprior.data.readers.names import NUMBER, Spelling, loosely, multi_label, require_one_spelling
 from pbprior.errors import PBPriorError, require
 
 MOST_CLASSES = 10_000
@@ -19,7 +18,7 @@ _REGRESSION = (
 DECLARED_BY_THE_DATA = "the list of classes is known in advance, as the one that the data shows."
 
 
-def classes_to_learn(counts: Counter[str], what: str, case_sensitive: bool) -> tuple[str, ...]:
+def classes_to_learn(counts: Counter[str], what: str, spelling: Spelling) -> tuple[str, ...]:
     examples = ", ".join(islice(counts, 4))
     require(
         len(counts) > 1,
@@ -40,25 +39,15 @@ def classes_to_learn(counts: Counter[str], what: str, case_sensitive: bool) -> t
         f"{what} has {len(counts):,} different values in {counts.total():,} examples, such as "
         f"{examples}. That is too many classes to learn. Check that it is the label.",
     )
-    return classes_of(counts, what, case_sensitive)
+    return classes_of(counts, what, spelling)
 
 
-def classes_of(counts: Counter[str], what: str, case_sensitive: bool) -> tuple[str, ...]:
+def classes_of(counts: Counter[str], what: str, spelling: Spelling) -> tuple[str, ...]:
     """Sorted, so that their order in the data leaves no trace."""
     _require_single_label(counts, what)
-    if not case_sensitive:
-        # Short labels are exempt, since a and A, or Aa and AA, are often real classes.
-        long = [label for label in counts if len(label) > 2]
-        pair = twins(long, (normalize("NFKC", label).casefold().rstrip(".") for label in long))
-        require(
-            pair is None,
-            f"{what} has {pair}. Spell a class one way. If they are two classes, add "
-            "--data.case_sensitive true.",
-        )
-        if pair := twins(counts, (meaning(label).lstrip("0") for label in counts)):
-            caveat(f"{what} has {pair}, which are read as two classes. Spell a class one way.")
+    require_one_spelling(list(counts), list(map(loosely, counts)), what, "class", spelling)
     if once := [label for label, count in counts.items() if count == 1]:
-        caveat(f"{what} has classes with one example, which may be typos: {once[:5]}.")
+        note(f"{what} has classes with one example, too few to learn or to claim much: {once[:5]}.")
     return tuple(sorted(counts, key=int) if _are_whole(counts) else sorted(counts))
 
 

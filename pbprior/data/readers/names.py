@@ -4,10 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
+from unicodedata import normalize
 
 import numpy as np
 
-from pbprior.base.notes import caveat
 from pbprior.data.readers.tables import cells
 from pbprior.errors import PBPriorError, require
 
@@ -15,6 +15,23 @@ NUMBER = re.compile(r"[-+]?\d*[.,]?\d+([eE][-+]?\d+)?")
 # How a spreadsheet or a float writes a long identifier, after its last digits are lost.
 _ROUNDED = re.compile(r"-?(\d([.,]\d+)?[eE]\+(1[1-9]|[2-9]\d)|\d{16}\.0)")
 _NO_VALUE = cells.MISSING | {"#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}
+_MAYBE_NAMES = {"na", "none", "nat", "-", "--", ".", "?"}
+_VERBATIM = "add --data.verbatim true (in pbprior.evaluate, verbatim=True)"
+_CASE_SENSITIVE = "add --data.case_sensitive true (in pbprior.evaluate, case_sensitive=True)"
+
+
+class Spelling(NamedTuple):
+    """What the user has declared about names, as in `DataSettings`.
+
+    With `earlier`, they belong to a run before format 4, whose hash shows that it accepted them.
+    """
+
+    case_sensitive: bool = False
+    verbatim: bool = False
+    earlier: bool = False
+
+
+UNDECLARED = Spelling()
 
 
 class Named(NamedTuple):
@@ -67,24 +84,26 @@ def _written(value: Any) -> str:
 
 
 def named(
-    values: Any, what: str, decimal: str | None, trusted: bool = False, are_classes: bool = True
+    values: Any,
+    what: str,
+    decimal: str | None,
+    spelling: Spelling = UNDECLARED,
+    are_classes: bool = True,
 ) -> Named:
-    """Labels or groups. With a `decimal` mark they are a table's cells, and otherwise as given.
-
-    `trusted` ones belong to a stored run, whose hash shows that they are those it accepted.
-    """
+    """Labels or groups. With a `decimal` mark they are a table's cells, and otherwise as given."""
     import pandas as pd
 
     codes, written = coded(values, what)
-    names = [_cell_name(text, decimal) for text in written] if decimal else written
-    if not trusted:
-        if missing := _missing(names, what, are_classes):
-            rows = np.flatnonzero(np.array([name in missing for name in names])[codes])
-            word = names[codes[rows[0]]]
+    names = [cell_name(text, decimal) for text in written] if decimal else written
+    if not spelling.earlier:
+        missing, doubtful = gaps(names)
+        if words := missing or (set() if spelling.verbatim else doubtful):
+            rows = np.flatnonzero(np.array([name in words for name in names])[codes])
+            word, kind = names[codes[rows[0]]], "class" if are_classes else "group"
             raise PBPriorError(
                 f"{what} is missing or empty in {len(rows):,} rows, first in "
                 f"{place(values, rows[0], decimal)}{word and f' ({word})'}. Fill them in, or "
-                "remove those rows."
+                f"remove those rows.{'' if missing else f' If {word} is a {kind}, {_VERBATIM}.'}"
             )
         for text in filter(_ROUNDED.fullmatch, written):
             raise PBPriorError(
@@ -100,7 +119,7 @@ def place(values: Any, row: int, decimal: str | None) -> str:
     return f"row {values.index[row]}" if decimal else f"example [{row}], counted from 0"
 
 
-def _cell_name(text: str, decimal: str) -> str:
+def cell_name(text: str, decimal: str) -> str:
     """Keeps a cell like 2E1 as text, since programs write numbers as 2E+1 or 2.0E1."""
     is_code = text.isalnum() and text.lower() not in ("true", "false")
     return text if is_code else cells.name(text, decimal)
@@ -110,27 +129,24 @@ def meaning(text: str, decimal: str | None = None) -> str:
     """A key under which 1, 1.0, 1,0 and True are equal."""
     name = cells.clean(text)
     if not _ROUNDED.fullmatch(name):
-        name = _cell_name(name, decimal or "point")
-        name = _cell_name(name, "comma" if "," in name else "point")
+        name = cell_name(name, decimal or "point")
+        name = cell_name(name, "comma" if "," in name else "point")
     return {"false": "0", "true": "1"}.get(name, name)
 
 
-def _missing(names: Sequence[str], what: str, are_classes: bool) -> set[str]:
-    """Beside numbers, NA is how R writes a missing label. Beside names, it may be North America."""
+def gaps(names: Sequence[str]) -> tuple[set[str], set[str]]:
+    """The names that stand for no value, and those that may.
+
+    Beside numbers, NA is how R writes a missing label. Beside names, it may be North America.
+    """
     words = {name for name in names if name.strip().casefold() in _NO_VALUE}
     others = set(names) - words if words else set()
     if all(NUMBER.fullmatch(meaning(name)) for name in others):
-        return words
-    words -= {"Nan", "Nat"}  # These are also people's first names.
-    has_signs = any(len(name) == 1 and not name.isalnum() for name in others)
-    allowed = {"na", "none", "nat", *(("-", "--", ".", "?") if has_signs else ())}
-    kept = {word for word in words if are_classes and word.casefold() in allowed} - {"NaT"}
-    for word in sorted(kept):
-        caveat(
-            f"{what} has {word}, which is read as a class. If it stands for a missing value, the "
-            "bound is false: remove those rows. Otherwise rename the class."
-        )
-    return words - kept
+        return words, set()
+    # No program writes a gap like this: two are first names, and - is the opposite of +.
+    words -= {"Nan", "Nat", "none", "Na", "nat", *["-", "--"] * ("+" in others)}
+    doubtful = {word for word in words if word.casefold() in _MAYBE_NAMES} - {"NaT"}
+    return words - doubtful, doubtful
 
 
 def require_distinct_codes(spellings: Iterable[tuple[str, str]], what: str) -> None:
@@ -139,31 +155,73 @@ def require_distinct_codes(spellings: Iterable[tuple[str, str]], what: str) -> N
     for text, name in spellings:
         if ("." in text or "," in text) and NUMBER.fullmatch(text := text.strip()):
             other = first.setdefault(name, text)
-            if other.replace(",", ".") != text.replace(",", "."):
-                message = f"{what} has both {other} and {text}, which are equal as numbers. Spell "
-                message += "it one way. If they are two codes, put a letter before each."
-                require("." not in name, message)
-                caveat(message)
+            require(
+                other.replace(",", ".") == text.replace(",", "."),
+                f"{what} has both {other} and {text}, which are equal as numbers. Spell it one "
+                "way. If they are two codes, put a letter before each.",
+            )
 
 
-def twins(names: Iterable[str], keys: Iterable[str]) -> str | None:
-    """The first two names with one key, in words."""
-    first: dict[str, str] = {}
-    for name, key in zip(names, keys, strict=False):
-        if (other := first.setdefault(key, name)) != name:
-            return f"both {other!r} and {name!r}"
-    return None
+def loosely(name: str) -> str:
+    """A key that ignores how a word or a number was typed, except for its letter case."""
+    text = normalize("NFKC", meaning(name))
+    return re.sub(r"^0+(?=\d+$)|(?<=[^\W\d])\.$", "", text)
 
 
-def warn_of_other_orders(*columns: Any) -> None:
-    """pandas pairs rows by their index, and pbprior by their position."""
-    indexes = [column.index for column in columns if hasattr(column, "iloc")]
-    if any(not indexes[0].equals(index) and set(indexes[0]) == set(index) for index in indexes):
-        caveat(
-            "Two Series or DataFrames have the same index in different orders, and their rows are "
-            "paired by position. If the index should pair them, the bound is false: use "
-            "sort_index() on each. Otherwise give arrays."
+def require_one_spelling(
+    names: Sequence[str], keys: Sequence[str], what: str, kind: str, spelling: Spelling
+) -> None:
+    """Refuses two names whose keys are equal, or differ only in letter case."""
+    if spelling.verbatim or spelling.earlier:
+        return
+    first: dict[str, tuple[str, str]] = {}
+    is_alphabet = sum(len(name) == 1 and name.isalpha() for name in names) > 26
+    for name, key in zip(names, keys, strict=True):
+        keeps_case = spelling.case_sensitive or (is_alphabet and len(name) == 1)
+        other, its_key = first.setdefault(key if keeps_case else key.casefold(), (name, key))
+        if other != name:
+            raise PBPriorError(
+                f"{what} has both {other!r} and {name!r}. Spell a {kind} one way. If they are "
+                f"different, {_VERBATIM if its_key == key else _CASE_SENSITIVE}."
+            )
+
+
+def aligned(**columns: Any) -> list[Any]:
+    """The columns, with each Series or DataFrame in the order of the first one's index.
+
+    Anything else is paired by position. So is the index 0, 1, 2, …, which may have been reset.
+    The first two columns are a pair, such as the inputs and their labels.
+    """
+    indexes = {name: column.index for name, column in columns.items() if hasattr(column, "iloc")}
+    kept = [name for name, rows in indexes.items() if not np.array_equal(rows, range(len(rows)))]
+    moved = {}
+    for name, index in indexes.items() if kept else ():
+        order = indexes[kept[0]]
+        if len(index) != len(order) or index.equals(order):
+            continue
+        is_reordered = index.is_unique and order.is_unique and set(index) == set(order)
+        require(
+            is_reordered == (name in kept),
+            f"The index of the {kept[0]} and that of the {name} "
+            + (
+                "are in different orders, and one is 0, 1, 2, …, as after a reset"
+                if is_reordered
+                else "differ, or repeat values in different orders"
+            )
+            + ", so their rows cannot be paired. To pair them by index, put both in one order, as "
+            "sort_index() does. To pair them by position, use reset_index(drop=True) on both.",
         )
+        if is_reordered:
+            moved[name] = columns[name].iloc[index.get_indexer(order)]
+    pair = list(columns)[:2]
+    if moved and (kept[0] not in pair or pair[1] in moved):
+        for name, column in columns.items():
+            require(
+                name in kept or column is None or isinstance(column, str),
+                f"The {kept[0]} and the {next(iter(moved))} have one index in two orders, and "
+                f"nothing says which order the {name} follow. Give them that index too.",
+            )
+    return list((columns | moved).values())
 
 
 def one_each(labels: np.ndarray, what: str) -> np.ndarray:

@@ -51,7 +51,7 @@ def load(path: Path, reading: Reading) -> Source:
 
     if reading.group:
         given, what = column("data.group", reading.group), f"The array {reading.group}"
-        groups = group_numbers(given, len(inputs[0]), what, trusted=bool(reading.stored))
+        groups = group_numbers(given, len(inputs[0]), what, None, reading.spelling)
     if reading.standardise and inputs[0].ndim == 2:
         from pbprior.data.readers.tables import columns
 

@@ -1,9 +1,10 @@
 """Labels, predictions, scores, groups and subgroups, from a table or from Python. No torch."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
+from itertools import chain, product, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -40,30 +41,37 @@ class Columns:
     group_name: str = "group"
     by_name: str = "subgroup"
     warnings: Sequence[str] = ()
-    case_sensitive: bool = False
+    spelling: names.Spelling = names.UNDECLARED
     decimal: str | None = None
 
     def sample(self, risk: Risk = ERROR_RISK, covering: bool = False) -> Sample:
         """The columns as a Sample, whose losses are not yet computed."""
-        names.warn_of_other_orders(self.labels, self.predictions, self.scores, self.groups, self.by)
+        fields = ("labels", "predictions", "scores", "groups", "by")
+        found = names.aligned(**{field: getattr(self, field) for field in fields})
+        return replace(self, **dict(zip(fields, found, strict=True)))._sample(risk, covering)
+
+    def _sample(self, risk: Risk, covering: bool) -> Sample:
         if risk.labels == "class":
             sample = self._of_classes(
                 getattr(risk, "k", 0) if risk.kind == "top_k" else 0, covering
             )
         else:
-            sample = self._of_flags() if risk.labels == "flags" else self._of_numbers()
-        rows, decimal = len(sample.labels), self.decimal
+            sample = self._of_flags() if risk.labels == "flags" else self._of_numbers(risk)
+        rows, terms = len(sample.labels), (self.decimal, self.spelling)
         require(rows >= _FEWEST_ROWS, f"There are {rows} examples. Give at least {_FEWEST_ROWS}.")
         if self.groups is not None:
-            sample = replace(sample, groups=group_numbers(self.groups, rows, "The group", decimal))
+            sample = replace(sample, groups=group_numbers(self.groups, rows, "The group", *terms))
         if self.by is not None:
-            sample = replace(sample, subgroups=subgroups_of(self.by, rows, self.by_name, decimal))
+            sample = replace(sample, subgroups=subgroups_of(self.by, rows, self.by_name, *terms))
         return sample
 
-    def _of_numbers(self) -> Sample:
+    def _of_numbers(self, risk: Risk) -> Sample:
         labels = targets.numbers_of(self.labels, "The label", self.decimal)
         answers = targets.numbers_of(self.predictions, "The prediction", self.decimal, finite=False)
         _require_one_each(len(labels), len(answers))
+        risk.require_plain(labels)
+        if risk.kind == "outside_tolerance":
+            labels, answers = targets.as_typed(labels), targets.as_typed(answers)
         if count := int((~np.isfinite(answers)).sum()):
             note(f"{count:,} predictions are missing or not finite, and have the largest loss.")
         widths = self._scores(len(labels))
@@ -81,13 +89,14 @@ class Columns:
             f"The labels have the shape {labels.shape}, and the predictions {answers.shape}. Give "
             "a prediction for each label, in the same order.",
         )
-        if set(theirs) == set(titles):
-            answers = answers[:, [theirs.index(title) for title in titles]]
+        are_named = hasattr(self.labels, "columns") and hasattr(self.predictions, "columns")
+        found = (_places(*pair) for pair in product(_cores(titles), _cores(theirs)) if are_named)
+        answers = answers[:, next(filter(None, found), slice(None))]
         return Sample(titles, labels, answers)
 
     def _of_classes(self, k: int, covering: bool) -> Sample:
         """With a `k`, each answer is a row of so many classes."""
-        found = names.named(self.labels, "The label", self.decimal)
+        found = names.named(self.labels, "The label", self.decimal, self.spelling)
         rows, guesses = len(found.codes), [self.predictions]
         require(rows >= _FEWEST_ROWS, f"There are {rows} examples. Give at least {_FEWEST_ROWS}.")
         if k and self.predictions is not None:
@@ -99,9 +108,7 @@ class Columns:
             )
         spellings = dict(found.spellings)
         given = [self._answers(found, spellings, guess) for guess in guesses if guess is not None]
-        classes: Sequence[str] = labelling.classes_of(
-            found.counts(), "The label", self.case_sensitive
-        )
+        classes: Sequence[str] = labelling.classes_of(found.counts(), "The label", self.spelling)
         scores = None
         if covering or (k and not given):
             classes, scores = self._class_scores(classes, rows)
@@ -118,24 +125,38 @@ class Columns:
         )
 
     def _class_scores(self, classes: Sequence[str], rows: int) -> tuple[Sequence[str], np.ndarray]:
-        """The columns are matched to the classes by name, or else by their sorted order."""
+        """The columns are matched to the classes by name. Unnamed ones are in sorted order."""
         columns = {} if self.scores is None else targets.columns_of(self.scores)
-        titles = [title.removeprefix("probability of ") for title in columns]
-        places = [class_named(name, titles) for name in classes]
-        if None not in places and len(set(places)) == len(
-            places
-        ):  # Some class may have no example.
-            named = dict(zip(places, classes, strict=True))
-            if len(titles) > len(classes) and not hasattr(self.scores, "columns"):
-                note("Some columns of scores have no example. Column j is taken for the class j.")
-            classes = [named.get(place, title) for place, title in enumerate(titles)]
-        elif len(titles) == len(classes) and hasattr(self.scores, "columns"):
-            note(f"The score columns {titles[:5]} are taken for the classes {list(classes[:5])}.")
-        require(
-            len(titles) == len(classes),
-            f"There are {len(titles)} columns of scores for {len(classes)} classes. Give --score "
-            "(scores=) a column for each: under the class's name, or in their sorted order.",
+        titles, is_frame = list(columns), hasattr(self.scores, "columns")
+        numbered = list(map(str, range(len(titles))))
+        remedy = (
+            "Give --score (scores=) a column for each class, under that class's name, as in "
+            "pd.DataFrame(scores, columns=model.classes_)."
         )
+        is_text = not self.decimal and isinstance(names.as_array(self.labels).flat[0], str)
+        is_text |= not all(map(names.NUMBER.fullmatch, classes))
+        cores = next((cores for cores in _cores(titles) if _places(classes, cores)), None)
+        if is_text and (titles == numbered or not cores):  # Libraries sort names in either way.
+            require(
+                sorted(classes) == sorted(classes, key=_naturally),
+                "The order of the columns of scores is unclear, since the classes sort in one "
+                f"order as text and in another as numbers. {remedy}",
+            )
+        # In an array with a spare column, labels from 1 up may start in column 0 or 1.
+        if cores and (is_frame or len(titles) == len(classes) or "0" in classes):
+            named = dict(zip(_places(classes, cores), classes, strict=True))
+            classes = [named.get(place, core) for place, core in enumerate(cores)]
+        else:
+            require(
+                len(titles) == len(classes),
+                f"There are {len(titles)} columns of scores for {len(classes)} classes. {remedy}",
+            )
+            require(
+                numbered in _cores(titles),
+                f"The score columns {titles[:5]} do not name the classes {list(classes[:5])}. "
+                + remedy,
+            )
+            classes = sorted(classes, key=None if is_text else float)
         found = [replace(self, scores=column)._scores(rows) for column in columns.values()]
         return classes, np.stack(found, axis=1)  # type: ignore[arg-type]
 
@@ -146,8 +167,10 @@ class Columns:
         _require_one_each(rows, len(codes))
         alike = {meaning(text): name for text, name in exact.items()}
         matches = {text: exact.get(text) or alike.get(meaning(text), "") for text in written}
-        spellings = [*exact.items(), *(pair for pair in matches.items() if pair[1])]
-        names.require_distinct_codes(spellings, "The label, with the prediction,")
+        matched = [pair for pair in matches.items() if pair[1]]
+        names.require_distinct_codes(matched, "The prediction")
+        fractions = [pair for pair in (*exact.items(), *matched) if "." in pair[1]]
+        names.require_distinct_codes(fractions, "The label, with the prediction,")
         numbers = {name: number for number, name in enumerate(labels.names)}
         answers = np.array([numbers.get(matches[text], INVALID) for text in written])[codes]
 
@@ -165,6 +188,13 @@ class Columns:
                 f"The predictions {shown} are missing, or spelled unlike the labels, which are "
                 f"{labels.names[:10]}. Spell both alike. Probabilities belong in --score.",
             )
+            # As an error, a Yes for yes would be left out of that class's precision.
+            known = {names.loosely(name).casefold() for name in labels.names}
+            alike_ones = [text for text in strays if names.loosely(text).casefold() in known]
+            for text in alike_ones[:100]:
+                both = [*labels.names, text]
+                terms = "The label, with the prediction,", "class", self.spelling
+                names.require_one_spelling(both, list(map(names.loosely, both)), *terms)
             note(f"{count:,} predictions are missing or no class, and count as errors: {shown}.")
         return answers
 
@@ -187,6 +217,28 @@ class Columns:
                 "rows adds bias."
             )
         return scores.reshape(-1)
+
+
+def _cores(titles: Sequence[str]) -> list[list[str]]:
+    """The titles, without more and more of what they all begin and end with, such as p_."""
+    letters = (zip(*(title[::way] for title in titles), strict=False) for way in (1, -1))
+    head, tail = (len(list(takewhile(lambda c: len(set(c)) == 1, each))) for each in letters)
+    cuts = product(range(head + 1), range(tail + 1))
+    return [[title[start : len(title) - end] for title in titles] for start, end in cuts]
+
+
+def _places(wanted: Sequence[str], titles: Sequence[str]) -> list[int]:
+    """The column of each name. Empty, unless each has its own."""
+    places = []
+    for name in wanted:
+        if (place := class_named(name, titles)) is None:
+            return []
+        places.append(place)
+    return places if len(set(places)) == len(places) else []
+
+
+def _naturally(name: str) -> list[Any]:
+    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
 
 
 def _require_one_each(labels: int, predictions: int) -> None:
@@ -218,7 +270,7 @@ def read(
         dependence.warn(table.frame.drop(columns=apart), None if "group" in given else "--group")
     found = {option: table.frame[wanted] for option, wanted in titles.items()}
     if "score" in found:
-        mark = decimal or values.decimal_mark(found["score"], table.separator)
+        mark = decimal or values.decimal_mark(found["score"], table.separator, rest=table.frame)
         found["score"] = found["score"].apply(
             lambda column: pd.Series(
                 targets.numbers_of(column, "The score", mark, finite=False), column.index
@@ -226,7 +278,7 @@ def read(
         )
     texts = table.frame[[*titles["label"], *titles.get("prediction", ())]]
     if decimal is None and amounts:
-        decimal = values.decimal_mark(texts, table.separator)
+        decimal = values.decimal_mark(texts, table.separator, rest=table.frame)
     elif decimal is None:
         commas = (column.str.fullmatch(r"-?\d+,\d+").any() for _, column in texts.items())
         decimal = "comma" if table.separator == ";" and any(commas) else "point"

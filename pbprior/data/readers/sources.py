@@ -14,6 +14,7 @@ from pbprior.settings.data import IN_MEMORY, OF_NEW_ROWS
 DEFAULT_ROOT = "data"
 DOWNLOADABLE = (*published.IDX_DATA_SETS, "cifar10")
 NAMED = ("sample", *DOWNLOADABLE)
+_OF_NAMES = ("case_sensitive", "verbatim")
 _OF_IMAGES = ("image_size", "backbone", "features", "cache")
 
 
@@ -35,7 +36,7 @@ def load_source(source: str, reading: Reading) -> Source:
         require(not folder.is_file(), f"data.root is the file {folder}. Give its folder.")
         if source == "cifar10":
             return published.load_cifar10(folder, reading)
-        return published.load_idx_data_set(source, folder)
+        return published.load_idx_data_set(source, folder, reading.earlier)
     if source == "sample":
         reading.allow_only(source)
         return _load_idx_folder(Path(sample.__file__).parent, "MNIST sample")
@@ -45,7 +46,7 @@ def load_source(source: str, reading: Reading) -> Source:
         reading.allow_only(source)
         return _load_idx_folder(path, f"IDX files in {path.resolve().name}")
     if path.is_dir():
-        reading.allow_only(source, *_OF_IMAGES, "standardise", "case_sensitive")
+        reading.allow_only(source, *_OF_IMAGES, "standardise", *_OF_NAMES)
         return image_folder.load(path, reading)
     if not path.is_file():
         raise PBPriorError(
@@ -53,12 +54,12 @@ def load_source(source: str, reading: Reading) -> Source:
             f"Give a path, or one of {', '.join(NAMED)}."
         )
     if path.suffix.lower() == ".npz":
-        reading.allow_only(source, "standardise", "group", "case_sensitive")
+        reading.allow_only(source, "standardise", "group", *_OF_NAMES)
         return npz.load(path, reading)
     from pbprior.data.readers.tables import source as tables
 
     columns = "label", "group", "ignore", "categorical"
-    reading.allow_only(source, *columns, *OF_NEW_ROWS, "standardise", "case_sensitive")
+    reading.allow_only(source, *columns, *OF_NEW_ROWS, "standardise", *_OF_NAMES)
     return tables.load(path, reading)
 
 

@@ -43,6 +43,16 @@ def numbers_of(given: Any, what: str, decimal: str | None, finite: bool = True) 
     return numbers + 0.0
 
 
+def as_typed(numbers: np.ndarray) -> np.ndarray:
+    """0.3 again, where short decimals have passed through float32 and become 0.30000001."""
+    with np.errstate(over="ignore"):
+        single = numbers.astype(np.float32)
+    if not np.array_equal(single, numbers, equal_nan=True):
+        return numbers
+    short = np.char.mod("%.6g", numbers).astype(float)
+    return short if np.array_equal(short.astype(np.float32), single, equal_nan=True) else numbers
+
+
 def columns_of(given: Any) -> dict[str, Any]:
     """The columns of a DataFrame by name, or those of a matrix by number."""
     if hasattr(given, "columns"):

@@ -10,12 +10,12 @@ import pandas as pd
 
 from pbprior.base.notes import note
 from pbprior.data.readers.tables import cells, dates, scaling, values
-from pbprior.errors import require
+from pbprior.errors import PBPriorError, require
 
 MOST_CATEGORIES = 200
-# Below this share of numbers, a column is text. Above it, any text in it is a mistake.
+# Below this share of numbers, a column is text.
 _NUMERIC_SHARE = 0.75
-_LARGEST = 1e300
+_LARGEST, _PROBES = 1e300, 1000
 
 Column = dict[str, Any]
 """As in preprocessing.json, which docs/runs.md describes."""
@@ -31,17 +31,24 @@ def fit(
     """Sorted by name, so that the order of the file's columns does not matter."""
     seen, fitted = frame.iloc[leading], {}
     for name in sorted(frame.columns, key=cells.key):
-        column = seen[name]
-        present = [cell for cell in column.tolist() if not cells.is_missing(cell)]
         if name in categorical:
-            fitted[name] = _categories(column, decimal, {})
-        elif _mostly(list(map(dates.is_date, present))):
-            order = date_order or dates.order_of(frame[name], None, is_new=False)
-            fitted[name] = _scaled(column, dates.days(column, order)[0], {"date": order})
-        elif _are_codes(present):
-            fitted[name] = _categories(column, decimal, {"code": True})
+            fitted[name] = _categories(seen[name], decimal, {})
+            continue
+        whole, order = frame[name], date_order
+        # Whether a table is accepted depends on all its rows, and so not on the split seed.
+        usual = _kind(whole.iloc[:: 1 + len(whole) // _PROBES], decimal)
+        if "date" in usual:
+            order = usual["date"] = dates.order_of(whole, None, False, date_order)
+        if "categories" not in usual:
+            checked_numbers(whole, usual | {"text": _mixes_codes(whole, usual, decimal)}, decimal)
+        kind = _kind(seen[name], decimal)
+        if "categories" in kind:
+            fitted[name] = _categories(
+                seen[name], decimal, {"code": True} if "code" in kind else {}
+            )
         else:
-            fitted[name] = _quantity(column, present, decimal) or _categories(column, decimal, {})
+            kind |= {"date": order} if "date" in kind else {}
+            fitted[name] = _scaled(whole, leading, kind, decimal)
     if useless := [name for name, column in fitted.items() if column is None]:
         note(
             f"Left out, because in the {len(seen)} rows set aside for preprocessing they are empty "
@@ -62,26 +69,86 @@ def _are_codes(present: list[Any]) -> bool:
     return all(map(str.isdigit, texts)) and any(re.fullmatch(r"0\d+", cell) for cell in texts)
 
 
-def _quantity(column: pd.Series, present: list[Any], decimal: str) -> Column | None:
-    found, is_text = values.numbers(column, decimal)
-    units = set(map(cells.unit_of, column[is_text].tolist()))
-    # Among plain numbers, a stray "3 kg" is a mistake and no unit.
-    has_unit = len(units) == 1 and _mostly([bool(cells.unit_of(cell)) for cell in present])
-    unit = units.pop() if has_unit else ""
-    found = values.numbers(column, decimal, unit)[0] if unit else found
+def _kind(column: pd.Series, decimal: str) -> Column:
+    """A column's entry, without what is learned from its values."""
+    if column.dtype.kind in "iuf":
+        return {}
+    present = [cell for cell in column.tolist() if not cells.is_missing(cell)]
+    if _are_codes(present):
+        return {"categories": [], "code": True}
+    found, more = values.numbers(column, decimal)[0], {}
     if (~np.isnan(found)).sum() <= _NUMERIC_SHARE * len(present):
-        return None
-    more: Column = {"percent": True} if any("%" in str(cell) for cell in present) else {}
-    return _scaled(column, found, more | ({"unit": unit} if unit else {}))
+        if _mostly(list(map(dates.is_date, present))):
+            return {"date": None}
+        # Among plain numbers, a stray "3 kg" is a mistake and no unit.
+        unit = max(units := Counter(map(cells.unit_of, present)), key=units.__getitem__, default="")
+        found, more = values.numbers(column, decimal, unit)[0], {"unit": unit}
+        if min(units[unit], (~np.isnan(found)).sum()) <= _NUMERIC_SHARE * len(present):
+            return {"categories": []}
+    return ({"percent": True} if any("%" in str(cell) for cell in present) else {}) | more
 
 
-def _scaled(column: pd.Series, found: np.ndarray, more: Column) -> Column | None:
-    require_finite(column, found)
+def _mixes_codes(column: pd.Series, kind: Column, decimal: str) -> bool:
+    """Whether it holds codes such as 17599 and PC 17599, and not amounts with mistakes."""
+    if "date" in kind or column.dtype.kind in "iuf":
+        return False
+    found, is_text = numbers_in(column, kind, decimal)
+    texts = column[is_text].unique().tolist()
+    codes = [
+        text
+        for text in texts
+        if re.search(r"\d", text)
+        and re.search(r"[^\W\d]|\d[-/]\d", text)
+        and not cells.unit_of(text).islower()
+        and (text.isupper() or len(texts) > 2)
+    ]
+    return 2 * len(codes) > len(texts) and not (found % 1 > 0).any()
+
+
+def _scaled(whole: pd.Series, leading: np.ndarray, kind: Column, decimal: str) -> Column | None:
+    """The mark `text` changes no input: it only spares such cells in new rows a refusal."""
+    found = numbers_in(whole.iloc[leading], kind, decimal)[0]
     present = found[~np.isnan(found)]
     if len(present) == 0:
         return None
-    flag = len(present) < len(found)
-    return {"scaling": scaling.fit(present), "flag_missing": flag, **more}
+    if (is_text := numbers_in(whole, kind, decimal)[1]).any():
+        note(
+            f"The column {whole.name} is read as {_holds(kind)}. Its {is_text.sum():,} other "
+            f"cells, such as {whole[is_text].iloc[0]!r}, count as missing, in new rows too."
+        )
+        kind = kind if "date" in kind else kind | {"text": True}
+    return {"scaling": scaling.fit(present), "flag_missing": len(present) < len(found), **kind}
+
+
+def numbers_in(series: pd.Series, column: Column, decimal: str) -> tuple[np.ndarray, np.ndarray]:
+    """The values, with NaN where there is none, and which cells hold something else."""
+    if "date" in column:
+        return dates.days(series, column["date"])
+    found, is_text = values.numbers(series, decimal, column.get("unit", ""))
+    is_vast = np.abs(found) > _LARGEST
+    return np.where(is_vast, np.nan, found), is_text | is_vast
+
+
+def checked_numbers(series: pd.Series, column: Column, decimal: str) -> np.ndarray:
+    found, is_text = numbers_in(series, column, decimal)
+    if "date" in column and is_text.mean() <= 0.5:  # "never" and 0000-00-00 are gaps.
+        is_text[is_text] = [bool(re.search("[1-9]", str(cell))) for cell in series[is_text]]
+    for row, cell in series[is_text].iloc[:1].items() if not column.get("text") else ():
+        require(
+            "date" in column or cells.number(cell, decimal) is None,
+            f"The column {series.name} has an infinite value in row {row}. Replace it with a "
+            "number, or leave the cell empty.",
+        )
+        raise PBPriorError(
+            f"The column {series.name} holds {_holds(column)}, but row {row} has {cell!r}. Mend or "
+            f"empty that cell, {'check --data.decimal, ' * ('date' not in column)}or name the "
+            "column in --data.categorical or --data.ignore."
+        )
+    return found
+
+
+def _holds(column: Column) -> str:
+    return "dates" if "date" in column else f"numbers {column.get('unit', '')}".strip()
 
 
 def _categories(column: pd.Series, decimal: str, more: Column) -> Column | None:
@@ -113,12 +180,3 @@ def category_names(
         names = [re.sub(r"^0+(?=\d)", "", name) for name in names]
     pairs = zip(distinct.tolist(), names, strict=True)
     return codes, names, [cell if isinstance(cell, str) else name for cell, name in pairs]
-
-
-def require_finite(column: pd.Series, found: np.ndarray) -> None:
-    rows = column.index[np.abs(found) > _LARGEST]
-    require(
-        len(rows) == 0,
-        f"The column {column.name} has an infinite value in row {min(rows, default=0)}. "
-        "Replace it with a number, or leave the cell empty.",
-    )

@@ -6,9 +6,8 @@ import warnings
 import numpy as np
 import pandas as pd
 
-from pbprior.base.notes import caveat
 from pbprior.data.readers.tables import cells
-from pbprior.errors import require
+from pbprior.errors import PBPriorError, require
 
 _TIME = r"(?:(?:,? |T)\d\d?:\d\d.*)?"
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
@@ -31,33 +30,56 @@ def _year_last(cell: object) -> re.Match[str] | None:
     return found if 1 <= low <= 12 and high <= 31 else None
 
 
-def order_of(column: pd.Series, usual: str | None, is_new: bool = True) -> str | None:
+def order_of(
+    column: pd.Series, usual: str | None, is_new: bool = True, declared: str | None = None
+) -> str | None:
     """dmy or mdy. Like the decimal mark, it is a fact of the file's format, and not of S.
 
-    `usual` is the order of the training file, if this is a new one.
+    A new file follows `usual`, the training file's order, wherever a date could be two days.
+    So no row changes how another is read.
     """
-    proof: dict[str, str] = {}
-    doubt = None
-    for found in filter(None, map(_year_last, column.unique().tolist())):
-        first, second = int(found[1]), int(found[3])
-        if first > 12 or second > 12:
-            proof.setdefault("mdy" if second > 12 else "dmy", found[0])
-        elif first != second:
-            doubt = doubt or found
+    found = list(filter(None, map(_year_last, column.unique().tolist())))
+    proof = {order: date[0] for date in reversed(found) if (order := _shown_order(date))}
+    doubt = next((d for d in found if not _shown_order(d) and int(d[1]) != int(d[3])), None)
     require(
         len(proof) < 2,
         f"The column {column.name} has both {' and '.join(proof.values())}. Write the day and the "
         "month in one order, or name the column in --data.categorical.",
     )
-    if proof or doubt is None:
-        return next(iter(proof), usual)
-    if doubt[2] == ".":  # Nearly everyone who writes 01.02.2024 puts the day first.
-        usual = None if usual == "mdy" else "dmy"
-    if usual is None:
-        fault = f"{doubt[0]} in the column {column.name} could have the day or the month first."
-        require(not is_new, f"{fault} Say which, with --data.date_order dmy or mdy.")
-        caveat(f"{fault} It is read with the month first. Otherwise add --data.date_order dmy.")
-    return usual or "mdy"
+    shown = next(iter(proof), None)
+    if declared:
+        require(
+            shown in (None, declared),
+            f"data.date_order is {declared}, and the column {column.name} has "
+            f"{proof.get(shown or '')}. Write every date with the day and the month in that order.",
+        )
+        return declared
+    if not is_new and _may_be_year_first(found):
+        raise PBPriorError(
+            f"{found[0][0]} in the column {column.name} may have the year first. Write years with "
+            "four digits, or if the year is last, add --data.date_order dmy or mdy."
+        )
+    if doubt is None or (shown and (shown == usual or not is_new)):
+        return shown or usual
+    # Few who write 01.02.2024 put the month first, whatever the training file did.
+    require(
+        usual is not None and shown is None and (doubt[2], usual) != (".", "mdy"),
+        f"{doubt[0]} in the column {column.name} could have the day or the month first"
+        f"{', and the training data does not settle it' * is_new}. Say which, with "
+        "--data.date_order dmy or mdy.",
+    )
+    return usual
+
+
+def _shown_order(date: re.Match[str]) -> str | None:
+    return "dmy" if int(date[1]) > 12 else "mdy" if int(date[3]) > 12 else None
+
+
+def _may_be_year_first(found: list[re.Match[str]]) -> bool:
+    """In 24/01/03, 24/01/17 and 24/01/29, the number that varies less is probably the year."""
+    if not found or not all(int(d[3]) <= 12 and 1 <= int(d[4]) <= 31 for d in found):
+        return False
+    return len({date[1] for date in found}) < len({date[4] for date in found})
 
 
 def days(column: pd.Series, order: str | None) -> tuple[np.ndarray, np.ndarray]:
@@ -81,6 +103,9 @@ def _year_first(cell: object, order: str | None) -> object:
     if not (found := _year_last(cell)):
         return cell if is_date(cell) else None
     first, _, second, year, time = found.groups()
+    order = _shown_order(found) or order
+    if order is None and int(first) != int(second):
+        return None
     day, month = (first, second) if order == "dmy" else (second, first)
     century = "" if len(year) == 4 else "20" if int(year) < 69 else "19"
     return f"{century}{year}-{month:0>2}-{day:0>2}{time}"

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from pbprior.base.notes import caveat
+from pbprior.base.notes import note
 from pbprior.data.readers.tables import shape
 from pbprior.data.readers.tables.cells import clean
 from pbprior.data.readers.tables.values import TEXT
@@ -38,7 +38,7 @@ def read(name: str, text: str, request: shape.Request) -> tuple[pd.DataFrame, st
     if table is not None and len(table) != len(lines) and is_tidy:
         lines = _first_lines(table, text, start)
     if table is None or len(table) != len(lines):
-        lines, text = _mended(name, text, separator, len(header), start)
+        lines, text = _mended(name, text, separator, len(header), start, request.earlier)
         table = _parsed(text, separator, len(header), 0)
     require(table is not None, f"Cannot read {name}: a row is over 16 MiB. Shorten its cells.")
     columns = {
@@ -47,7 +47,7 @@ def read(name: str, text: str, request: shape.Request) -> tuple[pd.DataFrame, st
         )
         for number, column in enumerate(table.columns)
     }
-    frame = shape.examples(name, pd.DataFrame(columns, lines).iloc[1:], header)
+    frame = shape.examples(name, pd.DataFrame(columns, lines).iloc[1:], header, request)
     return shape.named(name, frame, header, request), separator
 
 
@@ -101,14 +101,17 @@ def _parsed(text: str, separator: str, width: int, skipped: int) -> pa.Table:
         )
 
 
-def _mended(name: str, text: str, separator: str, width: int, start: int) -> tuple[np.ndarray, str]:
+def _mended(
+    name: str, text: str, separator: str, width: int, start: int, earlier: bool
+) -> tuple[np.ndarray, str]:
     """Each row's line, and the text with rows of one width. A quote left open is found here."""
     lines, comments, mended = [], [], io.StringIO()
     writer = csv.writer(mended, delimiter=separator)
     for line, row in _rows(name, text, separator, strict=True):
         if line < start or (len(row) < width and not any(map(clean, row))):
             continue
-        if len(row) < width and clean(row[0]).startswith("#"):
+        is_cut_short = len(row) > 1 and re.match(r"#\d", clean(row[0]))  # As in #1042,Smith.
+        if len(row) < width and clean(row[0]).startswith("#") and (earlier or not is_cut_short):
             comments.append(line)
             continue
         if len(row) < width or any(map(clean, row[width:])):
@@ -119,7 +122,7 @@ def _mended(name: str, text: str, separator: str, width: int, start: int) -> tup
         lines.append(line)
         writer.writerow(row[:width])
     if comments:
-        caveat(
+        note(
             f"{name} has {len(comments)} short rows that begin with #, first on line "
             f"{comments[0]}. They are left out as comments."
         )

@@ -7,11 +7,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pbprior.base.notes import caveat
 from pbprior.data.examples import Examples
-from pbprior.data.readers.tables import dates, scaling, values
-from pbprior.data.readers.tables.columns import Column, category_names, require_finite
-from pbprior.errors import PBPriorError
+from pbprior.data.readers.tables import dates, scaling
+from pbprior.data.readers.tables.columns import Column, category_names, checked_numbers, numbers_in
 
 
 class Encoded(Examples):
@@ -64,8 +62,13 @@ def _side_by_side(columns: Sequence[np.ndarray], dtype: type) -> Tensor:
 
 
 def encode(
-    frame: pd.DataFrame, columns: Sequence[Column], decimal: str, date_order: str | None = None
+    frame: pd.DataFrame,
+    columns: Sequence[Column],
+    decimal: str,
+    date_order: str | None = None,
+    checked: bool = False,
 ) -> Encoded:
+    """`checked` rows are those that `columns.fit` has accepted."""
     parts: list[tuple[np.ndarray, np.ndarray | int]] = []
     identities, width, texts = np.empty((len(columns), len(frame))), 0, {}
     for place, (column, identity) in enumerate(zip(columns, identities, strict=True)):
@@ -77,7 +80,11 @@ def encode(
             parts.append((found >= 0, (width + found.clip(0)).astype(np.int32)))
             width += len(column["categories"])
         else:
-            found = numbers(series, column, decimal, date_order)
+            found = (
+                numbers_in(series, column, decimal)[0]
+                if checked
+                else numbers(series, column, decimal, date_order)
+            )
             parts.append((scaling.apply(found, **column["scaling"]).astype(np.float32), width))
             parts += [(np.isnan(found), width + 1)] if column["flag_missing"] else []
             width += 1 + column["flag_missing"]
@@ -90,19 +97,5 @@ def numbers(
     series: pd.Series, column: Column, decimal: str, date_order: str | None = None
 ) -> np.ndarray:
     if "date" in column:
-        found, is_text = dates.days(series, date_order or dates.order_of(series, column["date"]))
-    else:
-        found, is_text = values.numbers(series, decimal, column.get("unit", ""))
-    if is_text.any():
-        row = is_text.argmax()
-        kind = "dates" if "date" in column else f"numbers {column.get('unit', '')}".strip()
-        fault = f"The column {series.name} holds {kind}, but row {series.index[row]} has "
-        fault += f"{series.iloc[row]!r}."
-        if kind == "numbers" or is_text.mean() > 0.5:
-            raise PBPriorError(
-                f"{fault} Mend or empty that cell, check --data.decimal, or name the column in "
-                "--data.categorical or --data.ignore."
-            )
-        caveat(f"{fault} {is_text.sum():,} such cells count as missing.")
-    require_finite(series, found)
-    return found
+        column = column | {"date": dates.order_of(series, column["date"], declared=date_order)}
+    return checked_numbers(series, column, decimal)

@@ -15,7 +15,6 @@ import numpy as np
 import pandas as pd
 import pyarrow
 
-from pbprior.base.notes import caveat
 from pbprior.data.readers.tables import delimited, dependence, shape, sheets
 from pbprior.data.readers.tables.cells import clean, from_value, key
 from pbprior.errors import PBPriorError, require
@@ -117,13 +116,14 @@ def _unpacked(path: Path) -> bytes:
 
 
 def _decoded(name: str, content: bytes, encoding: str | None) -> str:
-    remedy = "Save it as Parquet, xlsx or UTF-8 text, or name its encoding with --data.encoding."
+    remedy = (
+        "Save it as UTF-8 text, Parquet or xlsx, or name its encoding with --data.encoding. "
+        "Excel on a Western Windows writes cp1252."
+    )
     try:
         text = content.decode(encoding or json.detect_encoding(content)).rstrip("\0")
-    except (UnicodeError, LookupError):
-        require(encoding is None, f"{name} is not text in {encoding}. {remedy}")
-        text = _decoded(name, content, "cp1252")
-        caveat(f"{name} is not Unicode, and was read as Windows-1252. See --data.encoding.")
+    except (UnicodeError, LookupError) as error:
+        raise PBPriorError(f"{name} is not text in {encoding or 'Unicode'}. {remedy}") from error
     require("\0" not in text, f"{name} has NUL bytes, so it is not text. {remedy}")
     return text.removeprefix("\ufeff")
 

@@ -9,8 +9,9 @@ from typing import Any
 
 import pandas as pd
 
-from pbprior.base.notes import caveat, note
-from pbprior.data.readers.tables.cells import key
+from pbprior.base.notes import note
+from pbprior.data.readers.tables import dates, totals
+from pbprior.data.readers.tables.cells import amount_in, is_missing, key, number
 from pbprior.data.readers.tables.values import TEXT
 from pbprior.errors import require
 
@@ -28,6 +29,7 @@ class Request:
         expected: Column names by which the header is found.
         first_reader: Read the file by the rules of format 1, for a run of that format.
         only: No other column is used. One that is not used is left as it was parsed, or unread.
+        earlier: Keep the rows that a run before format 4 kept, and accept what it accepted.
     """
 
     expected: Sequence[str] = ()
@@ -36,6 +38,7 @@ class Request:
     first_reader: bool = False
     only: bool = False
     ignored: Sequence[str] = ()
+    earlier: bool = False
 
     def uses(self, names: Sequence[Any]) -> list[bool]:
         expected, ignored = set(map(key, self.expected)), set(map(key, self.ignored))
@@ -74,15 +77,35 @@ def header_in(rows: Rows, request: Request) -> tuple[int, int]:
 def header(name: str, rows: Rows, request: Request) -> tuple[int, list[str]]:
     """The header's line number, and its column names."""
     require(len(rows) > 0, f"{name} is empty. Give a table with a header and rows.")
-    place = header_in(rows, request)[1]
+    matches, place = header_in(rows, request)
     line, names = rows[place]
+    below = [row for _, row in rows[place + 1 : place + HEADER_SEARCH]]
+    for above, row in rows[:place] if matches and not request.earlier else ():
+        require(
+            not _is_example(row, below, filled(names)),
+            f"{name} has its header on line {line}, and line {above} looks like a row of data. "
+            "Move the header to the top, or remove the lines above it.",
+        )
     if any(filled(row) >= filled(names) > 1 for _, row in rows[:place]):
-        caveat(f"The header of {name} is on line {line}. The full rows above it are left out.")
+        note(f"The header of {name} is on line {line}. The titles above it are left out.")
     return line, list(map(str, trimmed(names)))
 
 
-def examples(name: str, frame: pd.DataFrame, names: list[str]) -> pd.DataFrame:
-    """Without the empty rows, and without the header again where files were joined."""
+def _is_example(row: list[Any], below: list[list[Any]], width: int) -> bool:
+    """A title has few values, and no word that recurs in its column."""
+    cells = {place: cell for place, cell in enumerate(row) if not is_missing(cell)}
+    words = {place: cell for place, cell in cells.items() if not _is_value(cell)}
+    recurs = any(other[place : place + 1] == [words[place]] for other in below for place in words)
+    return 2 * len(cells) > width and (recurs or 2 * (len(cells) - len(words)) > width)
+
+
+def _is_value(cell: Any) -> bool:
+    marks = ("point", "comma")
+    return any(number(amount_in(cell), mark) is not None for mark in marks) or dates.is_date(cell)
+
+
+def examples(name: str, frame: pd.DataFrame, names: list[str], request: Request) -> pd.DataFrame:
+    """Without empty rows, rows of totals, and the header again where files were joined."""
     empty, same = _equal_to(frame, [""] * len(names)), _equal_to(frame, names)
     if len(empty):
         note(f"Left out: {len(empty):,} empty rows of {name}, from line {empty[0]}.")
@@ -90,14 +113,17 @@ def examples(name: str, frame: pd.DataFrame, names: list[str]) -> pd.DataFrame:
     # Under the header 0,1 the row 0,1 is an example, and so it is if its words are in other rows.
     words = [(i, word) for i, word in enumerate(names) if len(same) and not word.isdigit()]
     if 2 * sum((frame[i] == word).sum() == len(same) for i, word in words) > len(words):
-        caveat(f"Left out: {len(same):,} copies of {name}'s header, from line {same[0]}.")
+        note(f"Left out: {len(same):,} copies of {name}'s header, from line {same[0]}.")
         frame = frame.drop(same)
+    if not request.earlier and len(summed := totals.rows(frame)):
+        note(f"Left out: {len(summed):,} rows of totals in {name}, from line {summed[0]}.")
+        frame = frame.drop(summed)
     return frame
 
 
 def _equal_to(frame: pd.DataFrame, row: list[str]) -> pd.Index:
-    for number, cell in enumerate(row):
-        frame = frame[frame[number].astype(TEXT) == cell] if len(frame) else frame
+    for place, cell in enumerate(row):
+        frame = frame[frame[place].astype(TEXT) == cell] if len(frame) else frame
     return frame.index
 
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import pandas as pd
 
-from pbprior.base.notes import caveat
 from pbprior.data.readers.tables import shape
 from pbprior.data.readers.tables.cells import from_value, key
 from pbprior.errors import PBPriorError, require
@@ -25,18 +24,22 @@ def read(name: str, content: bytes, request: shape.Request) -> pd.DataFrame:
     except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError, OSError) as error:
         message = f"Cannot read {name} as xlsx ({error}). Save it again."
         raise error if isinstance(error, PBPriorError) else PBPriorError(message) from None
-    if uncomputed:
-        caveat(
-            f"{name} has formulas with no stored value, first in {uncomputed[0].coordinate}. They "
-            "are read as missing or 0. Open the file in a spreadsheet program, and save it."
-        )
     start, header = shape.header(name, sheets[title], request)
+    used = request.uses(header)
+    for cell in () if request.earlier else uncomputed:
+        require(
+            cell.row < start
+            or cell.column > len(header)
+            or not (used[cell.column - 1] or cell.row == start),
+            f"{name} has formulas with no stored value, first in {cell.coordinate}. Open the file "
+            "in a spreadsheet program and save it, or write the values themselves.",
+        )
     rows, width = dict(sheets[title]), max(len(row) for _, row in sheets[title])
     last = max(line for line, row in rows.items() if shape.filled(row[: len(header)]))
     shape.require_size(name, last, width)
     frame = pd.DataFrame(list(rows.values()), list(rows), dtype=object)
     frame = frame.reindex(range(start + 1, last + 1)).where(pd.notna, "")
-    return shape.named(name, shape.examples(name, frame, header), header, request)
+    return shape.named(name, shape.examples(name, frame, header, request), header, request)
 
 
 def _sheets(content: bytes, stored: bool) -> dict[str, Any]:
@@ -55,14 +58,21 @@ def _rows(sheet: Any) -> shape.Rows:
 
 
 def _uncomputed(content: bytes, title: str) -> list[Any]:
-    """A program that writes a formula stores no value for it, or 0 for every one."""
+    """A program that writes a formula stores no value for it, or 0 and a request to compute it."""
     book = zipfile.ZipFile(io.BytesIO(content))
     if not any(re.search(rb"[<:]f[ >]", book.read(n)) for n in book.namelist() if "sheets/" in n):
         return []  # No formulas, so the workbook need not be read again.
     views = (chain.from_iterable(_sheets(content, stored)[title]) for stored in (False, True))
-    found = [value for cell, value in zip(*views, strict=True) if cell.data_type == "f"]
-    all_zero = all(cell.value == 0 for cell in found)
-    return [cell for cell in found if cell.data_type == "n" and (all_zero or cell.value is None)]
+    found = [pair for pair in zip(*views, strict=True) if pair[0].data_type == "f"]
+    is_stale = any(
+        b"fullCalcOnLoad" in book.read(n) for n in book.namelist() if n.endswith("workbook.xml")
+    )
+    all_zero = is_stale and all(value.value in (0, None) for _, value in found)
+    return [
+        cell
+        for cell, value in found
+        if value.data_type == "n" and (all_zero or value.value is None)
+    ]
 
 
 def _chosen(name: str, sheets: dict[str, shape.Rows], request: shape.Request) -> str:

@@ -29,7 +29,9 @@ def opened(
 ) -> files.Table:
     stored = reading.stored or {}
     is_first = stored.get("kind") == "table" and "reader" not in stored
-    request = Request(expected, reading.encoding, reading.sheet, is_first, only, reading.ignore)
+    request = Request(
+        expected, reading.encoding, reading.sheet, is_first, only, reading.ignore, reading.earlier
+    )
     if isinstance(given, pd.DataFrame):
         return files.of_frame(given, request)
     return files.read(given, request)
@@ -45,7 +47,7 @@ def load(
     """`groups` and `by` are given row by row, in place of a column's name."""
     wanted = [reading.label] if isinstance(reading.label, str) else reading.label or []
     table = opened(given, list(filter(None, (*wanted, reading.group))), reading)
-    frame, trusted = table.frame, bool(reading.stored)
+    frame, spelling = table.frame, reading.spelling
     require(
         len(wanted) > 0,
         "Name the column that holds the label, with --data.label (in Python, label=). "
@@ -61,16 +63,16 @@ def load(
     if reading.by:
         (column,) = [reading.by] if by is not None else table.find("by", [reading.by])
         terms = (frame[column], "point") if by is None else (by, None)
-        subgroups = subgroups_of(terms[0], len(frame), column, terms[1])
+        subgroups = subgroups_of(terms[0], len(frame), column, terms[1], spelling)
     categorical = table.find("data.categorical", reading.categorical)
     ignored = [*titles, *table.find("data.ignore", reading.ignore)]
     if reading.group:
         (group,) = table.find("data.group", [reading.group])
         require(group not in titles, "data.group is the label. Name the column of patients.")
-        groups = group_numbers(frame[group], len(frame), f"The column {group}", "point", trusted)
+        groups = group_numbers(frame[group], len(frame), f"The column {group}", "point", spelling)
         ignored.append(group)
     elif groups is not None:
-        groups = group_numbers(groups, len(frame), "The group", trusted=trusted)
+        groups = group_numbers(groups, len(frame), "The group", None, spelling)
     leading = replace(reading.shuffle, groups=groups).leading_slice(len(frame)).numpy()
     dependence.warn(frame.drop(columns=titles), "--data.group" if groups is None else None)
 
@@ -86,7 +88,7 @@ def load(
     fitted, decimal = preprocessing["columns"], preprocessing["decimal"]
     labels, classes = _labels(frame[titles], reading, decimal)
     examples = encoding.encode(
-        table.select([c["name"] for c in fitted]), fitted, decimal, reading.date_order
+        table.select([c["name"] for c in fitted]), fitted, decimal, checked=True
     )
     examples.labels = torch.from_numpy(labels)
     _warn_of_row_numbers(fitted, examples.identities.numpy())
@@ -118,10 +120,8 @@ def _labels(
         return flags_of(frame, what, decimal)
     if reading.labels == "number":
         return numbers_of(frame[title], f"{what} {title}", decimal), ()
-    found = named(frame[title], f"{what} {title}", decimal, bool(reading.stored))
-    classes = classes or classes_to_learn(
-        found.counts(), f"The column {title}", reading.case_sensitive
-    )
+    found = named(frame[title], f"{what} {title}", decimal, reading.spelling)
+    classes = classes or classes_to_learn(found.counts(), f"The column {title}", reading.spelling)
     return numbered(found.names, classes, "The test set")[found.codes], classes
 
 
@@ -145,7 +145,7 @@ def new_rows(table: files.Table, preprocessing: dict[str, Any], reading: Reading
 def new_numbers(table: files.Table, names: Sequence[str], reading: Reading) -> np.ndarray:
     """For a network that took the columns of a DataFrame as they were."""
     frame = table.select(names).apply(lambda series: series.replace(_TRUTHS))
-    decimal = reading.decimal or values.decimal_mark(frame, table.separator)
+    decimal = reading.decimal or values.decimal_mark(frame, table.separator, "point")
     return np.stack([encoding.numbers(frame[name], {}, decimal) for name in names], axis=1)
 
 

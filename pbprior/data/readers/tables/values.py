@@ -11,6 +11,8 @@ from pbprior.errors import PBPriorError, require
 TEXT = pd.StringDtype("pyarrow")
 _PLAIN = {"point": r"^-?\d+(\.\d+)?([eE][-+]?\d+)?$", "comma": r"^-?\d+(,\d+)?([eE][-+]?\d+)?$"}
 _BLOCK = 20_000
+# 1.250 and 1,250 are numbers under either mark.
+_EITHER = r"[^\d.,]*[1-9]\d{0,2}[.,]\d{3}(?:[eE][-+]?\d+)?[^\d.,]*"
 
 
 def numbers(column: pd.Series, decimal: str, unit: str = "") -> tuple[np.ndarray, np.ndarray]:
@@ -43,40 +45,76 @@ def _plain_numbers(column: pd.Series, decimal: str) -> tuple[np.ndarray, np.ndar
     return np.array(pc.cast(texts, pa.float64())), np.array(plain)
 
 
-def decimal_mark(frame: pd.DataFrame, separator: str, usual: str = "point") -> str:
-    """The file's mark, which describes its format and not S. `usual` is the training file's."""
-    proof: dict[str, str] = {}
-    doubt = ""
-    for name, column in frame.items():
-        for cell in _with_marks(column):
-            fits = [mark for mark in _PLAIN if cells.number(cell, mark) is not None]
-            if len(fits) == 1:
-                proof.setdefault(fits[0], f"{cell} in the column {name}")
-            elif fits and not doubt and not cells.is_missing(cell):
-                doubt, has_point = f"{cell} in the column {name}", "." in cell
+def decimal_mark(
+    frame: pd.DataFrame, separator: str, usual: str | None = None, rest: pd.DataFrame | None = None
+) -> str:
+    """The file's mark, which describes its format and not S. `rest` has the unused columns.
+
+    A new file follows `usual`, the training file's mark, wherever a cell could be two numbers.
+    So no row changes how another is read.
+    """
+    proof, open_columns = _proof(frame)
+    if open_columns and rest is not None:
+        proof = _proof(rest)[0] | proof
     if len(proof) == 2:
         raise PBPriorError(
             f"The table has two decimal marks: {', and '.join(proof.values())}. Use one "
             "throughout, or choose with --data.decimal point or comma."
         )
-    if proof or not doubt or (usual == "comma" and not (separator == "," and has_point)):
-        return next(iter(proof), usual)
-    require(
-        usual != "comma" and (separator == "," or (has_point and separator != ";")),
-        f"{doubt} could have a decimal mark or a thousands separator. Say which is the decimal "
-        "mark, with --data.decimal point or comma.",
-    )
-    return "point"
+    shown = next(iter(proof), None)
+    has_changed = bool(usual and shown and shown != usual)
+    for name in frame if has_changed else () if usual and shown else open_columns:
+        texts = _texts(frame[name])
+        if len(doubts := texts[texts.str.fullmatch(_EITHER)]) == 0:
+            continue
+        has_point = "." in doubts.iloc[0]
+        if usual == "comma":
+            is_clear = not (separator == "," and has_point)
+        elif usual:
+            is_clear = separator == "," or (has_point and separator != ";")
+        else:
+            # What writes the fraction 1.250 would write 950.000, and not 950.
+            is_grouped = doubts.str.contains(r"\.\d\d0").any() and texts.str.isdigit().any()
+            is_clear = shown == "comma" or ((shown or separator == ",") and not is_grouped)
+        require(
+            bool(is_clear) and not has_changed,
+            f"{doubts.iloc[0]} in the column {name} could have a decimal mark or a thousands "
+            f"separator{f', and the training data had a decimal {usual}' * has_changed}. Say which "
+            "is the decimal mark, with --data.decimal point or comma.",
+        )
+    return shown or usual or "point"
+
+
+def _proof(frame: pd.DataFrame) -> tuple[dict[str, str], list[str]]:
+    """For each mark a cell that fits it alone, and the columns whose marks leave it open."""
+    proof: dict[str, str] = {}
+    open_columns = []
+    for name, column in frame.items():
+        marked, own = _with_marks(column), {}
+        for cell in reversed(marked):
+            fits = [mark for mark in _PLAIN if cells.number(cell, mark) is not None]
+            if len(fits) == 1:
+                own[fits[0]] = f"{cell} in the column {name}"
+        open_columns += [name] if marked and not own else []
+        proof = own | proof
+    return proof, open_columns
+
+
+def _texts(column: pd.Series) -> pd.Series:
+    if column.dtype == TEXT:
+        return column
+    return pd.Series([cell for cell in column.tolist() if isinstance(cell, str)], dtype=TEXT)
 
 
 def _with_marks(column: pd.Series) -> list[str]:
     """Some amounts with a point or a comma. Another that disagrees is later refused as text."""
-    first = [cells.amount_in(cell) for cell in column.iloc[:_BLOCK].unique()[:100].tolist()]
-    numeric = sum(any(cells.number(cell, mark) is not None for mark in _PLAIN) for cell in first)
-    if column.dtype.kind in "iuf" or 2 * numeric <= len(first):
+    if column.dtype.kind not in "OU":
         return []
-    if column.dtype == object:
-        column = pd.Series([cell for cell in column.unique() if isinstance(cell, str)], dtype=TEXT)
+    first = [cells.amount_in(cell) for cell in _texts(column.iloc[:_BLOCK]).unique()[:100]]
+    numeric = sum(any(cells.number(cell, mark) is not None for mark in _PLAIN) for cell in first)
+    if 2 * numeric <= len(first):
+        return []
+    column = _texts(column)
     blocks = (column.iloc[start : start + _BLOCK] for start in range(0, len(column), _BLOCK))
     marked = (b[b.str.contains("[.,]")].tolist() for b in blocks if not b.str.isdigit().all())
     found: list[str] = next(filter(None, marked), [])
