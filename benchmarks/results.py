@@ -22,10 +22,12 @@ _CIFAR = "--data.source {data}/cifar10-jpeg"
 _TRANSFER = f"--config transfer-cifar10 {_CIFAR} --data.cache {{data}}/features"
 # These presets were tuned on the first examples of this order.
 _TUNED = "--data.split_order legacy"
+_LONGER = "--posterior.steps 600 --monte_carlo.relative_slack 0.015"
 # A variant of paper, since the presets that were tuned inside S_k allow no small k.
 _SMALL_K = (
     f"--config paper {_MNIST} --ks [0.001,0.005,0.02,0.1] --prior.kind continued "
-    "--prior.min_steps 300 --bound.inequality catoni --posterior.steps 600"
+    f"--prior.min_steps 300 --bound.inequality catoni {_LONGER} "
+    "--sgd.learning_rate 0.05 --tuning mnist:60000"  # That rate was chosen on all of MNIST.
 )
 
 EXPERIMENTS = {
@@ -55,7 +57,7 @@ EXPERIMENTS = {
     "--prior.epochs 5 --trainer.max_epochs 1 --trainer.precision 32-true "
     "--posterior.parameters [head.*]",
     "random-labels": f"--config paper {_MNIST} --data.random_labels true --sgd.target_error null "
-    "--sgd.learning_rate 0.02 --trainer.max_epochs 100",
+    f"--sgd.learning_rate 0.02 --trainer.max_epochs 100 {_LONGER}",
     "paper-short-grid": f"--config paper {_MNIST} --prior.grid short",
     "diamonds": "--config table --data.source {data}/diamonds.csv.gz --data.label price --by cut "
     "--risk.kind absolute_error --risk.limit 5000 --risk.unit $ --target.coverage 0.9",

@@ -1,6 +1,5 @@
 # ResNet-20 on CIFAR-10, for a GPU. It is not tuned, and has been measured only in a shortened form.
 ks: [0.75]
-tuning: null
 claims: [error]
 data:
   source: cifar10

@@ -1,6 +1,6 @@
 # No data is held out: every example of MNIST both trains and certifies.
 ks: [0]
-family_size: data-free  # In families.yml, with its tuning caveat.
+family_size: data-free  # In families.yml.
 claims: [error]
 data:
   source: mnist

@@ -1,11 +1,10 @@
 # The families from which the tuned presets were picked. In a file, `family_size: NAME` pays for one.
 # A setting has a list of values, or a range with both ends. A family's size is the product of the
-# counts, rounded up to a power of two. A family with a `tuning` caveat was written down after its search.
+# counts, rounded up to a power of two.
+
+# These two were written down after their search, as a certificate on MNIST or Fashion-MNIST says.
+# certificates/tuning.py knows them by their sizes.
 data-free:
-  tuning: &widened >-
-    This preset was tuned on all of MNIST or Fashion-MNIST, in a family that was widened during the
-    search and written down after it, so on those data the bound pays for that only approximately.
-    It pays for no further tuning.
   ranges: &network
     # The fixed filters of OrientedCNN.
     orientations: {from: 1, to: 32, step: 1}
@@ -35,7 +34,6 @@ data-free:
     prior.per_tensor: [false, true]
     bound.inequality: [linear, kl, catoni]
 centred-cnn:
-  tuning: *widened
   ranges:
     <<: *network
     ks: {from: 0, to: 0.75, step: 0.05}
@@ -49,7 +47,6 @@ centred-cnn:
     prior.order: [fresh, mirrored]
 # These two were committed before any run on CIFAR-10. Never widen them: add a new family instead.
 transfer-cifar10:
-  tuning: null
   ranges:
     data.backbone: {from: 1, to: 4096, step: 1}  # Its place among timm's pretrained models.
     data.image_size: {from: 1, to: 512, step: 1}
@@ -71,7 +68,6 @@ transfer-cifar10:
       prior.per_tensor: [false, true]
       bound.inequality: [linear, kl, catoni]
 data-free-cifar10:
-  tuning: null
   ranges:
     # Moduli of Gabor wavelets on brightness and two opponent colours, and of wavelets on those.
     scales: {from: 1, to: 4, step: 1}

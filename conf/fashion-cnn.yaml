@@ -1,6 +1,6 @@
 # A small CNN on Fashion-MNIST. docs/results.md says how it was tuned.
 ks: [0.75]
-tuning: null
+tuning: fashion-mnist:45000  # Its own ks and split leave these to the prior.
 claims: [error]
 data:
   source: fashion-mnist

@@ -1,6 +1,5 @@
 # For a large pretrained network. pbprior.certify starts from this when it is given one.
 ks: [0.5]
-tuning: null
 headline: network
 data:
   batch_size: 16

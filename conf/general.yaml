@@ -1,6 +1,5 @@
 # For a network and data that no other preset knows. pbprior.certify starts from this.
 ks: [0.5]
-tuning: null
 headline: network
 data:
   batch_size: 64

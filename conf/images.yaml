@@ -1,6 +1,5 @@
 # A certified head on a frozen trunk, for a folder of images: --data.source FOLDER. Needs timm.
 ks: [0.5]
-tuning: null
 pretrained: true  # The trunk was trained on ImageNet, which must not hold your images.
 headline: network
 data:

@@ -1,6 +1,6 @@
 # A small CNN on MNIST. docs/results.md says how it was tuned.
 ks: [0.6]
-tuning: null
+tuning: mnist:36000  # Its own ks and split leave these to the prior.
 claims: [error]
 data:
   source: mnist

@@ -1,6 +1,6 @@
 # The tightest certificate on MNIST with dense layers only. docs/results.md says how it was tuned.
 ks: [0.6]
-tuning: null
+tuning: mnist:36000  # Its own ks and split leave these to the prior.
 claims: [error]
 data:
   source: mnist

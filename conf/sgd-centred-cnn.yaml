@@ -1,6 +1,6 @@
 # Bounds SGD's own weights on MNIST, with Gaussian noise on them: the posterior's mean is w_T.
 ks: [0.5]
-family_size: centred-cnn  # In families.yml, with its tuning caveat.
+family_size: centred-cnn  # In families.yml.
 claims: [error]
 data:
   source: mnist

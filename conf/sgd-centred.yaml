@@ -1,6 +1,6 @@
 # Bounds the SGD solution itself, with Gaussian noise on its weights: the posterior's mean is w_T.
 ks: [0.75]
-tuning: null
+tuning: mnist:45000  # Its own ks and split leave these to the prior.
 claims: [error]
 data:
   source: mnist

@@ -1,7 +1,6 @@
 # A plain SGD solution on MNIST, and a prior close to it. Certify w_T itself with:
 #   pbprior export --run_dir DIR --classifier sgd --unlabelled test
 ks: [0.75]
-tuning: null
 claims: [error]
 data:
   source: mnist

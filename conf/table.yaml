@@ -1,6 +1,5 @@
 # For tables of a few hundred rows or more: --data.source FILE --data.label COLUMN.
 ks: [0.5, 0.7]
-tuning: null
 headline: network
 data:
   batch_size: 128

@@ -7,7 +7,7 @@ from pbprior.bounds.claims import risk_claim
 from pbprior.bounds.losses import ERROR_FACTS
 from pbprior.certificates.conditions import repeat_warnings
 from pbprior.certificates.records import FORMAT
-from pbprior.certificates.tuning import DEFAULTS_TUNED, recorded_tuning
+from pbprior.certificates.tuning import RECORD_FAMILIES
 from pbprior.errors import require
 
 Json = dict[str, Any]
@@ -18,6 +18,14 @@ _REMARKS_OF_2 = (
     "Left out, because in the",
     "torch.export cannot trace",
     "The exported program takes",
+)
+_DEFAULTS_TUNED = (
+    "pbprior's default settings were chosen on all of MNIST. The bound pays neither for that nor "
+    "for any further tuning."
+)
+_FAMILY_TUNED = (
+    "Its family is as large as that of a preset that was tuned on all of MNIST or Fashion-MNIST. "
+    "That family was widened during the search, so on those data it pays only approximately."
 )
 
 
@@ -104,8 +112,10 @@ def _from_2(stored: Json) -> Json:
         now["data"]["unused_rows"] = None
         # Only `paper` and the defaults have this prior or this inequality.
         used = {stored["prior"], *(row["budget"]["inequality"] for row in stored["rows"])}
-        stated = DEFAULTS_TUNED if used & {"snapshot", "linear"} else None
-        now["tuning"] = recorded_tuning(stated, stored["data"]["name"], stored["family_size"])
+        on_mnist = stored["data"]["name"] in ("MNIST", "MNIST sample")
+        now["tuning"] = _DEFAULTS_TUNED if on_mnist and used & {"snapshot", "linear"} else None
+        if stored["family_size"] in RECORD_FAMILIES:
+            now["tuning"] = _FAMILY_TUNED
     return now
 
 

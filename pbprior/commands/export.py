@@ -221,6 +221,11 @@ def _unlabelled(
         source = SplitDataModule.from_config(options).load(show_progress=reading.show_progress)
         if source.test is None:
             raise PBPriorError(f"{source.name} has no test split. Give --unlabelled a path.")
+        require(
+            source.name != "Fashion-MNIST",
+            "The default settings were chosen on Fashion-MNIST's test split, so it is no new "
+            "sample. Give --unlabelled a path.",
+        )
         return f"the test split of {source.name}", Conformed(source.test, preprocessing["inputs"])
     name = Path(given).name if isinstance(given, str | Path) else "the given array"
     return name, new_inputs.read(given, preprocessing, reading)[0]

@@ -19,6 +19,8 @@ _FIRST_DATA_KEYS = {"split_seed", "limit", "decimal", "encoding", "standardise",
 TEXT_SETTINGS = ("data.label", "data.group", "data.sheet", "target.positive")
 TEXT_LISTS = ("data.ignore", "data.categorical")
 HEADINGS = (*SECTIONS, "data", "trainer")
+EARLIER_DEFAULTS = "mnist:60000"
+"""The `tuning` of the defaults and of `paper` before format 4."""
 
 
 def presets() -> dict[str, Path]:
@@ -49,7 +51,7 @@ def read_config(name: str) -> dict[str, Any]:
         key: v for key, v in config.items() if v is not None or key not in (*HEADINGS, "network")
     }
     if isinstance(size := config.get("family_size"), str) and (family := families().get(size)):
-        config = {"tuning": family["tuning"]} | config | {"family_size": size_of(family["ranges"])}
+        config["family_size"] = size_of(family["ranges"])
     return upgraded(config)
 
 
@@ -77,7 +79,14 @@ def _lists_all_of_data(config: Any) -> bool:
 
 
 def upgraded(config: Any) -> Any:
-    """Format 1 had one split order, and no setting for it. Its files keep that order."""
+    """Files keep format 1's split order, and say how their settings were tuned at the time."""
     if _lists_all_of_data(config):
         config["data"].setdefault("split_order", "legacy")
+        # Before format 3 there was no such setting. Only `paper` and the defaults had this prior.
+        is_snapshot = isinstance(p := config.get("prior"), dict) and p.get("kind") == "snapshot"
+        stated = str(config.get("tuning"))
+        if "settings were chosen on all of MNIST" in stated or (
+            is_snapshot and "tuning" not in config
+        ):
+            config["tuning"] = EARLIER_DEFAULTS
     return config

@@ -8,7 +8,6 @@ from typing import Any, Literal
 from pbprior.base.plugins import name_of
 from pbprior.bounds.inequalities import INEQUALITIES
 from pbprior.bounds.rules import Target
-from pbprior.certificates.tuning import DEFAULTS_TUNED
 from pbprior.errors import require
 from pbprior.risks import Risk, RiskSettings
 
@@ -87,7 +86,7 @@ class SGDSettings:
     """
 
     optimizer: str | dict[str, Any] = "sgd"
-    learning_rate: float = 0.05
+    learning_rate: float = 0.1
     momentum: float = 0.9
     nesterov: bool = False
     weight_decay: float = 0.0
@@ -202,7 +201,7 @@ class PosteriorSettings:
 
     start: Literal["prior", "sgd", "initial"] = "prior"
     train_mean: bool = True
-    steps: int = 600
+    steps: int = 300
     batch_size: int = 250
     learning_rate: float = 0.1
     initial_variance: float = 3e-4
@@ -312,8 +311,9 @@ class Settings:
         family_size: Pays for tuning. It is the number of configurations in a family, fixed before
             any result was seen, from which this one was picked. Every δ is divided by it.
         tuning: Any tuning on the bound set that is not strictly paid for, in your own words. The
-            guarantee prints it in place of the condition that there was none, and a strict gate
-            fails on it. The default applies only on MNIST and its sample.
+            guarantee prints it in place of the condition that there was none, and the gate
+            fails on it. A preset's mnist:N or fashion-mnist:N says that it was tuned on the first N
+            examples of the legacy order, and is noted only if the bound set holds any of them.
         certify: Names the classifier in advance. It gets all of δ, and no other can be exported.
             With null, the single networks share δ. A target implies prior.
         claims: What is claimed about a single network, under one δ: error, and for each class
@@ -344,7 +344,7 @@ class Settings:
     headline: Literal["gibbs", "network"] = "gibbs"
     target: Target = field(default_factory=Target)
     cuda_graphs: bool = False
-    tuning: str | None = DEFAULTS_TUNED
+    tuning: str | None = None
     risk: RiskSettings = field(default_factory=RiskSettings)
     by: str | None = None
 

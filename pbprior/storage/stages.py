@@ -87,9 +87,19 @@ class StoredStages(Stages):
             "versions": {name: version(name) for name in ("pbprior", "torch", "lightning")},
             "pretrained": settings.pretrained,
             "family_size": settings.family_size,
-            "tuning": recorded_tuning(settings.tuning, data.loaded.name, settings.family_size),
+            "tuning": self._tuning(),
             "headline": settings.leads_with,
         }
+
+    def _tuning(self) -> str | None:
+        settings, source = self.settings, self.data.loaded
+        rows = self.data.reading.shuffle.order(len(source.train)).numpy()
+        terms = (
+            source.name,
+            source.train.labels.numpy(),
+            rows[self.data.prior_size(settings.ks[0]) :],
+        )
+        return recorded_tuning(settings.tuning, settings.family_size, *terms)
 
     def _save_data(self) -> dict[str, str]:
         """What export and predict need, so that they work without the data. Returns the hashes."""

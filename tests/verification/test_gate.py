@@ -8,10 +8,9 @@ import pytest
 
 import pbprior
 from pbprior.base.notes import caveat
-from pbprior.certificates.tuning import DEFAULTS_TUNED, recorded_tuning
 from pbprior.certificates.upgrades import upgraded
 from pbprior.commands import evaluate
-from pbprior.settings.presets import families, presets, read_config
+from pbprior.settings.presets import families, read_config
 from pbprior.storage.reserving import flat_settings
 from tests.verification.conftest import RELEASED
 from tests.verification.test_verify import read
@@ -87,14 +86,6 @@ def test_a_fixed_networks_export_says_that_another_spends_delta_again(stored):
 def test_an_older_certificate_gets_the_caveat_of_its_preset(change, caveat):
     found = upgraded(read(RELEASED[1] / "run") | change)["tuning"]
     assert caveat in found if caveat else found is None
-
-
-def test_only_the_presets_that_were_tuned_on_a_bound_set_say_so():
-    tuned = {name for name in presets() if read_config(name)["tuning"]}
-    paying = {name for name in presets() if "family_size" in read_config(name)}
-    assert tuned == {"paper"} | paying - {"data-free-cifar10", "transfer-cifar10"}
-    assert recorded_tuning(DEFAULTS_TUNED, "MNIST sample", 1) == DEFAULTS_TUNED
-    assert recorded_tuning(DEFAULTS_TUNED, "loans.csv", 1) is None
 
 
 @pytest.mark.parametrize("data", ["mnist", "fashion"])
