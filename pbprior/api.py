@@ -143,6 +143,7 @@ def export(
     unlabelled: Any = None,
     format: exporting.Format = "torch",
     dataset: Any = None,
+    collate_fn: Any = None,
     progress: bool = True,
 ) -> NetworkCertificate:
     """Write one network, and its certificate, to the new folder `output`.
@@ -157,10 +158,11 @@ def export(
             the class, or a function that builds one.
         unlabelled: For "sgd" or your own network, new inputs from the same distribution: a file,
             a folder, an array, or "test" for the inputs of the run's test split.
-        format: "onnx" or "onnx-int8" adds model.onnx, which goes from raw inputs to the decision.
-            The certificate is then for that file, whose errors are counted again.
+        format: "onnx" or "onnx-int8" writes model.onnx in place of model.pt2. It goes from raw
+            inputs to the decision. The certificate is for that file, and its errors are recounted.
         dataset: For ONNX, the run's data, if it was given in Python or has moved. If `certify`
-            had a `collate_fn`, or an array for `group` or `by`, give a SplitDataModule with those.
+            had an array for `group` or `by`, give a SplitDataModule with those.
+        collate_fn: Makes batches of the items of `dataset` and `unlabelled`, as in `certify`.
         progress: Show progress bars.
 
     Raises:
@@ -177,5 +179,5 @@ def export(
         classifier = prepared(classifier, preprocessing["inputs"], run.record.risk)
         spec = spec_for(classifier)
     destination = Path(output).expanduser()
-    terms = classifier, network, spec, unlabelled, reading, format, dataset
+    terms = classifier, network, spec, unlabelled, reading, format, dataset, collate_fn
     return NetworkCertificate.of(exporting.export(run, destination, *terms))

@@ -3,11 +3,11 @@
 from typing import Any
 
 
-def leaves(spec: dict[str, Any], inputs: Any = None, name: str = "") -> dict[str, Any]:
-    """Each tensor of the inputs under its name, or with no inputs its spec."""
+def leaves(spec: dict[str, Any], name: str = "") -> dict[str, Any]:
+    """The spec of each tensor of the inputs, in order, under its name."""
     if "dict" not in spec and "tuple" not in spec:
-        return {name or "inputs": spec if inputs is None else inputs}
+        return {name or "inputs": spec}
     parts = spec["dict"].items() if "dict" in spec else enumerate(spec["tuple"])
     stem = f"{name}." if name else "" if "dict" in spec else "inputs."
-    inner = (leaves(part, inputs and inputs[key], f"{stem}{key}") for key, part in parts)
+    inner = (leaves(part, f"{stem}{key}") for key, part in parts)
     return {key: value for found in inner for key, value in found.items()}

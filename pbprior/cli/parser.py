@@ -170,8 +170,8 @@ def _add_export(parser: LightningArgumentParser) -> None:
         "--format",
         type=Format,
         default="torch",
-        help="onnx adds model.onnx, which goes from raw inputs to the decision, and onnx-int8 does "
-        "so with 8-bit weights. Its errors are counted again, on the run's data.",
+        help="onnx writes model.onnx, which goes from raw inputs to the decision, and onnx-int8 "
+        "does so with 8-bit weights. Its errors are counted again, on the run's data.",
     )
     parser.add_argument(
         "--unlabelled",

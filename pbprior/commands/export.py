@@ -4,6 +4,7 @@ import copy
 import hashlib
 import json
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -27,8 +28,10 @@ from pbprior.data.readers import new_inputs
 from pbprior.data.reading import Reading
 from pbprior.errors import PBPriorError, require
 from pbprior.gaussian.answers import scored_answers
+from pbprior.method.decisions import Served, shown_names
 from pbprior.networks.building import outline
-from pbprior.report import figure, page, review
+from pbprior.report import figure, page
+from pbprior.risks import stored_risk
 from pbprior.settings.data import IN_MEMORY
 from pbprior.storage import program
 from pbprior.storage.exports import describe, require_exportable
@@ -50,10 +53,12 @@ def export(
     reading: Reading,
     form: Format = "torch",
     moved: Any = None,
+    collate: Any = None,
 ) -> ExportRecord:
     """`architecture` is the run's network, and `spec` says how to build the exported one.
 
-    `moved` is for `stored_data`, which a conversion needs.
+    `moved` is for `stored_data`, which a conversion needs. `collate` batches its items, and those
+    of `unlabelled`.
     """
     destination = RunFolder(output)
     _require_free(destination)
@@ -62,7 +67,7 @@ def export(
     _require_possible(stored, classifier, unlabelled, form)
     progress, data = reading.show_progress, None
     if form == "onnx-int8" or (form == "onnx" and unlabelled is None):
-        data = _counted_data(run, moved, progress)
+        data = _counted_data(run, moved, collate, progress)
     network, gap, facts, rows = copy.deepcopy(architecture).cpu(), None, None, None
     with collecting() as warnings:
         for warning in lasting(stored.warnings):
@@ -77,24 +82,23 @@ def export(
                 assert data is not None
                 measured, rows = converted.recounted(measured, data), data.held_out(measured.k)
         else:
-            name, inputs = _unlabelled(unlabelled, run, reading, preprocessing, moved)
+            read = partial(_unlabelled, unlabelled, run, reading, moved, collate)
+            name, inputs = read(preprocessing)
             facts = require_fresh(inputs, run.fingerprints(), name)
             fixed = _fixed(classifier, copy.deepcopy(network), run, inputs)
             if converted := _converted(fixed, run, form, data, stored.rows[-1].k):
-                rows = _unlabelled(
-                    unlabelled, run, reading, without_backbone(preprocessing), moved
-                )[1]
+                rows = read(without_backbone(preprocessing))[1]
             served = (converted, Raw(rows)) if converted and rows else None
             gap = certify_fixed(fixed, network, inputs, run, progress, served)
             measured, network = gap.reference, fixed
         rule = measured.assessment.rule if measured.assessment else None
         model, conversion = converted.file(rule, rows, progress) if converted else (None, None)
         described = {**spec, "signature": signature(network, preprocessing["inputs"])}
-        for note in review.scores_note(rule, stored.risk, bool(converted)):
-            described["note"] = note
+        answering = Served(network, stored_risk(stored.risk, shown_names(preprocessing)), rule)
         written = {
             files.WEIGHTS: serialise(network.state_dict()),
-            files.PROGRAM: program.serialised(network, preprocessing),
+            # The certificate of a conversion is for model.onnx, which has its own threshold.
+            files.PROGRAM: None if converted else program.serialised(answering, preprocessing),
             files.ONNX: model,
             files.NETWORK: json.dumps(described, indent=2).encode(),
             files.PREPROCESSING: run.read(files.PREPROCESSING),
@@ -133,7 +137,7 @@ def _require_possible(run: RunRecord, classifier: Any, unlabelled: Any, form: Fo
     )
 
 
-def _counted_data(run: RunFolder, moved: Any, progress: bool) -> SplitDataModule:
+def _counted_data(run: RunFolder, moved: Any, collate: Any, progress: bool) -> SplitDataModule:
     moved = {} if moved is None else moved
     require(
         not (isinstance(moved, dict) and not moved and run.config()["data"]["source"] == IN_MEMORY),
@@ -141,7 +145,7 @@ def _counted_data(run: RunFolder, moved: Any, progress: bool) -> SplitDataModule
         "in from Python. Give it again: pbprior.export(…, dataset=…), or --data.source FILE.",
     )
     trainers = Trainers({"accelerator": "cpu", "enable_progress_bar": progress})
-    return stored_data(run, moved, trainers, as_images=True)
+    return stored_data(run, moved, trainers, as_images=True, collate=collate)
 
 
 def _converted(
@@ -208,7 +212,12 @@ def _require_free(folder: RunFolder, weights: bytes | None = None) -> None:
 
 
 def _unlabelled(
-    given: Any, run: RunFolder, reading: Reading, preprocessing: dict[str, Any], moved: Any
+    given: Any,
+    run: RunFolder,
+    reading: Reading,
+    moved: Any,
+    collate: Any,
+    preprocessing: dict[str, Any],
 ) -> tuple[str, Examples]:
     if isinstance(given, str) and given == "test":
         options = run.config()["data"] | relocation(moved)
@@ -228,4 +237,4 @@ def _unlabelled(
         )
         return f"the test split of {source.name}", Conformed(source.test, preprocessing["inputs"])
     name = Path(given).name if isinstance(given, str | Path) else "the given array"
-    return name, new_inputs.read(given, preprocessing, reading)[0]
+    return name, new_inputs.read(given, preprocessing, reading, collate)[0]

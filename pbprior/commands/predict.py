@@ -25,7 +25,7 @@ from pbprior.data.readers import new_inputs
 from pbprior.data.reading import Reading
 from pbprior.errors import PBPriorError, require
 from pbprior.gaussian.answers import read_outputs
-from pbprior.method.decisions import decisions, shown_names
+from pbprior.method.decisions import Served, shown_names
 from pbprior.networks.building import stored_network, with_weights
 from pbprior.report.certificate import NetworkCertificate
 from pbprior.report.review import answer_name
@@ -81,18 +81,24 @@ class CertifiedNetwork:
         certificate: What is proved about it.
         classes: The classes, or the names of several labels, in the order of the columns of
             `probabilities`.
-        module: The `nn.Module`, in eval mode. It takes preprocessed inputs. For an ONNX export,
-            whose model.onnx gives the answers, it is None.
+        module: An `nn.Module` in eval mode, from preprocessed inputs to the certified answer. It
+            is the network itself, unless a rule, costs, a top k or the label's scale must follow.
+            Then it returns what model.pt2 does, and has the network as `network`. For an ONNX
+            export, whose model.onnx gives the answers, it is None.
     """
 
     def __init__(
-        self, module: Any, preprocessing: dict[str, Any], certificate: NetworkCertificate
+        self, network: Any, preprocessing: dict[str, Any], certificate: NetworkCertificate
     ) -> None:
-        self.module, self.certificate, self._preprocessing = module, certificate, preprocessing
+        self.module, self.certificate, self._preprocessing = network, certificate, preprocessing
         self._names = shown_names(preprocessing)
         self._positive = certificate.rule.positive if certificate.rule else None
         self._risk = stored_risk(certificate.risk, self._names)
         self.classes = preprocessing.get("text_labels") or _typed(self._names)
+        self._answer = "top_k" if certificate.risk["kind"] == "top_k" else "prediction"
+        if network is not None:
+            self._served = Served(network, self._risk, certificate.rule)
+            self.module = network if self._served.adds_nothing else self._served
 
     def predict(self, inputs: Any, collate_fn: Any = None, **options: Any) -> np.ndarray:
         """Each input's class, by the certified rule. None stands for an abstention.
@@ -104,7 +110,7 @@ class CertifiedNetwork:
             collate_fn: Makes batches of the items of `inputs`, as in `certify`.
             options: For a table: decimal, encoding, sheet and date_order.
         """
-        answers = self._found("prediction", inputs, collate_fn, options)
+        answers = self._found(self._answer, inputs, collate_fn, options)
         if self._risk.labels != "class":
             return answers
         if 0 <= answers.min() <= answers.max() < len(self.classes):
@@ -130,7 +136,7 @@ class CertifiedNetwork:
 
     def table(self, path: Path, reading: Reading, probabilities: bool) -> tuple[str, int]:
         """The answers for a file as CSV, and their number."""
-        rule, names = self.certificate.rule, ["prediction", *["probabilities"] * probabilities]
+        rule, names = self.certificate.rule, [self._answer, *["probabilities"] * probabilities]
         if rule and rule.covers:
             names += ["set"] if rule.covers == "set" else ["lower", "upper"]
         self._require(*names)
@@ -146,7 +152,7 @@ class CertifiedNetwork:
         return table.getvalue(), len(examples)
 
     def _columns(self, found: dict[str, np.ndarray]) -> list[tuple[str, Any]]:
-        answers, names = found["prediction"], self._names
+        answers, names = found[self._answer], self._names
         if self._risk.labels == "flags":
             return list(zip(names, answers.T.tolist(), strict=True))
         if self._risk.labels == "number":
@@ -162,7 +168,7 @@ class CertifiedNetwork:
         ]
 
     def __repr__(self) -> str:
-        name = ONNX if self.module is None else type(self.module).__name__
+        name = ONNX if self.module is None else type(self._served.network).__name__
         return f"{name}, certified. {self.certificate!r}"
 
     def _read(self, inputs: Any, collate: Any, options: dict[str, Any]) -> Examples:
@@ -200,10 +206,11 @@ class CertifiedNetwork:
         self, examples: Examples, outputs: list[str], title: str | None = None
     ) -> dict[str, np.ndarray]:
         def read(logits: Tensor) -> list[Tensor]:
-            found = decisions(logits, self.module, self._risk, self.certificate.rule)
+            found = self._served.decision(logits)
             return [found[name] for name in outputs]
 
-        return dict(zip(outputs, read_outputs(self.module, examples, read, title), strict=True))
+        columns = read_outputs(self._served.network, examples, read, title)
+        return dict(zip(outputs, columns, strict=True))
 
 
 class _ConvertedNetwork(CertifiedNetwork):

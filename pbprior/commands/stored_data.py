@@ -16,7 +16,7 @@ from pbprior.training.trainers import Trainers
 
 
 def stored_data(
-    run: RunFolder, moved: Any, trainers: Trainers, as_images: bool = False
+    run: RunFolder, moved: Any, trainers: Trainers, as_images: bool = False, collate: Any = None
 ) -> SplitDataModule:
     """`moved` has data settings that replace the run's, or is the data as `certify` takes it.
 
@@ -32,7 +32,7 @@ def stored_data(
     if as_images and "backbone" in preprocessing:
         options |= plain_images(preprocessing)
     options["earlier"] = "verbatim" not in config["data"]  # That setting came with format 4.
-    data = _unread(moved, options, config, stored.risk["labels"])
+    data = _unread(moved, options, config, stored.risk["labels"], collate)
     data.read_as(preprocessing)
     load(data, trainers)
     source = with_class_names(data.loaded, preprocessing.get("class_names"))
@@ -42,8 +42,8 @@ def stored_data(
     require(
         data.sha256 == stored.data["sha256"] and data.m == stored.m,
         f"The data differs from the {stored.data['name']} that this run certified. Point "
-        "--data.root or --data.source at the same files. In Python, give the same dataset, as a "
-        "SplitDataModule if certify had a collate_fn, or an array for group or by.",
+        "--data.root or --data.source at the same files. In Python, give the same dataset and "
+        "collate_fn, or a SplitDataModule if certify had an array for group or by.",
     )
     return data.with_risk(stored_risk(stored.risk, preprocessing["classes"]))
 
@@ -60,7 +60,7 @@ def relocation(moved: Any) -> dict[str, Any]:
 
 
 def _unread(
-    moved: Any, options: dict[str, Any], config: dict[str, Any], labels: str
+    moved: Any, options: dict[str, Any], config: dict[str, Any], labels: str, collate: Any
 ) -> SplitDataModule:
     if isinstance(moved, SplitDataModule):
         return moved
@@ -70,5 +70,5 @@ def _unread(
     require(options["source"] == IN_MEMORY, "This run read a file. Give its path as the dataset.")
     options = {name: value for name, value in options.items() if name not in ("source", "root")}
     return SplitDataModule.from_dataset(
-        moved, **options, risk=config.get("risk"), by=config.get("by")
+        moved, **options, risk=config.get("risk"), by=config.get("by"), collate_fn=collate
     )

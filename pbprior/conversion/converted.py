@@ -27,7 +27,7 @@ from pbprior.data.examples import Examples
 from pbprior.data.module import SplitDataModule
 from pbprior.errors import PBPriorError, require
 from pbprior.gaussian.answers import read_outputs
-from pbprior.method.decisions import decisions, shown_names
+from pbprior.method.decisions import Decision, shown_names
 from pbprior.method.networks import assess_drawn, assess_prior
 from pbprior.risks import stored_risk
 
@@ -65,7 +65,7 @@ class Converted(nn.Module):
 
     def _to_logits(self, core: ModelProto) -> tuple[Graph, str]:
         graph = Graph(core)
-        scores = graph.through_network(network_inputs(graph, self.preprocessing))
+        (scores,) = graph.through(core, network_inputs(graph, self.preprocessing))
         if self._ending == "Softmax":  # `forward.logits` has undone the other endings.
             scores = graph("Log", graph("Add", scores, np.float32(1e-37)))
         return graph, scores
@@ -95,7 +95,9 @@ class Converted(nn.Module):
         self, rule: Rule | None, counted: Examples, progress: bool
     ) -> tuple[bytes, Conversion]:
         """model.onnx, after it has given the answers that were counted on these examples."""
-        content, rows = self._with_decision(self._core, rule), Raw(counted)
+        rows, deciding = Raw(counted), Decision(self, self._risk, rule)
+        width = self(rows.inputs(torch.tensor([0]))).size(1)
+        content = self._with_decision(self._core, deciding, width)
         session = Session(content, self.preprocessing)
         self._require_as_counted(session.outputs(rows, ONNX if progress else None), rule, rows)
         facts: Conversion = {
@@ -107,14 +109,14 @@ class Converted(nn.Module):
             "float_speed": None,
         }
         if self._in_8_bits:
-            floats = self._with_decision(self._floats, rule)
+            floats = self._with_decision(self._floats, deciding, width)
             facts["float_size"] = len(floats)
             facts["float_speed"] = Session(floats, self.preprocessing).examples_per_second(rows)
         return content, facts
 
-    def _with_decision(self, core: ModelProto, rule: Rule | None) -> bytes:
+    def _with_decision(self, core: ModelProto, deciding: Decision, width: int) -> bytes:
         graph, logits = self._to_logits(core)
-        decision.add_outputs(graph, logits, self._risk, rule)
+        decision.add_outputs(graph, logits, deciding, width)
         return graph.serialised(classes=json.dumps(list(self._risk.classes)))
 
     def _require_as_counted(
@@ -125,10 +127,11 @@ class Converted(nn.Module):
         logits = torch.from_numpy(read_outputs(self, rows, lambda x: [x])[0]).float()
         steps = (-rule.margin, rule.margin) if rule else (0.0,)
         rules = [rule and replace(rule, threshold=rule.threshold + step) for step in steps]
-        counted = [decisions(logits, self, self._risk, moved) for moved in rules]
+        counted = [Decision(self, self._risk, moved)(logits) for moved in rules]
+        no_class = ABSTAINED if rule and rule.abstains else INVALID
         for each in counted if self._risk.labels == "class" else ():  # A spare output has no name.
-            is_spare = each["prediction"] >= len(self._risk.classes)
-            each["prediction"][is_spare] = ABSTAINED if rule and rule.abstains else INVALID
+            for name in each.keys() & {"prediction", "top_k"}:
+                each[name] = each[name].where(each[name] < len(self._risk.classes), no_class)
         names = counted[0].keys() - {"probabilities"}
         require(
             all(_is_among(served[n], [each[n].numpy() for each in counted]) for n in names),

@@ -1,6 +1,5 @@
-"""A copy of an ONNX model, to which nodes are added before and after the network."""
+"""An ONNX model that is put together from single nodes and from converted modules."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,14 +12,10 @@ Shape = Sequence[int | str]
 class Graph:
     """Values are known by their names. Any other argument of a node becomes a constant."""
 
-    def __init__(self, model: ModelProto) -> None:
-        self._model = copy.deepcopy(model)
-        self._graph = graph = self._model.graph
-        self.network_inputs = [value.name for value in graph.input]
-        self.network_output = graph.output[0].name
-        self._network = list(graph.node)
-        for field in ("input", "output", "node"):
-            graph.ClearField(field)
+    def __init__(self, like: ModelProto) -> None:
+        self._model = ModelProto(ir_version=like.ir_version, opset_import=like.opset_import)
+        self._graph = self._model.graph
+        self._graph.name = "pbprior"
 
     def __call__(self, operator: str, *arguments: Any, output: str = "", **attributes: Any) -> str:
         names = [a if isinstance(a, str) else self._constant(a) for a in arguments]
@@ -39,21 +34,19 @@ class Graph:
     def side_by_side(self, columns: Sequence[str]) -> str:
         return self("Concat", *(self("Unsqueeze", column, [1]) for column in columns), axis=1)
 
-    def top_places(self, scores: str, count: int) -> str:
-        """Of equal scores, the earlier comes first."""
-        places = self("TopK", scores, [count], axis=1)
-        self._graph.node[-1].output.insert(0, f"{places}/values")
-        return places
-
     def input(self, name: str, dtype: Any, shape: Shape = ()) -> str:
         self._graph.input.append(_described(name, dtype, shape))
         return name
 
-    def through_network(self, inputs: Sequence[str]) -> str:
-        for given, taken in zip(inputs, self.network_inputs, strict=True):
-            self("Identity", given, output=taken)
-        self._graph.node.extend(self._network)
-        return self.network_output
+    def through(self, model: ModelProto, inputs: Sequence[str]) -> list[str]:
+        """The outputs of `model`, whose names must have a prefix of their own."""
+        for given, taken in zip(inputs, model.graph.input, strict=True):
+            self("Identity", given, output=taken.name)
+        self._graph.node.extend(model.graph.node)
+        self._graph.initializer.extend(model.graph.initializer)
+        self._graph.value_info.extend(model.graph.value_info)
+        self._model.functions.extend(model.functions)
+        return [value.name for value in model.graph.output]
 
     def output(self, name: str, value: str, dtype: Any, shape: Shape = ()) -> None:
         while any(name == given.name for given in self._graph.input):  # A column has that name.

@@ -1,4 +1,4 @@
-"""The middle of model.onnx: the backbone and the network, in floats or with 8-bit weights."""
+"""Torch modules as ONNX: the network, in floats or with 8-bit weights, and the decision."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,31 +8,61 @@ from typing import Any
 import onnx
 import torch
 from onnxruntime import quantization
-from torch import nn
+from onnxscript import opset20
+from torch import Tensor, nn
 
-from pbprior.compute.inputs import tensors
+from pbprior.compute import forward
+from pbprior.compute.inputs import Inputs, tensors
 from pbprior.data.examples import Examples, Subset
 from pbprior.errors import PBPriorError, require
+from pbprior.method.decisions import Decision
 from pbprior.storage import program
 
 _OPSET = 20  # The first with RegexFullMatch.
 _CALIBRATED_ON, _BATCH_SIZE = 256, 16
 
 
+class _Logits(nn.Module):
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        return forward.logits(self.network, inputs)
+
+
 def in_floats(network: nn.Module, preprocessing: dict[str, Any]) -> onnx.ModelProto:
     """From preprocessed inputs to what `forward.logits` returns."""
-    module = program.Program(network, preprocessing, in_units=False)
+    return _converted(program.Program(_Logits(network), preprocessing), "network")
+
+
+def of_decision(decision: Decision, width: int) -> tuple[onnx.ModelProto, dict[str, Tensor]]:
+    """The model, and an example of each of its outputs."""
+    module = program.Program(decision, {"inputs": {"shape": [width], "dtype": "float32"}})
+    # The optimiser takes a factor near 1 for 1, which would change the label's scale.
+    return _converted(module, "decision", optimize=False), decision(torch.zeros(1, width))
+
+
+def _converted(module: program.Program, name: str, **options: Any) -> onnx.ModelProto:
+    options |= {"dynamo": True, "opset_version": _OPSET, "verbose": False}
+    options["custom_translation_table"] = {torch.ops.aten.sort.stable: _stable_sort}
     try:
         traced = module.traced(any_batch=True)
         with program.quiet_tracer():
-            found: Any = torch.onnx.export(traced, dynamo=True, opset_version=_OPSET, verbose=False)
-            model = onnx.compose.add_prefix(found.model_proto, "pbprior/network/")
+            found: Any = torch.onnx.export(traced, **options)
+            model = onnx.compose.add_prefix(found.model_proto, f"pbprior/{name}/")
     except Exception as error:  # Tracing runs the user's code, and fails in many ways.
         raise unconvertible(error) from error
     for node in model.graph.node:
         node.ClearField("metadata_props")  # They hold the paths of the source files.
     model.graph.ClearField("metadata_props")
     return model
+
+
+def _stable_sort(values: Any, stable: bool = True, dim: int = -1, descending: bool = False) -> Any:
+    """torch does not convert it. ONNX's TopK puts the earlier of equal values first."""
+    size = opset20.Gather(opset20.Shape(values), opset20.Constant(value_ints=[dim]))
+    return opset20.TopK(values, size, axis=dim, largest=descending)
 
 
 def unconvertible(error: BaseException) -> PBPriorError:

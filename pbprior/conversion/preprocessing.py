@@ -36,7 +36,9 @@ def network_inputs(graph: Graph, preprocessing: dict[str, Any]) -> list[str]:
         images = graph("Transpose", images, perm=[0, 3, 1, 2])
         return [graph("Div", graph.cast(images, np.float32), np.float32(255))]
     if "names" in preprocessing:
-        return [graph.side_by_side([graph.input(n, spec["dtype"]) for n in preprocessing["names"]])]
+        dtype = np.float64 if spec["dtype"] == "float32" else spec["dtype"]
+        given = graph.side_by_side([graph.input(name, dtype) for name in preprocessing["names"]])
+        return [graph.cast(given, spec["dtype"])]
     return [
         graph.input(name, leaf["dtype"], _shape(name, leaf, "collated" in preprocessing))
         for name, leaf in leaves(spec).items()
@@ -48,11 +50,11 @@ def _shape(name: str, leaf: dict[str, Any], is_padded: bool) -> list[int | str]:
 
 
 def _scaled(graph: Graph, column: Column) -> str:
-    """As `scaling.apply`. ONNX Runtime has no asinh in float64."""
-    terms, given = column["scaling"], graph.input(column["name"], np.float32)
+    """As `scaling.apply`. ONNX Runtime has no asinh in float64, so centring comes first."""
+    terms, given = column["scaling"], graph.input(column["name"], np.float64)
     if form := number_form(column):
         note(f"model.onnx takes the column {column['name']} as {form}.")
-    is_gap, shifted = graph("IsNaN", given), graph("Sub", graph.cast(given, float), terms["centre"])
+    is_gap, shifted = graph("IsNaN", given), graph("Sub", given, terms["centre"])
     tamed = graph("Asinh", graph.cast(graph("Div", shifted, terms["width"]), np.float32))
     tamed = graph("Sub", graph("Where", is_gap, np.float32(0), tamed), np.float32(terms["mean"]))
     limits = np.float32(-scaling.LARGEST), np.float32(scaling.LARGEST)

@@ -12,8 +12,8 @@ from pbprior.base.leaves import leaves
 from pbprior.base.progress import tracking
 from pbprior.bounds.rates import INVALID
 from pbprior.bounds.rules import Rule
-from pbprior.compute.inputs import Inputs
-from pbprior.data.examples import Examples
+from pbprior.compute.inputs import Inputs, tensors
+from pbprior.data.examples import Examples, raw_cells
 from pbprior.errors import PBPriorError, require
 from pbprior.risks import Risk
 
@@ -57,6 +57,9 @@ class Session:
         """`inputs` are a batch of `Raw` examples."""
         names = [output.name.rstrip("_") for output in self._session.get_outputs()]
         feed = self._feed(inputs)
+        for given in self._session.get_inputs():  # Files of format 3 take floats, and not doubles.
+            if dtype := {"tensor(float)": np.float32, "tensor(double)": float}.get(given.type):
+                feed[given.name] = feed[given.name].astype(dtype, copy=False)
         starts = range(0, len(next(iter(feed.values()))), self._batch_size)
         parts = ({n: v[at : at + self._batch_size] for n, v in feed.items()} for at in starts)
         try:
@@ -85,31 +88,26 @@ class Session:
         return float(f"{len(batch.labels) / min(seconds):.2g}")
 
     def _feed(self, inputs: Inputs) -> dict[str, np.ndarray]:
+        """Only the order of the tensors counts, since a tuple of one may come unpacked."""
         stored = self._preprocessing
         if "columns" in stored:
-            pairs = zip(stored["columns"], inputs, strict=True)
-            return {column["name"]: _cells(values) for column, values in pairs}
+            pairs = zip(stored["columns"], tensors(inputs), strict=True)
+            return {column["name"]: raw_cells(values) for column, values in pairs}
         if has_image_bytes(stored):
             return {"images": (255 * inputs).round().byte().permute(0, 2, 3, 1).numpy()}
         if "names" in stored:
             return dict(zip(stored["names"], inputs.numpy().T, strict=True))
-        return {name: part.numpy() for name, part in leaves(stored["inputs"], inputs).items()}
+        return dict(zip(leaves(stored["inputs"]), map(Tensor.numpy, tensors(inputs)), strict=True))
 
 
 def decoded(outputs: dict[str, np.ndarray], risk: Risk, rule: Rule | None) -> dict[str, np.ndarray]:
-    """The file's outputs, with each class as its place, as `decisions` gives them."""
+    """The file's outputs, with each class as its place, as a `Decision` gives them."""
     if risk.labels != "class":
         return outputs
     places, rest = {name: place for place, name in enumerate(risk.classes)}, INVALID
     if rule and not rule.covers:
         above, rest = rule.sides(len(places))
         places = places if above is None else {risk.classes[above]: above}
-    names = outputs.get("top_k", outputs["prediction"])
-    return outputs | {"prediction": np.vectorize(places.get, otypes=[int])(names, rest)}
-
-
-def _cells(column: Tensor) -> np.ndarray:
-    """Of one column of `Encoded.raw`."""
-    if column.is_floating_point():
-        return column.float().numpy()
-    return column.numpy().view(f"U{column.size(1)}")[:, 0].astype(object)
+    place_of = np.vectorize(places.get, otypes=[int])
+    named = outputs.keys() & {"prediction", "top_k"}
+    return outputs | {name: place_of(outputs[name], rest) for name in named}

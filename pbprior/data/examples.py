@@ -127,6 +127,13 @@ class Examples(ABC):
         return digest.hexdigest()
 
 
+def raw_cells(column: Tensor) -> np.ndarray:
+    """The numbers or the texts in one column of a table's `raw`."""
+    if column.is_floating_point():
+        return column.numpy()
+    return column.numpy().view(f"U{column.size(1)}")[:, 0].astype(object)
+
+
 class Tensors(Examples):
     def __init__(self, values: Inputs, labels: Tensor, identities: Tensor | None = None) -> None:
         self.values, self.labels, self.identities = values, labels, identities

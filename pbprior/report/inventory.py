@@ -17,8 +17,8 @@ _USES = {
     "own": "Counted for the run's network that this one was compared with",
 }
 _FILES = {
-    files.WEIGHTS: "The weights, in floats",
-    files.PROGRAM: "From preprocessed inputs to scores, for torch",
+    files.WEIGHTS: "The weights alone, without any rule, costs or scale",
+    files.PROGRAM: "From preprocessed inputs to the certified answer, for torch",
     files.ONNX: "From raw inputs to the certified answer, for ONNX Runtime",
     files.NETWORK: "The network's class and arguments",
     files.PREPROCESSING: "The classes, and how inputs are prepared",

@@ -7,9 +7,7 @@ import numpy as np
 
 from pbprior.bounds.assessment import Assessment
 from pbprior.bounds.claims import Claim
-from pbprior.bounds.losses import RiskFacts
 from pbprior.bounds.rates import ABSTAINED, DOUBTFUL, INVALID, OTHER
-from pbprior.bounds.rules import Rule
 from pbprior.certificates.conditions import Promise
 from pbprior.report.numbers import amount, percent
 from pbprior.report.units import Units
@@ -25,25 +23,12 @@ _WORDS = {
 _SCORES = {
     "given": "its score is",
     "log_odds": "the log-odds of {} are",
-    "outputs": "model.pt2's output for {}, less the log-sum-exp of the others, is",
+    "outputs": "the network's output for {}, less the log-sum-exp of the others, is",
 }
 _WITHIN_GROUPS = ("recall", "false_alarms")
 _MOST_SHOWN, _MOST_LISTED = 40, 300
 
 _LEAST_COST = "It answers with the class of least expected cost under its probabilities."
-
-
-def scores_note(rule: Rule | None, risk: RiskFacts, is_converted: bool) -> list[str]:
-    """Where the highest score, or the plain prediction, is not all that was certified."""
-    if rule is None and risk["kind"] != "cost":
-        return []
-    users = "model.onnx" if is_converted else "an export with --format onnx"
-    lack = f"a plain prediction has no certified {rule and rule.covers}"
-    lack = lack if rule and rule.covers else "the highest score is not the certified answer"
-    return [
-        f"model.pt2 and the weights apply no rule, so {lack}. Use pbprior predict, pbprior.load or "
-        f"{users}."
-    ]
 
 
 def value(claim: Claim) -> str:

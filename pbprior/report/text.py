@@ -17,7 +17,6 @@ from pbprior.certificates.findings import Findings
 from pbprior.certificates.gate import doubts, shipped
 from pbprior.certificates.records import EvaluationRecord, ExportRecord, Record, RunRecord
 from pbprior.errors import TUNING
-from pbprior.report import review as reviewing
 from pbprior.report.numbers import ceiling as ceiling
 from pbprior.report.numbers import chance as chance
 from pbprior.report.numbers import confidence, percent
@@ -257,22 +256,13 @@ def other_bounds(certificate: ExportRecord) -> list[str]:
     if certificate.conversion and original and not certificate.disagreement:
         own = " with its own threshold" * bool(certificate.rule)
         return [
-            f"model.onnx has the bound {one_line(bound(certificate.bound))}. The float network in "
-            f"model.safetensors and model.pt2 has {one_line(bound(original.bound))}{own}, at a δ "
-            "of its own."
+            f"model.onnx has the bound {one_line(bound(certificate.bound))}. Before conversion, "
+            f"the network had {one_line(bound(original.bound))}{own}, at a δ of its own."
         ]
     best = min(certificate.candidates, key=lambda candidate: candidate.bound)
     if best.bound < certificate.bound and not certificate.rule:
         return [f"A tighter guarantee, {one_line(bound(best.bound))}, holds for {_named(best)}."]
     return []
-
-
-def scores_note(certificate: Record) -> list[str]:
-    found = promise(certificate).assessment
-    if isinstance(certificate, EvaluationRecord) or found is None:
-        return []
-    is_converted = isinstance(certificate, ExportRecord) and bool(certificate.conversion)
-    return reviewing.scores_note(found.rule, certificate.risk, is_converted)
 
 
 def network_notes(certificate: ExportRecord) -> list[str]:
@@ -281,7 +271,6 @@ def network_notes(certificate: ExportRecord) -> list[str]:
         *other_bounds(certificate),
         separate_deltas(certificate),
         *claim_lines(certificate),
-        *scores_note(certificate),
         *conditions(certificate),
     ]
 
@@ -353,7 +342,6 @@ def verification(findings: Findings) -> str:
         [
             *lines,
             *claim_lines(certificate),
-            *scores_note(certificate),
             "",
             f"{verdict} {guarantee(certificate)}",
         ]

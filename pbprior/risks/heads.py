@@ -61,17 +61,13 @@ class NumberHead:
     spread: float = 1.0
 
     def predict(self, outputs: Any) -> Any:
-        return self.centre + self.spread * outputs[:, 0].cpu().double()
+        found = outputs[:, 0].cpu().double()
+        # As tensors, since the conversion to ONNX rounds Python's floats to float32.
+        return found.new_tensor(self.centre) + found.new_tensor(self.spread) * found
 
     def widths(self, outputs: Any) -> Any:
         """How far off each prediction is expected to be, up to a common factor."""
         return _log_widths(outputs).cpu().double().exp()
-
-    def in_units(self, outputs: Any) -> Any:
-        """Both as two columns, on the outputs' device."""
-        found = self.centre + self.spread * outputs.double()
-        found[:, 1] = _log_widths(outputs).double().exp()
-        return found
 
     def misses(self, outputs: Any, labels: Any) -> Any:
         """In units of the spread."""

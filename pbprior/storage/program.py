@@ -13,27 +13,19 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from pbprior.base.notes import note
-from pbprior.bounds.losses import ERROR_FACTS
-from pbprior.compute import forward
 from pbprior.compute.inputs import Inputs, each, example_like
 from pbprior.data.readers.image_features import load_backbone
-from pbprior.risks.heads import NumberHead, head_of
 
 
 class Program(nn.Module):
-    """From preprocessed inputs, or from images if there is a backbone, to class scores.
-
-    With `in_units`, a regression gives its prediction in the label's units, and its interval's
-    relative width.
-    """
+    """`module` on preprocessed inputs, or on images if there is a backbone."""
 
     centre: Tensor
     spread: Tensor
 
-    def __init__(self, network: nn.Module, preprocessing: dict[str, Any], in_units: bool) -> None:
+    def __init__(self, module: nn.Module, preprocessing: dict[str, Any]) -> None:
         super().__init__()
-        self.network, self.backbone, self.spec = network, None, preprocessing["inputs"]
-        self.head = head_of(preprocessing.get("risk", ERROR_FACTS)) if in_units else None
+        self.inner, self.backbone, self.spec = module, None, preprocessing["inputs"]
         self.any_length = "collated" in preprocessing
         if fitted := preprocessing.get("backbone"):
             self.backbone, size = load_backbone(preprocessing), preprocessing["size"]
@@ -42,11 +34,10 @@ class Program(nn.Module):
             self.register_buffer("centre", torch.tensor(fitted["mean"]))
         self.eval()
 
-    def forward(self, inputs: Inputs) -> Tensor:
+    def forward(self, inputs: Inputs) -> Any:
         if self.backbone is not None:
             inputs = (self.backbone(inputs) - self.centre) / self.spread
-        outputs = forward.logits(self.network, inputs)
-        return self.head.in_units(outputs) if isinstance(self.head, NumberHead) else outputs
+        return self.inner(inputs)
 
     def traced(self, any_batch: bool) -> ExportedProgram:
         example = example_like(self.spec, rows=3 if any_batch else 1)
@@ -70,9 +61,9 @@ class Program(nn.Module):
         return exported
 
 
-def serialised(network: nn.Module, preprocessing: dict[str, Any]) -> bytes | None:
-    """The program's file, or None with a warning if torch cannot trace this network."""
-    program = Program(network, preprocessing, in_units=True)
+def serialised(served: nn.Module, preprocessing: dict[str, Any]) -> bytes | None:
+    """The program's file, or None with a note if torch cannot trace this network."""
+    program = Program(served, preprocessing)
     try:
         content = _saved(program.traced(any_batch=True))
     except Exception:  # Tracing runs the user's code, and fails in many ways.
@@ -80,7 +71,10 @@ def serialised(network: nn.Module, preprocessing: dict[str, Any]) -> bytes | Non
             content = _saved(program.traced(any_batch=False))
         except Exception as error:
             reason = str(error).strip().partition("\n")[0]
-            note(f"torch.export cannot trace this network ({reason}). Use the weights instead.")
+            note(
+                f"torch.export cannot trace this network ({reason}), so there is no model.pt2. "
+                "Use pbprior.load or pbprior predict."
+            )
             return None
         note("The exported program takes one example at a time.")
     return content

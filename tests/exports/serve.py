@@ -7,13 +7,13 @@ sys.modules["torch"] = sys.modules["pbprior"] = None
 import numpy as np  # noqa: E402
 import onnxruntime  # noqa: E402
 
+TYPES = {"string": object, "float": np.float32, "double": np.float64, "uint8": np.uint8}
+TYPES = {f"tensor({name})": dtype for name, dtype in TYPES.items()}
 model, given, answers = sys.argv[1:]
 session = onnxruntime.InferenceSession(model)
 with np.load(given) as arrays:
     feed = {
-        wanted.name: arrays[wanted.name].astype(object if "string" in wanted.type else np.float32)
-        if wanted.name != "images"
-        else arrays["images"]
+        wanted.name: arrays[wanted.name].astype(TYPES[wanted.type])
         for wanted in session.get_inputs()
     }
 rows = range(len(next(iter(feed.values()))))

@@ -31,7 +31,7 @@ def made(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize(("form", "count"), [("torch", 4), ("onnx", 5)])
+@pytest.mark.parametrize(("form", "count"), [("torch", 4), ("onnx", 4)])
 def test_a_changed_byte_or_a_missing_file_fails_verify(made, cli, tmp_path, form, count):
     folder = shutil.copytree(made / form, tmp_path / "copy")
     paths = [p for p in folder.iterdir() if p.name not in ("report.html", "certificate.json")]
@@ -56,7 +56,7 @@ def test_only_the_certified_file_passes_as_the_model(made, cli):
         return cli("verify", made / folder, "--model", made / file)[0]
 
     assert code("onnx", "onnx/model.onnx") == code("torch", "torch/model.pt2") == 0
-    assert code("onnx", "onnx/model.pt2") == code("torch", "onnx/model.onnx") == 2
+    assert code("onnx", "torch/model.pt2") == code("torch", "onnx/model.onnx") == 2
     assert code("run", "torch/model.pt2") == code("torch", "nowhere") == 2
 
 
@@ -105,7 +105,6 @@ def test_the_report_is_about_what_ships_and_accounts_for_every_row(made, form):
     page = (made / form / "report.html").read_text(encoding="utf-8")
     text = " ".join(html.unescape(re.sub("<[^>]*>", " ", page.split("<body>")[1])).split())
     first, rest = text.split("What it is made of")
-    assert "the highest score is not the certified answer" in first
     assert "Gibbs" not in first
     inventory, method = rest.split("The method")
     assert re.search(
@@ -119,7 +118,6 @@ def test_the_report_is_about_what_ships_and_accounts_for_every_row(made, form):
         assert all(
             sha256 in inventory for sha256 in pbprior.load(made / form).certificate.files.values()
         )
-        assert "not the certified answer" in (made / form / "network.json").read_text()
 
 
 def test_the_report_names_nested_inputs_as_the_onnx_file_does():

@@ -172,7 +172,7 @@ def test_gaps_and_spellings_are_read_as_predict_reads_them(tmp_path):
     new["prediction"] = np.resize([np.nan, 0, 1e30, -3, 2], len(new))
     new["mean"] = np.resize([1, np.nan, -1e9], len(new))
     session = onnxruntime.InferenceSession(tmp_path / "out/model.onnx")
-    feed = {n: c.to_numpy(np.float32 if c.dtype == float else object) for n, c in new.items()}
+    feed = {n: c.to_numpy(float if c.dtype == float else object) for n, c in new.items()}
     found = session.run(["prediction_", "probabilities"], feed)[1]
     assert found == pytest.approx(pbprior.load(tmp_path / "run").probabilities(new), abs=1e-5)
     assert len(np.unique(found[:, 0].round(5))) > 12

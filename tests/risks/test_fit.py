@@ -136,7 +136,6 @@ def test_with_costs_the_answer_is_that_of_least_expected_cost(tmp_path):
     mean = costs[[ord(c) - 97 for c in NEW.grade], [ord(c) - 97 for c in answers]].mean()
     assert mean < leading(found)[0]["at_most"] < mean + 0.5
     assert mean < 20 * found.bound
-    assert "the highest score is not the certified answer" in repr(network)
 
 
 def test_top_k_and_sets_of_a_network_that_ends_in_a_softmax(tmp_path, cli):

@@ -50,7 +50,7 @@ class Encoded(Examples):
     def raw(self, positions: Tensor) -> tuple[Tensor, ...]:
         """Numbers with NaN for a gap, and each text as a row of code points."""
         numbers = self.identities[positions]
-        found = list(numbers.where(numbers < np.finfo(float).max, np.nan).float().unbind(1))
+        found = list(numbers.where(numbers < np.finfo(float).max, np.nan).unbind(1))
         for place, (distinct, codes) in self.texts.items():
             texts = np.array([distinct[code] for code in codes[positions.numpy()]])
             found[place] = torch.from_numpy(texts.view(np.int32).reshape(len(texts), -1))
