@@ -18,6 +18,12 @@ def run(args: Sequence[str]) -> None:
     add("--input", type=Path, required=True, help="A table, an npz file, an image or a folder.")
     add("--output", type=or_null, help="A new CSV file. By default, stdout.")
     add("--probabilities", type=flag, nargs="?", const=True, help="Add a column for each class.")
+    add(
+        "--unfamiliar",
+        choices=["refuse", "allow"],
+        default="refuse",
+        help="For a batch that plainly is not like the certified data, as with an empty column.",
+    )
     add("--network", type=or_null, help="The import path of the network's class, if it is yours.")
     add(
         "--init_args", type=json.loads, help="Its arguments as JSON, if the run did not store them."
@@ -38,7 +44,9 @@ def run(args: Sequence[str]) -> None:
     network = opened(RunFolder(given.model_dir.expanduser()), given.network, given.init_args)
     options = {name: getattr(given, name) for name in OF_NEW_ROWS}
     reading = Reading(**options, show_progress=given.progress)
-    table, rows = network.table(given.input.expanduser(), reading, bool(given.probabilities))
+    table, rows = network.table(
+        given.input.expanduser(), reading, bool(given.probabilities), given.unfamiliar
+    )
     if output is None:
         sys.stdout.write(table)
     else:

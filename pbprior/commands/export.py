@@ -20,6 +20,7 @@ from pbprior.checks.probing import probe
 from pbprior.commands.stored_data import plain_images, relocation, stored_data
 from pbprior.compute.signature import accepted, signature
 from pbprior.conversion.runtime import Raw, require_installed, without_backbone
+from pbprior.data import profile
 from pbprior.data.conforming import Conformed
 from pbprior.data.examples import Examples
 from pbprior.data.fingerprints import require_fresh
@@ -84,6 +85,11 @@ def export(
         else:
             read = partial(_unlabelled, unlabelled, run, reading, moved, collate)
             name, inputs = read(preprocessing)
+            if faults := profile.unfamiliar(inputs, preprocessing):
+                raise PBPriorError(
+                    f"The inputs in {name} are not like the run's, so no bound follows from them. "
+                    f"{faults} Give a random sample of new inputs, in the form of the run's data."
+                )
             facts = require_fresh(inputs, run.fingerprints(), name)
             fixed = _fixed(classifier, copy.deepcopy(network), run, inputs)
             if converted := _converted(fixed, run, form, data, stored.rows[-1].k):

@@ -4,11 +4,10 @@ import csv
 import io
 import json
 import re
-import warnings
 from dataclasses import replace
 from itertools import compress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 import safetensors.torch
@@ -20,6 +19,7 @@ from pbprior.bounds.rates import OTHER
 from pbprior.certificates.records import ExportRecord
 from pbprior.compute.signature import require_signature
 from pbprior.conversion import runtime
+from pbprior.data import profile
 from pbprior.data.examples import Examples
 from pbprior.data.readers import new_inputs
 from pbprior.data.reading import Reading
@@ -33,6 +33,8 @@ from pbprior.risks import stored_risk
 from pbprior.settings.data import OF_NEW_ROWS
 from pbprior.storage.exports import describe, require_exportable
 from pbprior.storage.run_folder import RunFolder
+
+Unfamiliar = Literal["refuse", "allow"]
 
 
 def load(folder: str | Path, network: Any = None) -> "CertifiedNetwork":
@@ -100,7 +102,14 @@ class CertifiedNetwork:
             self._served = Served(network, self._risk, certificate.rule)
             self.module = network if self._served.adds_nothing else self._served
 
-    def predict(self, inputs: Any, collate_fn: Any = None, **options: Any) -> np.ndarray:
+    def predict(
+        self,
+        inputs: Any,
+        collate_fn: Any = None,
+        *,
+        unfamiliar: Unfamiliar = "refuse",
+        **options: Any,
+    ) -> np.ndarray:
         """Each input's class, by the certified rule. None stands for an abstention.
 
         For other risks it is a number, a row of the top k classes, or a row of 0s and 1s.
@@ -108,9 +117,11 @@ class CertifiedNetwork:
         Args:
             inputs: A DataFrame, an array, a Dataset, a DataLoader, or the path of a file or folder.
             collate_fn: Makes batches of the items of `inputs`, as in `certify`.
+            unfamiliar: A batch that plainly is not from the certified distribution is refused.
+                With "allow" it is answered, and the certificate says nothing about those answers.
             options: For a table: decimal, encoding, sheet and date_order.
         """
-        answers = self._found(self._answer, inputs, collate_fn, options)
+        answers = self._found(self._answer, inputs, collate_fn, unfamiliar, options)
         if self._risk.labels != "class":
             return answers
         if 0 <= answers.min() <= answers.max() < len(self.classes):
@@ -119,28 +130,56 @@ class CertifiedNetwork:
         known[OTHER] = answer_name(OTHER, self._names, self._positive)
         return np.vectorize(known.get, otypes=[object])(answers)
 
-    def probabilities(self, inputs: Any, collate_fn: Any = None, **options: Any) -> np.ndarray:
+    def probabilities(
+        self,
+        inputs: Any,
+        collate_fn: Any = None,
+        *,
+        unfamiliar: Unfamiliar = "refuse",
+        **options: Any,
+    ) -> np.ndarray:
         """A row for each input. The certificate does not say that they are calibrated."""
-        return self._found("probabilities", inputs, collate_fn, options).astype(np.float32)
+        return self._found("probabilities", inputs, collate_fn, unfamiliar, options).astype(
+            np.float32
+        )
 
-    def intervals(self, inputs: Any, collate_fn: Any = None, **options: Any) -> np.ndarray:
+    def intervals(
+        self,
+        inputs: Any,
+        collate_fn: Any = None,
+        *,
+        unfamiliar: Unfamiliar = "refuse",
+        **options: Any,
+    ) -> np.ndarray:
         """For a regression with a coverage: a row with each input's lower and upper end."""
         self._require("lower")
-        ends = self._decided(self._read(inputs, collate_fn, options), ["lower", "upper"])
+        ends = self._decided(
+            self._read(inputs, collate_fn, unfamiliar, options), ["lower", "upper"]
+        )
         return np.stack(list(ends.values()), axis=1)
 
-    def sets(self, inputs: Any, collate_fn: Any = None, **options: Any) -> list[list[Any]]:
+    def sets(
+        self,
+        inputs: Any,
+        collate_fn: Any = None,
+        *,
+        unfamiliar: Unfamiliar = "refuse",
+        **options: Any,
+    ) -> list[list[Any]]:
         """For a classifier with a coverage: each input's classes. There may be none."""
-        held = self._found("set", inputs, collate_fn, options)
+        held = self._found("set", inputs, collate_fn, unfamiliar, options)
         return [list(compress(self.classes, row)) for row in held]
 
-    def table(self, path: Path, reading: Reading, probabilities: bool) -> tuple[str, int]:
+    def table(
+        self, path: Path, reading: Reading, probabilities: bool, unfamiliar: Unfamiliar = "refuse"
+    ) -> tuple[str, int]:
         """The answers for a file as CSV, and their number."""
         rule, names = self.certificate.rule, [self._answer, *["probabilities"] * probabilities]
         if rule and rule.covers:
             names += ["set"] if rule.covers == "set" else ["lower", "upper"]
         self._require(*names)
         examples, places = new_inputs.read(path, self._preprocessing, reading)
+        self._require_familiar(examples, unfamiliar)
         found = self._decided(examples, names, "predicting" if reading.show_progress else None)
         columns = [("input", [as_cell(str(p)) for p in places]), *self._columns(found)]
         chances = found["probabilities"].astype(np.float32).T if probabilities else ()
@@ -171,19 +210,28 @@ class CertifiedNetwork:
         name = ONNX if self.module is None else type(self._served.network).__name__
         return f"{name}, certified. {self.certificate!r}"
 
-    def _read(self, inputs: Any, collate: Any, options: dict[str, Any]) -> Examples:
+    def _read(
+        self, inputs: Any, collate: Any, unfamiliar: Unfamiliar, options: dict[str, Any]
+    ) -> Examples:
         if unknown := set(options) - set(OF_NEW_ROWS):
             raise PBPriorError(f"There is no option {unknown.pop()}. Use {', '.join(OF_NEW_ROWS)}.")
         require(inputs is not None, "There are no inputs. Give at least one.")
         reading = replace(Reading(), **options)
-        examples, places = new_inputs.read(inputs, self._preprocessing, reading, collate)
-        if isinstance(places[0], int) and (gaps := np.flatnonzero(np.diff(places) > 1)).size:
-            warnings.warn(
-                f"Line {int(places[gaps[0]]) + 1} of the file gets no answer, since it is empty or "
-                "starts no row. To keep a row of missing values, give a DataFrame.",
-                stacklevel=3,
-            )
+        examples = new_inputs.read(inputs, self._preprocessing, reading, collate)[0]
+        self._require_familiar(examples, unfamiliar)
         return examples
+
+    def _require_familiar(self, examples: Examples, unfamiliar: Unfamiliar) -> None:
+        require(
+            unfamiliar in get_args(Unfamiliar),
+            f"unfamiliar is {unfamiliar!r}. Give refuse or allow.",
+        )
+        if unfamiliar == "refuse" and (faults := profile.unfamiliar(examples, self._preprocessing)):
+            raise PBPriorError(
+                f"These inputs are not like those that were certified. {faults} Check their units, "
+                "spellings and order. For answers that the certificate does not cover, add "
+                '--unfamiliar allow (in Python, unfamiliar="allow").'
+            )
 
     def _require(self, *outputs: str) -> None:
         rule = self.certificate.rule

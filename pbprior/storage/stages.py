@@ -20,6 +20,7 @@ from pbprior.certificates.records import FORMAT, Evidence, Row, RunRecord
 from pbprior.certificates.tuning import recorded_tuning
 from pbprior.compute.signature import signature
 from pbprior.data.examples import Examples
+from pbprior.data.profile import profile_of
 from pbprior.gaussian.prior import Posterior, Prior
 from pbprior.method import procedure
 from pbprior.method.stages import FullRun, Stages
@@ -106,6 +107,7 @@ class StoredStages(Stages):
         data, source = self.data, self.data.loaded
         record = {"classes": source.classes, "inputs": data.input_spec, **source.preprocessing}
         record |= {} if data.risk.kind == "error" else {"risk": data.risk.facts}
+        record["profile"] = profile_of(data.examples, record, len(data.units))
         content = json.dumps(record, indent=2, allow_nan=False).encode()
         return {
             "preprocessing_sha256": self.folder.write(files.PREPROCESSING, content),

@@ -43,9 +43,8 @@ def test_durations_categories_and_spellings_survive_a_csv_file(certify, tmp_path
     assert network.classes == [" >50K", "True"]
     frame.iloc[5] = None
     frame.to_csv(tmp_path / "new.csv", index=False)
-    with pytest.warns(UserWarning, match="Line 7 of the file gets no answer"):
-        from_file = network.probabilities(tmp_path / "new.csv")
-    np.testing.assert_allclose(from_file, network.probabilities(frame.drop(index=5)), atol=1e-6)
+    from_file = network.probabilities(tmp_path / "new.csv")
+    np.testing.assert_allclose(from_file, network.probabilities(frame), atol=1e-6)
 
 
 def test_dummy_columns_are_predicted_as_they_went_in(certify, tmp_path):

@@ -38,9 +38,8 @@ def table_run(tmp_path_factory):
 def test_columns_may_be_reordered_and_categories_unseen(table_run, cli, tmp_path):
     (tmp_path / "new.csv").write_text("TOWN;note;size\nnew;x;1020,5\n\nb;y;1000,5\n;z;1010,5\n")
     predict = ["predict", "--model_dir", table_run / "export-best", "--input=new.csv"]
-    code, out, err = cli(*predict)
+    code, out, _ = cli(*predict)
     assert code == 0
-    assert "does not know: ['new']" in err
     assert rows(out) == [["2", "-1"], ["4", "<b>=1+1"], ["5", "'=2+2"]]
     cli(*predict, "--output=p.csv")
     assert (tmp_path / "p.csv").read_text() == out

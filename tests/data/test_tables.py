@@ -338,12 +338,9 @@ def test_a_last_row_that_begins_with_total_is_an_example(tmp_path):
     assert len(load(saved(tmp_path, frame)).train) == 200
 
 
-def test_a_new_column_with_no_values_and_formulas_with_none_are_pointed_out(tmp_path):
+def test_formulas_with_no_value_are_pointed_out(tmp_path):
     frame = clean_frame()[["count", "town", "Kind"]]
     stored = load(saved(tmp_path, frame)).preprocessing
-    for name in ("count", "town"):
-        with pytest.warns(UserWarning, match=f"{name} has no value in any row"):
-            new_inputs.read(frame.assign(**{name: None}), stored, Reading())
     new = pd.DataFrame({"count": [1, "=1+1"], "town": "Zürich"})
     new.to_excel(tmp_path / "new.xlsx", index=False)
     with pytest.raises(PBPriorError, match="formulas with no stored value, first in A3"):

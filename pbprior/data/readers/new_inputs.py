@@ -16,7 +16,7 @@ from pbprior.data.examples import Examples, Images
 from pbprior.data.readers import arrays, datasets, idx, image_features, npz
 from pbprior.data.readers.image_files import SUFFIXES, ImageFiles, decode, find_images
 from pbprior.data.reading import Reading
-from pbprior.errors import require
+from pbprior.errors import PBPriorError, require
 
 Places = Sequence[str | int]
 """For each input its file, its line in a table, or its row in an array."""
@@ -91,6 +91,12 @@ def _from_table(
 
     names = preprocessing.get("names") or [column["name"] for column in preprocessing["columns"]]
     table = tables.opened(given, names, replace(reading, stored=preprocessing), only=True)
+    if table.frame.shape[1] == 1:
+        for line in table.frame.index[:-1][np.diff(table.frame.index) > 1][:1]:
+            raise PBPriorError(
+                f"Line {line + 1} of {table.name} starts no row. In a file of one column, a blank "
+                "line may be a missing value. Write NA there, or remove the line."
+            )
     if preprocessing["kind"] == "table":
         return tables.new_rows(table, preprocessing, reading), table.frame.index.tolist()
     numbers = tables.new_numbers(table, names, reading)

@@ -30,6 +30,7 @@ class Request:
         first_reader: Read the file by the rules of format 1, for a run of that format.
         only: No other column is used. One that is not used is left as it was parsed, or unread.
         earlier: Keep the rows that a run before format 4 kept, and accept what it accepted.
+        keeps_gaps: A row of empty cells between others is an input, and gets its answer.
     """
 
     expected: Sequence[str] = ()
@@ -39,6 +40,7 @@ class Request:
     only: bool = False
     ignored: Sequence[str] = ()
     earlier: bool = False
+    keeps_gaps: bool = False
 
     def uses(self, names: Sequence[Any]) -> list[bool]:
         expected, ignored = set(map(key, self.expected)), set(map(key, self.ignored))
@@ -107,6 +109,8 @@ def _is_value(cell: Any) -> bool:
 def examples(name: str, frame: pd.DataFrame, names: list[str], request: Request) -> pd.DataFrame:
     """Without empty rows, rows of totals, and the header again where files were joined."""
     empty, same = _equal_to(frame, [""] * len(names)), _equal_to(frame, names)
+    if request.keeps_gaps and len(empty) < len(frame):
+        empty = empty[empty > frame.index.difference(empty).max()]
     if len(empty):
         note(f"Left out: {len(empty):,} empty rows of {name}, from line {empty[0]}.")
         frame = frame.drop(empty)

@@ -14,11 +14,11 @@ from pbprior.data.examples import Examples, Source
 from pbprior.data.readers.groups import group_numbers, subgroups_of
 from pbprior.data.readers.labels import DECLARED_BY_THE_DATA, classes_to_learn, numbered
 from pbprior.data.readers.names import named
-from pbprior.data.readers.tables import cells, columns, dependence, encoding, files, values
+from pbprior.data.readers.tables import columns, dependence, encoding, files, values
 from pbprior.data.readers.tables.shape import Request
 from pbprior.data.readers.targets import flags_of, numbers_of
 from pbprior.data.reading import Reading
-from pbprior.errors import require
+from pbprior.errors import PBPriorError, require
 
 READER = 2
 _TRUTHS = {"false": "0", "False": "0", "FALSE": "0", "true": "1", "True": "1", "TRUE": "1"}
@@ -32,6 +32,7 @@ def opened(
     request = Request(
         expected, reading.encoding, reading.sheet, is_first, only, reading.ignore, reading.earlier
     )
+    request = replace(request, keeps_gaps=only)
     if isinstance(given, pd.DataFrame):
         return files.of_frame(given, request)
     return files.read(given, request)
@@ -132,13 +133,6 @@ def new_rows(table: files.Table, preprocessing: dict[str, Any], reading: Reading
     require(len(frame) > 0, f"{table.name} has no rows below its header. Give at least one.")
     amounts = frame[[column["name"] for column in fitted if "scaling" in column]]
     decimal = reading.decimal or values.decimal_mark(amounts, table.separator, usual)
-    for column, (name, series) in zip(fitted, frame.items(), strict=True):
-        if all(map(cells.is_missing, series)):
-            caveat(f"The column {name} has no value in any row, so the answers do without it.")
-        elif "categories" in column:
-            found = set(columns.category_names(series, decimal, column)[1])
-            if unseen := sorted(found - {"", *column["categories"]})[:5]:
-                caveat(f"The column {name} has values that the network does not know: {unseen}.")
     return encoding.encode(frame, fitted, decimal, reading.date_order)
 
 
@@ -146,7 +140,13 @@ def new_numbers(table: files.Table, names: Sequence[str], reading: Reading) -> n
     """For a network that took the columns of a DataFrame as they were."""
     frame = table.select(names).apply(lambda series: series.replace(_TRUTHS))
     decimal = reading.decimal or values.decimal_mark(frame, table.separator, "point")
-    return np.stack([encoding.numbers(frame[name], {}, decimal) for name in names], axis=1)
+    found = np.stack([encoding.numbers(frame[name], {}, decimal) for name in names], axis=1)
+    for row, place in np.argwhere(np.isnan(found))[:1]:
+        raise PBPriorError(
+            f"The column {names[place]} is empty in row {frame.index[row]}, and this network takes "
+            "no missing values. Fill them in."
+        )
+    return found
 
 
 def _warn_of_row_numbers(fitted: Sequence[columns.Column], found: np.ndarray) -> None:
