@@ -95,7 +95,7 @@ def plain_epoch(
 
 
 def momentum_sgd(parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
-    return torch.optim.SGD(parameters, lr=0.05, momentum=0.9)
+    return torch.optim.SGD(parameters, lr=0.1, momentum=0.9)
 
 
 @torch.inference_mode()

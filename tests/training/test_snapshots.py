@@ -25,7 +25,7 @@ def run_sgd(network, data, ks, settings=None, **trainer):
 
 def plain_loop(network, examples, batch_size, accumulate=1):
     network = copy.deepcopy(network)
-    optimizer = torch.optim.SGD(network.parameters(), lr=0.05, momentum=0.9)
+    optimizer = torch.optim.SGD(network.parameters(), lr=0.1, momentum=0.9)
     for number in range(len(examples) // batch_size):
         inputs, labels = examples.batch(torch.arange(batch_size) + number * batch_size)
         (functional.cross_entropy(network(inputs), labels) / accumulate).backward()
