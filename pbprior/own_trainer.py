@@ -16,8 +16,9 @@ from pbprior.bounds.deployable import Deployable
 from pbprior.bounds.grids import VarianceGrid
 from pbprior.bounds.ledger import Accountant, Bounder
 from pbprior.callbacks import SnapshotCallback
-from pbprior.certificates.conditions import VALIDATION, run_headline, with_remarks
+from pbprior.certificates.conditions import VALIDATION, run_headline, with_warnings
 from pbprior.certificates.records import Row, RunRecord
+from pbprior.certificates.upgrades import facts_from_3
 from pbprior.commands.arguments import job_for
 from pbprior.commands.preflight import Preflight
 from pbprior.compute.signature import require_signature, signature
@@ -47,6 +48,7 @@ class Validations:
         facts: The fields of the certificate that no posterior changes.
         ks: How many snapshots there are to choose from.
         looks: The validations so far at each k. All posteriors of one callback share it.
+        distinct: How many of the n examples are no repeats, if some are.
     """
 
     terms: RowTerms
@@ -54,6 +56,7 @@ class Validations:
     facts: dict[str, Any]
     ks: int
     looks: dict[float, int]
+    distinct: int | None
 
     def next_look(self) -> tuple[Bounder, int]:
         k, seed = self.terms.k, self.terms.settings.seed
@@ -62,7 +65,8 @@ class Validations:
 
     def bounder(self) -> Bounder:
         bound, variances = self.terms.settings.bound, self.terms.prior.variances
-        return self._accountant().bounder(self.n, bound.formula, variances, bound.trade_offs)
+        terms = bound.formula, variances, bound.trade_offs
+        return self._accountant().bounder(self.n, *terms, self.distinct)
 
     def _accountant(self) -> Accountant:
         settings, look = self.terms.settings, self.looks.get(self.terms.k, 1)
@@ -74,20 +78,21 @@ class Validations:
         stored = {"prior": prior.tensors(), "posterior": posterior.tensors(prior.layout)}
         hashes: Any = {n: hashlib.sha256(serialise(t)).hexdigest() for n, t in stored.items()}
         counted = _COUNTED.format(look=self.looks[row.k], k=row.k)
+        networks = Deployable(accountant.delta, (), (), named="gibbs")
         found = {
-            **run_headline([row]),
+            **run_headline([row], networks, self.terms.risk.facts),
             "rows": (replace(row, sha256=hashes),),
             "ledger": accountant.ledger,
             "family_size": accountant.family_size,
             "assumptions": (*self.facts["assumptions"], counted),
-            "deployable": Deployable(accountant.delta, (), (), named="gibbs"),
+            "deployable": networks,
         }
-        return Certificate.from_json(with_remarks(RunRecord(**self.facts | found)).to_json())
+        return Certificate.from_json(with_warnings(RunRecord(**self.facts | found)).to_json())
 
     def state(self) -> dict[str, Any]:
         """Tensors and JSON, which `torch.load` takes without running code."""
         terms, prior = self.terms, self.terms.prior
-        described = {name: getattr(self, name) for name in ("n", "facts", "ks")} | {
+        described = {name: getattr(self, name) for name in ("n", "facts", "ks", "distinct")} | {
             "k": terms.k,
             "looks": list(self.looks.items()),
             "data": terms.data,
@@ -121,9 +126,8 @@ def from_snapshot(
         stages.check_priors([prior])
         facts = stages.facts(assumed, warned)
     terms, start = stages.row_terms(k, prior)
-    issuer = Validations(
-        terms, len(job.data.bound_set(k)), facts, len(set(snapshots.ks)), snapshots.looks
-    )
+    n, ks = len(job.data.bound_set(k)), len(set(snapshots.ks))
+    issuer = Validations(terms, n, facts, ks, snapshots.looks, job.data.distinct(k))
     return _module(kind, issuer, start)
 
 
@@ -151,7 +155,9 @@ def from_checkpoint(
     require_signature(network, stored["data"]["inputs"], stored["signature"])
     risk = stored_risk(facts["risk"], stored["data"]["classes"])
     terms = RowTerms(stored["k"], prior, settings, state["solution"], stored["data"], risk)
-    issuer = Validations(terms, stored["n"], facts, stored["ks"], dict(stored["looks"]))
+    facts = facts_from_3(facts) if facts["format"] == 3 else facts
+    looks, distinct = dict(stored["looks"]), stored.get("distinct")
+    issuer = Validations(terms, stored["n"], facts, stored["ks"], looks, distinct)
     module = _module(kind, issuer, prior.gaussian.mean.clone())
     module.load_state_dict(checkpoint["state_dict"])
     return module

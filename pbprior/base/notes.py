@@ -11,21 +11,16 @@ from pbprior.base.printing import one_line
 _collectors: ContextVar[tuple[list[str], ...]] = ContextVar("collectors", default=())
 
 
-class Remark(str):
-    """A warning that plainly leaves the guarantee true, such as one about a weak bound."""
-
-
 def note(message: str) -> None:
-    caveat(Remark(message))
-
-
-def caveat(message: str) -> None:
-    """Warns that the bound may be false. A strict gate fails on any message but a `Remark`."""
+    """It must leave the guarantee true, as one about a weak bound does. A doubt is a refusal."""
     lacking = [found for found in _collectors.get() if message not in found]
     for found in lacking:
         found.append(message)
     if lacking or not _collectors.get():
         warnings.warn(one_line(message), stacklevel=2)
+
+
+caveat = note
 
 
 @contextmanager

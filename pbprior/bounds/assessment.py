@@ -24,6 +24,8 @@ class Assessment:
     `confusion` lists a label, an answer and their number of rows. The answer −1 is no class, −2 an
     abstention, −3 "not the positive class", and −4 a wrong answer within an abstention's margin.
     It is empty if the labels are no classes. `subgroups` lists the values of the column `by`.
+    If some rows may be copies, `distinct` has the tallies without them, and each claim is the
+    weaker of the two counts.
     """
 
     wanted: tuple[Wanted, ...]
@@ -35,6 +37,7 @@ class Assessment:
     by: str | None = None
     subgroups: tuple[str, ...] = ()
     summary: Summary | None = None
+    distinct: dict[str, Tally] | None = None
 
     @cached_property
     def outcomes(self) -> Outcomes:

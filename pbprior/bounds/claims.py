@@ -213,6 +213,19 @@ def weakest(claims: Sequence[Claim], rule: Rule) -> Claim:
     return aimed[0] if rule.abstains else max(aimed, key=lambda claim: shortfall(claim, rule))
 
 
+def risk_at_most(claims: Sequence[Claim]) -> float:
+    """The bound on the risk over all the examples, in the label's units."""
+    return next(claim["at_most"] for claim in claims if "limit" in claim)
+
+
+def worse(first: Sequence[Claim], second: Sequence[Claim]) -> list[Claim]:
+    """Of two counts of the same claims, each time the weaker."""
+    return [
+        max(pair, key=lambda claim: claim["at_most"] if "at_most" in claim else -claim["at_least"])
+        for pair in zip(first, second, strict=True)
+    ]
+
+
 def risk_bound(claims: Sequence[Claim]) -> float:
     """The bound on the risk over all the examples, as a share of the limit."""
     return next(claim["at_most"] / claim["limit"] for claim in claims if "limit" in claim)

@@ -4,11 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pbprior.bounds.binomial import round_down
+from pbprior.bounds.binomial import round_down, round_up
+from pbprior.bounds.claims import example_upper
 from pbprior.bounds.grids import ListGrid, Option, VarianceGrid
 from pbprior.bounds.inequalities import INEQUALITIES
 from pbprior.bounds.inequality import Inequality
-from pbprior.bounds.ranges import Probability, Size, Weight
+from pbprior.bounds.ranges import Count, Probability, Size, Weight
+from pbprior.bounds.rates import Tally
 from pbprior.errors import require
 
 GIBBS_EVENTS = ("PAC-Bayes inequality", "Monte Carlo estimate")
@@ -28,6 +30,7 @@ class Budget:
 
     All of it is fixed before the bound set is seen. `inequality` is a built-in name, or the import
     path of outside code. `trade_offs` is the grid of its free parameter, such as τ or β.
+    If some of the n examples may be copies, only `distinct` of them are known to be independent.
     """
 
     n: Size
@@ -38,6 +41,12 @@ class Budget:
     holdout_delta: Probability
     variances: VarianceGrid
     trade_offs: ListGrid | None
+    distinct: Count | None = None
+
+    def holdout_bound(self, tally: Tally) -> float:
+        """Any copies are taken to be the examples with the lowest losses."""
+        tally = tally if self.distinct is None else tally.worst(self.distinct)
+        return example_upper("", tally, self.holdout_delta) if tally.n else 1.0
 
 
 @dataclass(frozen=True)
@@ -55,12 +64,22 @@ class Bounder:
     def bound(self, risk: float, kl: float, variance: Option) -> tuple[float, Option | None]:
         """The tightest bound on the true Gibbs error, and the τ or β that gives it."""
         options = self.budget.trade_offs.options if self.budget.trade_offs else (None,)
-        found = [self.inequality.bound(risk, kl, *self._terms(variance, o)) for o in options]
+        found = [self._under_both_readings(risk, kl, *self._terms(variance, o)) for o in options]
         require(
             all(bound >= 0 for bound in found),
             f"The inequality {self.budget.inequality} gave a negative bound or NaN. Mend it.",
         )
         return min(1.0, float(min(found))), options[found.index(min(found))]
+
+    def _under_both_readings(self, risk: float, kl: float, n: int, *terms: float) -> float:
+        """If the repeats are copies, the distinct examples have at most all the errors."""
+        bound, distinct = self.inequality.bound(risk, kl, n, *terms), self.budget.distinct
+        if distinct is None:
+            return bound
+        if distinct <= risk * n:
+            return max(bound, 1.0)
+        higher = min(1.0, round_up(risk * n / distinct))
+        return max(bound, self.inequality.bound(higher, kl, distinct, *terms))
 
     def nats_per_error(self, risk: float, kl: float, variance: Option) -> float:
         """Near (risk, kl), minimising the bound is minimising this · n·R̂ + KL."""
@@ -98,7 +117,12 @@ class Accountant:
         )
 
     def bounder(
-        self, n: int, inequality: Inequality, variances: VarianceGrid, values: Sequence[float] = ()
+        self,
+        n: int,
+        inequality: Inequality,
+        variances: VarianceGrid,
+        values: Sequence[float] = (),
+        distinct: int | None = None,
     ) -> Bounder:
         """`values`, equally weighted, replace the inequality's own grid."""
         pac_bayes, monte_carlo = self.ledger
@@ -117,5 +141,6 @@ class Accountant:
             else ListGrid.of(pairs)
             if pairs
             else None,
+            distinct=distinct,
         )
         return Bounder(inequality, budget)

@@ -108,6 +108,15 @@ class Tally:
     def mean(self) -> float:
         return self.events / self.n
 
+    def worst(self, n: int) -> "Tally":
+        """Of the n units with the highest losses."""
+        if not self.losses:
+            return Tally(n, min(self.events, n))
+        losses = np.array(sorted(self.losses, reverse=True))
+        counts = np.diff(np.cumsum([self.losses[x] for x in losses]).clip(max=n), prepend=0)
+        kept = {float(x): int(count) for x, count in zip(losses, counts, strict=True) if count}
+        return Tally(n, float(losses @ counts), kept)
+
 
 @dataclass(frozen=True)
 class Outcomes:

@@ -9,12 +9,14 @@ import numpy as np
 
 from pbprior.bounds.assessment import Assessment
 from pbprior.bounds.claims import (
+    Claim,
     Claimer,
     Upper,
     Wanted,
     example_upper,
     group_upper,
     population_deltas,
+    worse,
 )
 from pbprior.bounds.losses import ERROR_FACTS, RiskFacts, Subgroups, Summary
 from pbprior.bounds.rates import RISK, UNCOVERED, Outcomes, Rate, Tally
@@ -22,7 +24,7 @@ from pbprior.bounds.rules import Rule
 
 # With groups and more classes than this, one pass sums each class's rates, and keeps no histogram.
 _FEW_CLASSES = 50
-_BY_ROW = ("labels", "answers", "scores", "groups", "losses", "widths", "class_scores")
+_BY_ROW = ("labels", "answers", "scores", "groups", "losses", "widths", "class_scores", "repeats")
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Sample:
         losses: Each row's, in [0, 1], for any risk but the error.
         widths: The relative widths of intervals.
         class_scores: Every class's, for the size of sets.
+        repeats: Which rows repeat an earlier input, unless all are declared independent.
     """
 
     classes: Sequence[str]
@@ -47,10 +50,21 @@ class Sample:
     summary: Summary | None = None
     widths: np.ndarray | None = None
     class_scores: np.ndarray | None = None
+    repeats: np.ndarray | None = None
 
     def of_rows(self, rows: Any) -> "Sample":
         arrays = {n: getattr(self, n)[rows] for n in _BY_ROW if getattr(self, n) is not None}
         return replace(self, **arrays, subgroups=self.subgroups and self.subgroups.of_rows(rows))
+
+    @cached_property
+    def readings(self) -> list["Sample"]:
+        """The independent rows, if repeats are honest draws and if they are copies.
+
+        Only one reading is true, so a claim that holds under both costs no more δ.
+        """
+        if self.repeats is None or not self.repeats.any():
+            return [self]
+        return [self, self.of_rows(~self.repeats)]
 
     def populations(self, delta: float) -> list[tuple["Sample", float]]:
         """All the rows and then each subgroup's, with their parts of δ."""
@@ -101,16 +115,10 @@ class Sample:
         has_classes = self.risk["labels"] == "class"
         wanted = tuple(wanted) if has_classes and self.risk["kind"] != "top_k" else ("error",)
         by, names = (self.subgroups.column, self.subgroups.names) if self.subgroups else (None, ())
-        claims, tallies = [], {}
-        for place, (part, share) in enumerate(self.populations(delta)):
-            claimer = part.claimer(rule, upper)
-
-            def measure(rate: Rate, claimer: Claimer = claimer, place: int = place) -> Tally:
-                tallies[tally_name(rate.name, place)] = tally = claimer.measure(rate)
-                return tally
-
-            where = {by: names[place - 1]} if by and place else None
-            claims += replace(claimer, measure=measure, where=where).claims(wanted, rule, share)
+        (claims, tallies), distinct = self._counted(wanted, delta, rule, upper), None
+        for reading in self.readings[1:]:
+            others, distinct = reading._counted(wanted, delta, rule, upper)
+            claims = worse(claims, others)
         summary, confusion = self.summary, []
         if summary and rule and self.class_scores is not None:
             size = (self.class_scores >= rule.threshold).sum() / len(self.labels)
@@ -118,11 +126,26 @@ class Sample:
         if has_classes:
             pooled = self.outcomes(rule).pooled()
             confusion = np.rec.fromarrays([pooled.labels, pooled.answers, pooled.counts]).tolist()
-        evidence = tuple(confusion), tallies, tuple(claims), by, names, summary
+        evidence = tuple(confusion), tallies, tuple(claims), by, names, summary, distinct
         found = Assessment(wanted, self.groups is not None, rule, *evidence)
         if has_classes:
             vars(found)["outcomes"] = pooled  # Fills the cached property.
         return found
+
+    def _counted(
+        self, wanted: Sequence[Wanted], delta: float, rule: Rule | None, upper: Upper | None
+    ) -> tuple[list[Claim], dict[str, Tally]]:
+        claims, tallies, by = [], {}, self.subgroups
+        for place, (part, share) in enumerate(self.populations(delta)):
+            claimer = part.claimer(rule, upper)
+
+            def measure(rate: Rate, claimer: Claimer = claimer, place: int = place) -> Tally:
+                tallies[tally_name(rate.name, place)] = tally = claimer.measure(rate)
+                return tally
+
+            where = {by.column: by.names[place - 1]} if by and place else None
+            claims += replace(claimer, measure=measure, where=where).claims(wanted, rule, share)
+        return claims, tallies
 
 
 def tally_name(rate: str, population: int) -> str:

@@ -51,8 +51,10 @@ def aimed(
 
 
 def _rule_for(sample: Sample, target: Target, delta: float, scale: Scale) -> Rule:
-    """A recall or a coverage holds in every subgroup, so the lowest threshold is taken."""
-    positive, populations = target.positive_among(sample.classes), sample.populations(delta)
+    """A recall or a coverage holds in every subgroup and reading, so the lowest is taken."""
+    positive = target.positive_among(sample.classes)
+    readings = [reading.populations(delta) for reading in sample.readings]
+    populations = [population for reading in readings for population in reading]
     if target.coverage:
         return _covering(sample, target.coverage, populations, scale)
     if not needs_grid(sample, target):
@@ -63,7 +65,7 @@ def _rule_for(sample: Sample, target: Target, delta: float, scale: Scale) -> Rul
 
     @cache
     def gap(rule: Rule) -> float:
-        aimed = populations[:1] if rule.abstains else populations
+        aimed = [reading[0] for reading in readings] if rule.abstains else populations
         return max(shortfall(part.claimer(rule).claims((), rule, d)[0], rule) for part, d in aimed)
 
     if positive is None:

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
 from pbprior.base import files
 from pbprior.base.plugins import is_outside
-from pbprior.bounds.claims import Upper, example_upper, risk_bound
+from pbprior.bounds.claims import Upper, risk_at_most, risk_bound
 from pbprior.bounds.deployable import (
     Candidate,
     DrawnUpper,
@@ -28,10 +29,10 @@ from pbprior.certificates.conditions import (
     lasting,
     outside_code,
     promise,
-    repeat_warnings,
+    run_headline,
 )
 from pbprior.certificates.findings import ROUNDING, Findings
-from pbprior.certificates.records import EvaluationRecord, ExportRecord, Row, RunRecord
+from pbprior.certificates.records import EvaluationRecord, ExportRecord, Record, Row, RunRecord
 from pbprior.errors import require
 from pbprior.risks import RiskSettings, stored_risk
 
@@ -78,13 +79,13 @@ def _check_evaluation(record: EvaluationRecord, findings: Findings) -> None:
     found = record.assessment
     check_assessment("The", found, record.data["classes"], record.m, record.delta, findings)
     findings.expect(
-        (record.claims, record.rule, record.bound)
-        == (found.claims, found.rule, risk_bound(found.claims))
+        (record.claims, record.rule) == (found.claims, found.rule)
         and found.grouped == (record.data["group"] is not None)
         and UNSEEN in record.assumptions
         and (not record.model or FROM_MODEL.format(record.model["name"]) in record.assumptions),
-        "The claims, the rule, the bound or the declaration is not that of the evidence.",
+        "The claims, the rule or the declaration is not that of the evidence.",
     )
+    findings.same("The bound", record.bound, risk_at_most(found.claims))
     findings.checked.append(
         "Each claim follows from the counts, and together they spend at most δ."
     )
@@ -99,9 +100,9 @@ def _check_run(run: RunRecord, findings: Findings) -> None:
         for row in run.rows:
             _check_shares(row, run, findings)
             _check_bound(row, findings)
-    findings.same("The best bound", run.bound, run.best.bound)
-    findings.same("The best k", run.k, run.best.k)
     _check_single_networks(run, findings)
+    if not findings.faults:
+        _check_headline(run, run_headline(run.rows, run.deployable, run.risk), findings)
     _check_outside_code(run, findings)
     units = run.m + run.data["set_aside"]
     findings.expect(
@@ -113,14 +114,14 @@ def _check_run(run: RunRecord, findings: Findings) -> None:
     names = run.random_parameters
     findings.expect(len(set(names)) == len(names), "A random parameter is listed twice.")
     findings.expect(
-        set(repeat_warnings(run.data["repeated_share"])) <= set(run.doubts),
-        "The warning about repeated inputs is missing.",
+        not run.data["time"] or len(run.data["time"]["since"]) == len(ks),
+        "Each row must have the date at which its bound set begins.",
     )
     findings.checked += [
         "Each ledger adds up to δ, and each row spends only its part.",
-        "Each n is m − ⌊km⌋, and is the number of examples that were counted.",
+        "Each n follows from m and k, and is the number of examples that were counted.",
         "Each λ, τ and β lies on its grid, and each grid's weights sum to at most 1.",
-        "The Monte Carlo bounds follow from the counts, and the bound is the lowest row's.",
+        "The Monte Carlo bounds follow from the counts.",
         *([] if findings.unchecked else ["Each row's bound follows from its inequality."]),
         "The hold-out bounds and the single networks' claims follow from their counts.",
     ]
@@ -176,8 +177,18 @@ def _check_export(network: ExportRecord, findings: Findings) -> None:
         findings.checked.append("The bound on the disagreement follows from its count.")
         findings.trusted.append("Where the fixed network came from (origin).")
     headline = export_headline(run, network.origin, measured, gap, network.conversion)
+    _check_headline(network, headline, findings)
+    served = {files.ONNX} if network.conversion else {files.WEIGHTS, files.PROGRAM}
+    findings.expect(
+        served - {files.PROGRAM} <= set(network.served) <= served,
+        "The served files are not those of this form of export.",
+    )
+
+
+def _check_headline(record: Record, headline: dict[str, Any], findings: Findings) -> None:
+    findings.same("The bound", record.bound, headline.pop("bound"))
     for name, expected in headline.items():
-        stored = getattr(network, name)
+        stored = getattr(record, name)
         findings.expect(stored == expected, f"The network's {name} is not that of the evidence.")
 
 
@@ -233,11 +244,14 @@ def _check_ledger(
 def _check_shares(row: Row, run: RunRecord, findings: Findings) -> None:
     at, budget, weight = f"At k = {row.k:.15g},", row.budget, 1 / len(run.rows)
     n = run.m - math.floor(Fraction(str(row.k)) * run.m)
+    if run.data["time"]:  # The cut moves to where the date changes.
+        n = min(row.n, run.m)
     findings.expect(
         row.n == budget.n == row.counts.n == n,
         f"{at} n must be {n}. The row has {row.n}, its budget {budget.n} and its counts "
         f"{row.counts.n}.",
     )
+    findings.expect((budget.distinct or 0) < n, f"{at} its distinct inputs must be fewer than n.")
     findings.same(f"{at} the weight of k", budget.k_weight, weight)
     part = weight / run.family_size
     findings.same(f"{at} the inequality's δ", budget.pac_bayes_delta, run.ledger[0].delta * part)
@@ -296,8 +310,7 @@ def _check_bound(row: Row, findings: Findings) -> None:
         bound, trade_off = Bounder.of(budget).bound(upper, row.kl, row.prior_variance)
         findings.same(f"{at} the bound", row.bound, bound)
         findings.expect(trade_off == row.trade_off, f"{at} another τ or β gives the bound.")
-    holdout = example_upper("", row.holdout, budget.holdout_delta)
-    findings.same(f"{at} the hold-out bound", row.holdout_bound, holdout)
+    findings.same(f"{at} the hold-out bound", row.holdout_bound, budget.holdout_bound(row.holdout))
 
 
 def _check_single_networks(run: RunRecord, findings: Findings) -> None:

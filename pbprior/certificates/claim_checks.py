@@ -1,12 +1,12 @@
 """The claims of a certificate, computed again from their tallies."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from pbprior.bounds.assessment import Assessment
 from pbprior.bounds.betting import GRID
-from pbprior.bounds.claims import Claim, Claimer, Upper, population_deltas
+from pbprior.bounds.claims import Claim, Claimer, Upper, population_deltas, worse
 from pbprior.bounds.rates import RISK, UNCOVERED, Rate, Tally
 from pbprior.bounds.rules import Rule
 from pbprior.bounds.sample import fixed_upper, tally_name
@@ -69,11 +69,28 @@ def check_assessment(
         require(fits, f"{name} tally of {key} does not fit its counts.")
         return tally
 
-    found, upper = [], upper or fixed_upper(stored.grouped)
-    places = [None, *({stored.by or "": value} for value in stored.subgroups)]
-    for place, share in enumerate(population_deltas(delta, len(stored.subgroups))):
-        claimer = Claimer(classes, partial(measure, place), upper, risk, places[place])
-        found += claimer.claims(stored.wanted, rule, share)
+    def measure_distinct(population: int, rate: Rate) -> Tally:
+        key, whole = tally_name(rate.name, population), measure(population, rate)
+        require(key in (stored.distinct or ()), f"{name} tally of distinct {key} is missing.")
+        tally = (stored.distinct or {})[key]
+        is_count = not stored.grouped and (risk["binary"] or rate is not RISK)
+        require(
+            tally.events <= tally.n <= whole.n and _has_its_losses(tally, is_count, stored.grouped),
+            f"{name} tally of distinct {key} does not fit its counts.",
+        )
+        return tally
+
+    def claims(count: Callable[[int, Rate], Tally]) -> list[Claim]:
+        found, bound = [], upper or fixed_upper(stored.grouped)
+        places = [None, *({stored.by or "": value} for value in stored.subgroups)]
+        for place, share in enumerate(population_deltas(delta, len(stored.subgroups))):
+            claimer = Claimer(classes, partial(count, place), bound, risk, places[place])
+            found += claimer.claims(stored.wanted, rule, share)
+        return found
+
+    found = claims(measure)
+    if stored.distinct is not None:
+        found = worse(found, claims(measure_distinct))
     check_same_claims(name, stored.claims, found, findings)
 
 

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from pbprior.base.notes import Remark
 from pbprior.base.plugins import is_outside
 from pbprior.bounds.assessment import Assessment, units_needed
-from pbprior.bounds.claims import Claim, risk_bound, risk_claim, weakest
-from pbprior.bounds.deployable import Candidate, Disagreement
+from pbprior.bounds.claims import Claim, in_units, risk_at_most, risk_bound, risk_claim, weakest
+from pbprior.bounds.deployable import Candidate, Deployable, Disagreement
 from pbprior.bounds.losses import RiskFacts
 from pbprior.certificates.records import (
     Conversion,
@@ -23,7 +22,6 @@ from pbprior.certificates.records import (
 
 R = TypeVar("R", bound=Record)
 
-_MANY_REPEATS = 0.25
 UNSEEN = "the test set played no part in training or choosing the model, as its user declared."
 VALIDATION = "this is validation number"
 _NO_BETTER, _UNMET = "The bound does not beat", "The target cannot be proved"
@@ -40,14 +38,6 @@ _RUNTIME = "the file model.onnx runs on ONNX Runtime's CPU provider, which count
 FROM_MODEL = "the predictions were made by the model in the file {}, as its user declared."
 
 
-def repeat_warnings(share: float) -> list[str]:
-    message = (
-        f"{share:.0%} of the inputs occur more than once. If rows were copied or oversampled, they "
-        "are not independent and the bound is false: remove the copies."
-    )
-    return [message] if share > _MANY_REPEATS else []
-
-
 def outside_code(prior: str, inequality: str, risk: str) -> list[str]:
     """The assumptions that a plugged-in prior, inequality or risk adds."""
     claims = (
@@ -62,9 +52,18 @@ def outside_code(prior: str, inequality: str, risk: str) -> list[str]:
     ]
 
 
-def run_headline(rows: Sequence[Row]) -> dict[str, Any]:
-    best = min(rows, key=lambda row: row.bound)
-    return {"classifier": "Gibbs", "bound": best.bound, "k": best.k}
+def run_headline(rows: Sequence[Row], networks: Deployable, risk: RiskFacts) -> dict[str, Any]:
+    """About the network that `export` and `load` give, or else the Gibbs classifier."""
+    if networks.candidates:
+        best = networks.best()
+        return {"classifier": _kind(best.origin), "bound": risk_at_most(best.claims), "k": best.k}
+    row = min(rows, key=lambda row: row.bound)
+    bound = in_units(row.bound, risk["limit"])["at_most"]
+    return {"classifier": "Gibbs", "bound": bound, "k": row.k}
+
+
+def _kind(origin: Origin) -> str:
+    return "drawn network" if origin == "drawn" else "fixed network"
 
 
 def export_headline(
@@ -76,8 +75,8 @@ def export_headline(
 ) -> dict[str, Any]:
     converted = (_FORM.format(conversion["format"]), _RUNTIME) if conversion else ()
     return {
-        "classifier": "drawn network" if origin == "drawn" else "fixed network",
-        "bound": (gap or measured).bound,
+        "classifier": _kind(origin),
+        "bound": gap.bound if gap else risk_at_most(measured.claims),
         "k": measured.k,
         "delta": run.delta,
         "risk": run.risk,
@@ -102,6 +101,7 @@ class Promise:
 
     @property
     def bound(self) -> float:
+        """As a share of the risk's limit."""
         return risk_bound(self.claims)
 
 
@@ -112,8 +112,8 @@ def promise(record: Record) -> Promise:
         own = None if record.disagreement else record.measured.assessment
         return Promise(record.origin, record.k, record.claims, own)
     if record.headline == "gibbs" or not record.deployable.candidates:
-        claim = risk_claim(record.risk, record.bound, record.best.n, record.delta)
-        return Promise("Gibbs", record.k, [claim])
+        row = record.best
+        return Promise("Gibbs", row.k, [risk_claim(record.risk, row.bound, row.n, record.delta)])
     best = record.deployable.best()
     return Promise(best.origin, best.k, best.claims, best.assessment)
 
@@ -134,7 +134,7 @@ def assessment_warnings(assessment: Assessment | None, bound: float, risk: RiskF
             f"{_NO_BETTER} always answering the commonest class, which gets "
             f"{assessment.baseline:.2%} of the checked examples wrong. Look at each class's recall."
         )
-    return list(map(Remark, found))
+    return found
 
 
 def lasting(warnings: Sequence[str]) -> list[str]:
@@ -142,7 +142,7 @@ def lasting(warnings: Sequence[str]) -> list[str]:
     return [warning for warning in warnings if not warning.startswith((_NO_BETTER, _UNMET))]
 
 
-def with_remarks(record: R) -> R:
+def with_warnings(record: R) -> R:
     """The record, with the warnings about weak claims renewed for its main classifier."""
     leading = promise(record)
     assessment = leading.assessment
@@ -156,8 +156,7 @@ def with_remarks(record: R) -> R:
         *lasting(record.warnings),
         *assessment_warnings(assessment, leading.bound, record.risk),
     )
-    remarks = tuple(w for w in warnings if isinstance(w, Remark) or w in record.remarks)
-    return replace(record, warnings=tuple(map(str, warnings)), remarks=tuple(map(str, remarks)))
+    return replace(record, warnings=warnings)
 
 
 def target_message(assessment: Assessment) -> str:

@@ -8,7 +8,7 @@ from pbprior.certificates.findings import Findings
 from pbprior.certificates.records import Record, RunRecord
 from pbprior.errors import require
 
-_STRICT_DELTA, _EMPTY_DELTA = 0.05, 0.5
+_MOST_DELTA = 0.05
 
 
 def shipped(record: Record) -> Promise:
@@ -17,7 +17,7 @@ def shipped(record: Record) -> Promise:
 
 
 def doubts(record: Record) -> list[str]:
-    """The record's warnings that its bound may be false, and its tuning caveat."""
+    """Why its bound may be false: a tuning note, or the warnings of a format before 4."""
     return [*record.doubts, *([record.tuning] if record.tuning else [])]
 
 
@@ -28,7 +28,6 @@ class Gate:
     max_error: float | None = None
     min_recall: float | None = None
     max_delta: float | None = None
-    strict: bool = False
     min_coverage: float | None = None
     max_subgroup_error: float | None = None
     kind: str | None = None
@@ -42,25 +41,15 @@ class Gate:
 
     def faults(self, findings: Findings) -> list[str]:
         record, tested = findings.certificate, shipped(findings.certificate)
-        faults = self._of_claims(tested, record) + self._of_delta(record.delta)
+        faults = self._of_claims(tested, record)
+        most = _MOST_DELTA if self.max_delta is None else self.max_delta
+        if record.delta > most:
+            faults.append(f"its δ is {record.delta:g}, above the --max_delta of {most:g}")
         if self.kind not in (None, record.risk["kind"]):
             faults.append(f"its risk is {record.risk['kind']}, and not {self.kind}")
         if findings.unchecked and tested.origin == "Gibbs":
             faults.append("its bound could not be checked")
-        if self.strict:
-            faults += [f"it warns: {doubt.removesuffix('.')}" for doubt in doubts(record)]
-        return faults
-
-    def _of_delta(self, delta: float) -> list[str]:
-        limits = (self.max_delta, _STRICT_DELTA if self.strict else None)
-        most = min((limit for limit in limits if limit is not None), default=None)
-        if most is not None and delta > most:
-            return [f"its δ is {delta:g}, above {most:g}"]
-        if most is None and delta >= _EMPTY_DELTA:
-            return [
-                f"its δ is {delta:g}, so it may well be false. To accept that, give --max_delta"
-            ]
-        return []
+        return faults + [f"it warns: {doubt.removesuffix('.')}" for doubt in doubts(record)]
 
     def _of_claims(self, tested: Promise, record: Record) -> list[str]:
         kind, faults = record.risk["kind"], []

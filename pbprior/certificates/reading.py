@@ -3,13 +3,20 @@
 import json
 from typing import Annotated, Any
 
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import Discriminator, Tag, TypeAdapter, ValidationError
 
-from pbprior.certificates.records import Record
-from pbprior.certificates.upgrades import upgraded
+from pbprior.certificates.records import EvaluationRecord, ExportRecord, Record, RunRecord
+from pbprior.certificates.upgrades import kind_of, upgraded
 from pbprior.errors import PBPriorError, require
 
-RECORDS: TypeAdapter[Record] = TypeAdapter(Annotated[Record, Field(discriminator="classifier")])
+RECORDS: TypeAdapter[Record] = TypeAdapter(
+    Annotated[
+        Annotated[RunRecord, Tag("run")]
+        | Annotated[ExportRecord, Tag("export")]
+        | Annotated[EvaluationRecord, Tag("evaluation")],
+        Discriminator(kind_of),
+    ]
+)
 
 
 def parse(content: str | bytes, name: str) -> Record:

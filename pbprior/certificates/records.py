@@ -11,7 +11,7 @@ from typing_extensions import TypedDict
 
 from pbprior.bounds.assessment import Assessment
 from pbprior.bounds.betting import Histogram
-from pbprior.bounds.claims import Claim, example_upper
+from pbprior.bounds.claims import Claim
 from pbprior.bounds.deployable import Candidate, Deployable, DeployableAccountant, Disagreement
 from pbprior.bounds.grids import Option
 from pbprior.bounds.ledger import Bounder, Budget, LedgerEntry
@@ -22,7 +22,7 @@ from pbprior.bounds.rates import Tally
 from pbprior.bounds.rules import Rule
 from pbprior.errors import require
 
-FORMAT: Literal[3] = 3
+FORMAT: Literal[4] = 4
 Origin = Literal["drawn", "prior", "sgd", "own"]
 
 _STRICT = ConfigDict(extra="forbid", allow_inf_nan=False)
@@ -39,6 +39,14 @@ class SampleFacts(TypedDict):
     sha256: Sha256
 
 
+class TimeFacts(TypedDict):
+    """The bound set of each row runs from its value in `since` to the `last` of that column."""
+
+    column: str
+    since: list[str]
+    last: str
+
+
 class DataFacts(SampleFacts):
     """`sha256` covers the inputs and the labels, in their shuffled order.
 
@@ -48,6 +56,7 @@ class DataFacts(SampleFacts):
     rows: Size
     unused_rows: Count | None
     repeated_share: Share
+    time: TimeFacts | None
     preprocessing_sha256: Sha256
     fingerprints_sha256: Sha256
 
@@ -161,7 +170,7 @@ class Row:
             "test_error": evidence.test_error,
             "holdout_errors": None if holdout.losses else round(holdout.events),
             "holdout_losses": holdout.losses,
-            "holdout_bound": example_upper("", holdout, budget.holdout_delta),
+            "holdout_bound": budget.holdout_bound(holdout),
             "prior_variance": prior_variance,
             "trade_off": trade_off,
             "estimator": estimator,
@@ -172,22 +181,21 @@ class Row:
 
 @dataclass(frozen=True)
 class _Record:
-    """`remarks` repeats those `warnings` that leave the guarantee true."""
+    """`bound` is the promise about `classifier`, the one that ships, in the label's units.
 
-    format: Literal[3]
+    `warnings` leave the guarantee true. Only formats 1 to 3 also issued a certificate that may be
+    false, and `doubts` lists those of their warnings.
+    """
+
+    format: Literal[4]
     classifier: str
-    bound: Share
+    bound: NonNegative
     delta: Probability
     m: Size
     assumptions: tuple[str, ...]
     warnings: tuple[str, ...]
-    remarks: tuple[str, ...]
+    doubts: tuple[str, ...]
     risk: RiskFacts
-
-    @property
-    def doubts(self) -> list[str]:
-        """The warnings that bear on its validity."""
-        return [warning for warning in self.warnings if warning not in self.remarks]
 
     def to_json(self) -> str:
         # Indenting is slow, and would give each count of a large confusion matrix a line.
@@ -199,9 +207,13 @@ class _Record:
 @with_config(_STRICT)
 @dataclass(frozen=True)
 class RunRecord(_Record):
-    """With probability 1 − `delta`, the Gibbs error of every row is at most that row's bound."""
+    """With probability 1 − `delta`, the classifier that ships has a risk of at most `bound`.
 
-    classifier: Literal["Gibbs"]
+    That is the best of the `deployable` networks, or the Gibbs classifier if there is none. With a
+    δ of their own, the Gibbs risk of every row is at most that row's bound.
+    """
+
+    classifier: Literal["Gibbs", "drawn network", "fixed network"]
     k: K
     ledger: tuple[LedgerEntry, ...]
     rows: Annotated[tuple[Row, ...], MinLen(1)]
@@ -240,7 +252,8 @@ class ExportRecord(_Record):
 
     `measured` is the network whose errors were counted, and `run` shows how δ was divided.
     With a `conversion`, the certificate is for model.onnx. `files` has the hash of every file but
-    the report and the certificate. Formats 1 and 2 lack it.
+    the report and the certificate. Formats 1 and 2 lack it. `served` names those files that hold
+    the certified classifier.
     """
 
     classifier: Literal["drawn network", "fixed network"]
@@ -256,6 +269,7 @@ class ExportRecord(_Record):
     run: RunRecord
     files: dict[str, Sha256] | None
     conversion: Conversion | None
+    served: tuple[str, ...]
 
     @property
     def unconverted(self) -> Candidate | None:

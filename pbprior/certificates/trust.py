@@ -14,7 +14,7 @@ Table = Mapping[str, str]
 
 ALWAYS: Table = {
     "The counts of errors. With the data, pbprior validate or evaluate counts again": (
-        "counts holdout_errors holdout_losses confusion tallies"
+        "counts holdout_errors holdout_losses confusion tallies distinct"
     ),
     "The rule, with its threshold, is the one with which the answers were counted": (
         "threshold rule.positive rule.score margin grid_size half_width"
@@ -29,10 +29,10 @@ ALWAYS: Table = {
     ),
     "The description of the data. The examples are independent, and new ones are like them": (
         "data.name data.label data.group data.rows data.sha256 set_aside repeated_share "
-        "split_order unused_rows"
+        "split_order unused_rows data.time"
     ),
-    "Which file holds the model. --model FILE compares it with yours": "model.sha256",
-    "No assumption or warning was removed or changed": "assumptions warnings remarks",
+    "Which file holds the model. --model FILE compares it with yours": "model.sha256 served",
+    "No assumption or warning was removed or changed": "assumptions warnings doubts",
     "What takes no part in a bound": (
         "test_error distance_to_sgd prior_distance_to_sgd signature epochs training_error "
         "has_buffers headline versions summary runtime size speed float_size float_speed"
@@ -51,6 +51,9 @@ WITHOUT_ANY_FILES: Table = {
 }
 
 
+_WHOLE = ("confusion", "tallies", "distinct", "claims", "versions", "holdout_losses", "summary")
+
+
 def trusted(record: Record, *tables: Table) -> list[str]:
     """The sentences that concern this record, each with the names of its fields."""
     paths, lines = set(_paths(record, ".")), []
@@ -66,9 +69,7 @@ def _paths(part: Any, path: str) -> Iterator[str]:
     yield path
     if is_dataclass(part):
         part = {field.name: getattr(part, field.name) for field in fields(part)}
-    if path.endswith(
-        (".confusion.", ".tallies.", ".claims.", ".versions.", ".holdout_losses.", ".summary.")
-    ):
+    if path.endswith(tuple(f".{name}." for name in _WHOLE)):
         return
     if isinstance(part, dict):
         for key, value in part.items():

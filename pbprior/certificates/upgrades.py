@@ -1,12 +1,17 @@
-"""From the JSON of any released format to today's. A step only adds keys."""
+"""From the JSON of any released format to today's."""
 
+import json
 from collections.abc import Callable
 from typing import Any
 
-from pbprior.bounds.claims import risk_claim
+from pydantic import TypeAdapter
+
+from pbprior.base import files
+from pbprior.bounds.claims import in_units, risk_claim
+from pbprior.bounds.deployable import Deployable
 from pbprior.bounds.losses import ERROR_FACTS
-from pbprior.certificates.conditions import repeat_warnings
-from pbprior.certificates.records import FORMAT
+from pbprior.certificates.conditions import run_headline
+from pbprior.certificates.records import FORMAT, Row
 from pbprior.certificates.tuning import RECORD_FAMILIES
 from pbprior.errors import require
 
@@ -27,6 +32,10 @@ _FAMILY_TUNED = (
     "Its family is as large as that of a preset that was tuned on all of MNIST or Fashion-MNIST. "
     "That family was widened during the search, so on those data it pays only approximately."
 )
+
+
+def kind_of(stored: Json) -> str:
+    return "export" if "run" in stored else "evaluation" if "assessment" in stored else "run"
 
 
 def upgraded(stored: Json) -> Json:
@@ -76,7 +85,7 @@ def _from_1(stored: Json) -> Json:
         "family_size": 1,
         "headline": "gibbs",
         "data": data | {"label": None, "group": None, "rows": stored["m"] + data["set_aside"]},
-        "warnings": repeat_warnings(stored["data"]["repeated_share"]),
+        "warnings": _about_repeats(data),
         "rows": [row | {"tensor_variances": None} for row in stored["rows"]],
         "deployable": singles
         | {"named": None, "candidates": [network(c) for c in singles["candidates"]]},
@@ -119,8 +128,49 @@ def _from_2(stored: Json) -> Json:
     return now
 
 
+def _from_3(stored: Json) -> Json:
+    """Format 3's `bound` was a share of the limit, and a run's was the Gibbs classifier's."""
+    now, kind = facts_from_3(stored), kind_of(stored)
+    now["bound"] = in_units(stored["bound"], stored["risk"]["limit"])["at_most"]
+    if kind == "export":
+        # Its model.pt2 gave plain scores, whatever the rule or the costs.
+        is_plain = stored["rule"] is None and stored["risk"]["kind"] != "cost"
+        served = [files.WEIGHTS, *[files.PROGRAM] * is_plain]
+        now["served"] = [files.ONNX] if stored["conversion"] else served
+        now["run"] = _from_3(stored["run"])
+    elif kind == "run":
+        parts = json.dumps([stored["rows"], stored["deployable"]])
+        rows, networks = TypeAdapter(tuple[list[Row], Deployable]).validate_json(parts)
+        best = min(rows, key=lambda row: row.bound)
+        # An edited figure stays, for `verify` to find.
+        if (stored["classifier"], stored["bound"], stored["k"]) == ("Gibbs", best.bound, best.k):
+            now |= run_headline(rows, networks, stored["risk"])
+    return now
+
+
+def facts_from_3(stored: Json) -> Json:
+    """The fields that need no row. The checkpoint of a posterior holds them too."""
+    now: Json = {key: value for key, value in stored.items() if key != "remarks"}
+    now["format"] = 4
+    now["doubts"] = [w for w in stored["warnings"] if w not in stored["remarks"]]
+    if kind_of(stored) == "run":
+        now["data"] = stored["data"] | {"time": None}
+        now["doubts"] = list(dict.fromkeys(now["doubts"] + _about_repeats(stored["data"])))
+    return now
+
+
+def _about_repeats(data: Json) -> list[str]:
+    """Before format 4, repeated inputs were counted as independent examples."""
+    message = (
+        f"{data['repeated_share']:.0%} of the inputs occur more than once. If rows were copied or "
+        "oversampled, they are not independent and the bound is false: remove the copies."
+    )
+    return [message] if data["repeated_share"] > 0.25 else []
+
+
 # Each step is listed with a key that it adds, so that a newer file cannot pass for an older one.
 _STEPS: tuple[tuple[Callable[[Json], Json], str], ...] = (
     (_from_1, "warnings"),
     (_from_2, "remarks"),
+    (_from_3, "doubts"),
 )

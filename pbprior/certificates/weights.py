@@ -79,8 +79,7 @@ def check_model(path: Path, findings: Findings) -> None:
     """The file is only hashed, and never opened as a model."""
     record = findings.certificate
     if isinstance(record, ExportRecord):
-        names = [files.ONNX] if record.conversion else [files.WEIGHTS, files.PROGRAM]
-        known = {name: value for name, value in _hashes(record).items() if name in names}
+        known = {name: value for name, value in _hashes(record).items() if name in record.served}
     elif isinstance(record, EvaluationRecord) and record.model:
         known = {record.model["name"]: record.model["sha256"]}
     else:

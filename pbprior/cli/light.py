@@ -3,7 +3,7 @@
 import math
 from argparse import Action, ArgumentParser, Namespace
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -98,26 +98,24 @@ def _verify(parser: ArgumentParser, args: Sequence[str]) -> None:
     parser.add_argument("--model", type=Path, help="Fail unless this is the certified file.")
     parser.add_argument("--risk.kind", dest="kind", help="Fail if it certifies another risk.")
     parser.add_argument("--min_recall", type=float, help="Fail if a claimed recall may be lower.")
-    parser.add_argument("--max_delta", type=float, help="Fail if the claims may fail more often.")
+    parser.add_argument("--max_delta", type=float, help="Fail if δ is higher. By default 0.05.")
     parser.add_argument(
         "--strict",
         type=flag,
         nargs="?",
         const=True,
         default=False,
-        help="Also fail on a warning that the bound may be false, or on a delta above 0.05.",
+        help="Be a gate with no other option. Every gate also fails on a tuning note.",
     )
     given = parser.parse_args(args)
     from pbprior.certificates.gate import Gate
     from pbprior.certificates.verification import verify
     from pbprior.report import text
 
-    gate = Gate(
-        **{name: value for name, value in vars(given).items() if name not in ("path", "model")}
-    )
+    gate = Gate(**{field.name: getattr(given, field.name) for field in fields(Gate)})
     findings = verify(given.path.expanduser(), model=given.model and given.model.expanduser())
     print(text.verification(findings))
-    if gate != Gate():
+    if given.strict or gate != Gate():
         print(text.gate_subject(findings.certificate))
         faults = one_line("; ".join(gate.faults(findings)))
         require(not faults, f"The certificate promises too little: {faults}.")
@@ -143,6 +141,12 @@ def _evaluate(parser: ArgumentParser, args: Sequence[str]) -> None:
         "--group, it does not say which rows are independent.",
     )
     add("--group", help="The column that names each row's patient or customer.")
+    add(
+        "--independent",
+        type=flag,
+        default=False,
+        help="Declare the rows independent, although some are equal or share an identifier.",
+    )
     parser.add_argument("--delta", type=float, default=0.05, help="Total probability of failure.")
     parser.add_argument("--claims", default="[error, recall]", help="And precision, if wanted.")
     parser.add_argument("--target.positive", help="The class to find.")
@@ -173,7 +177,7 @@ def _evaluate(parser: ArgumentParser, args: Sequence[str]) -> None:
     columns = predictions.read(given.input.expanduser(), options, request, given.decimal, amounts)
     columns = replace(columns, spelling=Spelling(bool(given.cases), bool(given.verbatim)))
     output = given.output and given.output.expanduser()
-    certificate = evaluate_columns(columns, settings, output, given.model)
+    certificate = evaluate_columns(columns, settings, output, given.model, given.independent)
     print(
         f"The certificate and report.html are in {output}.\n" if output else "", certificate, sep=""
     )

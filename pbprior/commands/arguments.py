@@ -113,12 +113,12 @@ def _data(values: Values, dataset: Any, reading: Values) -> Values:
         f"Give {' and '.join(reading)} to SplitDataModule.from_dataset, not to certify.",
     )
     theirs = asdict(dataset.settings)
-    for name in ("split_seed", "split_order", "limit", "group"):
+    for name in ("split_seed", "split_order", "limit", "group", "time"):
         require(
             values.get(name) in (None, theirs[name]),
             f"data.{name} differs from your SplitDataModule's. Give it to the DataModule.",
         )
-    return values | theirs | {"workers": values.get("workers", theirs["workers"])}
+    return values | theirs | {n: values[n] for n in ("workers", "independent") if n in values}
 
 
 def _path(dataset: Any) -> str | None:

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from pbprior.base.files import CERTIFICATE, REPORT, require_unused, sha256_of, write_whole
-from pbprior.base.notes import Remark, collecting, note
+from pbprior.base.notes import collecting, note
 from pbprior.base.seeds import hashed_order
 from pbprior.bounds.assessment import Assessment
-from pbprior.bounds.claims import risk_bound
+from pbprior.bounds.claims import risk_at_most, risk_bound
 from pbprior.bounds.rules import Target
 from pbprior.bounds.sample import Sample
 from pbprior.bounds.thresholds import LOWEST, Scale, aimed, needs_grid
@@ -54,6 +54,7 @@ def evaluate(
     model: str | Path | None = None,
     case_sensitive: bool = False,
     verbatim: bool = False,
+    independent: bool = False,
 ) -> EvaluationCertificate:
     """Bound the error, or another risk, of any model, from its predictions on a test set.
 
@@ -61,7 +62,7 @@ def evaluate(
 
     Args:
         labels: The true label of each example. For the risk hamming, a row of 0s and 1s.
-        predictions: The model's answers. For top_k, a row of k classes. A target recall needs
+        predictions: The model's answers. For top_k, a row of k classes. A target recall takes
             none, and for sets or top_k the `scores` may stand in.
         claims: Any of "error", "recall" and "precision". By default the first two.
         delta: The probability that any claim fails.
@@ -75,6 +76,8 @@ def evaluate(
         model: The path of the model's file. The certificate gets its hash, for `verify --model`.
         case_sensitive: Classes, groups or subgroups that differ only in letter case are different.
         verbatim: Their names are exactly as written: NA is no gap, and P-07 is not P7.
+        independent: Declares that the examples are independent, although the index of the labels
+            looks like an identifier of repeated units.
 
     Raises:
         PBPriorError: A ValueError that names the cause and the remedy.
@@ -95,7 +98,8 @@ def evaluate(
         by_name=name_of_subgroups(by) or "",
         spelling=Spelling(case_sensitive, verbatim),
     )
-    return evaluate_columns(columns, settings, Path(output).expanduser() if output else None, model)
+    folder = Path(output).expanduser() if output else None
+    return evaluate_columns(columns, settings, folder, model, independent)
 
 
 def evaluate_columns(
@@ -103,6 +107,7 @@ def evaluate_columns(
     settings: Settings,
     output: Path | None,
     model: str | Path | None = None,
+    independent: bool = False,
 ) -> EvaluationCertificate:
     if output:
         require_unused(output, "--output")
@@ -110,15 +115,15 @@ def evaluate_columns(
     _require_columns(columns, settings.target, risk)
     with collecting() as warnings:
         sample = columns.sample(risk, bool(settings.target.coverage))
+        sample, of_rows = columns.independent(sample, independent)
         rest, risk, scale, set_aside = _fixed_by_a_slice(sample, risk, settings.target)
         risk.require_bounded(rest.labels)
         rest = with_risk(rest, risk, bool(settings.target.coverage))
         assessment = aimed(rest, settings.target, settings.claims, settings.delta, scale)
-        _remark_on_reversed_scores(sample, assessment)
-        remarks = assessment_warnings(assessment, risk_bound(assessment.claims), risk.facts)
-        for text in remarks if assessment.meets_target else ():  # A missed target is raised below.
+        _note_reversed_scores(sample, assessment)
+        weak = assessment_warnings(assessment, risk_bound(assessment.claims), risk.facts)
+        for text in weak if assessment.meets_target else ():  # A missed target is raised below.
             note(text)
-    stored = dict.fromkeys([*columns.warnings, *warnings, *remarks])
     arrays: list[Any] = [sample.labels, sample.answers, sample.scores, sample.groups, sample.widths]
     arrays += [sample.class_scores, sample.subgroups and sample.subgroups.codes]
     digest = hashlib.sha256(b"".join(a.tobytes() for a in arrays if a is not None)).hexdigest()
@@ -128,13 +133,13 @@ def evaluate_columns(
     certificate = EvaluationCertificate(
         format=FORMAT,
         classifier="evaluated predictions",
-        bound=risk_bound(assessment.claims),
+        bound=risk_at_most(assessment.claims),
         delta=float(settings.delta),
         m=_units(sample)[1] - set_aside,
-        assumptions=(UNSEEN, *assumed, *outside_code("", "", risk.kind)),
+        assumptions=(UNSEEN, *assumed, *of_rows, *outside_code("", "", risk.kind)),
         risk=risk.facts,
-        warnings=tuple(map(str, stored)),
-        remarks=tuple(str(text) for text in stored if isinstance(text, Remark)),
+        warnings=tuple(dict.fromkeys([*columns.warnings, *warnings, *weak])),
+        doubts=(),
         claims=assessment.claims,
         rule=assessment.rule,
         assessment=assessment,
@@ -172,6 +177,11 @@ def _require_columns(columns: reading.Columns, target: Target, risk: Risk) -> No
     require(
         columns.scores is not None or not needs_scores,
         f"A target needs scores. Give --score (scores=).{offer}",
+    )
+    require(
+        columns.predictions is None or target.recall is None,
+        "A target recall certifies a new threshold on the scores, and says nothing of the given "
+        "predictions. Leave out --prediction, or to certify their recall, --score and the target.",
     )
     require(
         columns.predictions is not None or target.recall is not None or ranks_scores,
@@ -212,7 +222,7 @@ def _fixed_by_a_slice(
     return rest, risk.fitted(sample.classes, sample.labels[aside]), scale, len(leading)
 
 
-def _remark_on_reversed_scores(sample: Sample, assessment: Assessment) -> None:
+def _note_reversed_scores(sample: Sample, assessment: Assessment) -> None:
     if sample.scores is None:
         return
     positive = assessment.positive

@@ -79,7 +79,7 @@ class Job:
             self.untrained, data = adapted(
                 given, self.data, self.settings.ks, self.settings.seed, self.risk
             )
-        source = data.loaded
+        source, data = data.loaded, data.declared(self.config.data.independent)
         if self.risk.labels == "number":
             stored = source.preprocessing | {"outputs": self._outputs}
             data = data.with_source(replace(source, preprocessing=stored))

@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from pbprior.base.notes import caveat, collecting
-from pbprior.certificates.conditions import repeat_warnings
 from pbprior.checks.architecture import require_certifiable, require_suited_outputs
 from pbprior.checks.padding import require_padding_free_under_noise, safely_random
 from pbprior.checks.untrained import builds_fresh, require_untrained
@@ -18,7 +17,6 @@ from pbprior.commands.own_loop import continues
 from pbprior.compute.generators import seeded
 from pbprior.compute.uses import Uses
 from pbprior.data.examples import Subset
-from pbprior.data.fingerprints import repeated_share
 from pbprior.errors import require
 from pbprior.gaussian.layout import Layout
 from pbprior.method.stages import Stages
@@ -107,11 +105,10 @@ class Preflight:
         """Refuse what is plainly wrong. Returns the assumptions and warnings that remain."""
         network, settings = self.network, self.settings
         settings.target.positive_among(self.data.loaded.classes)
+        self.data.require_independent()
         with collecting() as warned:
             warned += self.job.warned
             self.check_network()
-            for warning in repeat_warnings(repeated_share(self.data.fingerprints["exact"])):
-                caveat(warning)
             if self.job.snapshots and not self.job.snapshots.witness:
                 caveat(_UNWATCHED)
             if self.job.snapshots and continues(self.settings) and settings.sgd.own_steps:

@@ -10,7 +10,7 @@ from pbprior.data.conforming import with_class_names
 from pbprior.data.module import SplitDataModule
 from pbprior.errors import require
 from pbprior.risks import stored_risk
-from pbprior.settings.data import IN_MEMORY
+from pbprior.settings.data import BEFORE_FORMAT_4, IN_MEMORY
 from pbprior.storage.run_folder import RunFolder
 from pbprior.training.trainers import Trainers
 
@@ -28,7 +28,7 @@ def stored_data(
         f"This run's risk is {stored.risk['kind']}, and a stored file is never allowed to import "
         "code, so its losses cannot be counted again. pbprior verify checks its arithmetic.",
     )
-    options = config["data"] | {"cache": None}  # A recount starts from the images.
+    options = BEFORE_FORMAT_4 | config["data"] | {"cache": None}  # A recount reads the images.
     if as_images and "backbone" in preprocessing:
         options |= plain_images(preprocessing)
     options["earlier"] = "verbatim" not in config["data"]  # That setting came with format 4.
@@ -45,6 +45,7 @@ def stored_data(
         "--data.root or --data.source at the same files. In Python, give the same dataset and "
         "collate_fn, or a SplitDataModule if certify had an array for group or by.",
     )
+    data = data.declared(options["independent"])
     return data.with_risk(stored_risk(stored.risk, preprocessing["classes"]))
 
 

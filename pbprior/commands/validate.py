@@ -16,7 +16,6 @@ from pbprior.bounds.inequalities.kl import KL
 from pbprior.bounds.ledger import Bounder
 from pbprior.bounds.monte_carlo import Counts, Plan, risk_upper_bound
 from pbprior.bounds.rates import Tally
-from pbprior.certificates.conditions import run_headline
 from pbprior.certificates.records import Row, RunRecord
 from pbprior.certificates.verification import verify
 from pbprior.commands.stored_data import stored_data
@@ -56,6 +55,10 @@ def revalidate(
         require_same_backbone(fitted, data.loaded.preprocessing["backbone"])
     rows = []
     for row in stored.rows:
+        require(
+            row.budget.distinct == data.distinct(row.k),
+            f"At k = {row.k}, the data has other repeats than the certificate. Do not trust it.",
+        )
         module = _stored_module(run, row, copy.deepcopy(network), data, seed)
         module.open(data, trainers.device, trainers.ranks, trainers.show_progress)
         trainers.validate(module)
@@ -69,9 +72,7 @@ def revalidate(
             rows.append(Row.from_evidence(Bounder.of(row.budget), fresh, **vars(row)))
     for candidate in stored.deployable.candidates:
         _recount(candidate, run.load_candidate(candidate, network), data)
-    return (
-        replace(stored, rows=tuple(rows), headline="gibbs", **run_headline(rows)) if rows else None
-    )
+    return replace(stored, rows=tuple(rows), headline="gibbs") if rows else None
 
 
 def _stored_module(
@@ -102,12 +103,14 @@ def _recount(candidate: Candidate, network: nn.Module, data: SplitDataModule) ->
     upper = group_upper if candidate.origin == "drawn" else None
     found = sample.assess(stored.wanted if stored else (), 0.5, rule, upper)
     gaps: list[float] = [abs((found.errors or 0) - (candidate.errors or 0))]
-    for name, tally in stored.tallies.items() if stored else ():
-        fresh = found.tallies.get(name, Tally(0, 0.0))
-        gaps += [
-            abs(tally.events - fresh.events) - _rounding(tally.n, data.risk.binary),
-            abs(tally.n - fresh.n),
-        ]
+    counts = [(stored.tallies, found.tallies), (stored.distinct, found.distinct)] if stored else []
+    for then, now in ((then or {}, now or {}) for then, now in counts):
+        for name in then | now:
+            tally, fresh = (each.get(name, Tally(0, 0.0)) for each in (then, now))
+            gaps += [
+                abs(tally.events - fresh.events) - _rounding(tally.n, data.risk.binary),
+                abs(tally.n - fresh.n),
+            ]
     require(
         max(gaps) <= near_ties(len(sample.labels)) + 1e-6,
         f"At k = {candidate.k}, the {candidate.origin} network makes other errors than the "

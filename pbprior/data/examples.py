@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pbprior.bounds.losses import Subgroups
 from pbprior.compute.inputs import Inputs, each, take, tensors
+from pbprior.data.groups import Layout
 from pbprior.risks import ERROR_RISK, Risk
 
 LABEL_KEYS = ("label", "labels", "target", "y")
@@ -187,6 +188,7 @@ class Source:
         groups: Each training row's group, numbered from 0, if rows come in groups.
         label: The name of a table's label column.
         subgroups: Each training row's, if claims are made by a column.
+        layout: What a table's columns say about its rows.
         risk: What is certified, once it has been fitted to this data and a network.
     """
 
@@ -205,4 +207,5 @@ class Source:
     label: str | None = None
     form: Form = field(default_factory=Form)
     subgroups: Subgroups | None = None
+    layout: Layout = field(default_factory=Layout)
     risk: Risk = ERROR_RISK

@@ -22,7 +22,7 @@ from pbprior.data import orders
 from pbprior.data.conforming import conformed
 from pbprior.data.examples import Batch, Examples, Source, Subset
 from pbprior.data.fingerprints import Fingerprints, fingerprints_of, repeated_share
-from pbprior.data.groups import Units
+from pbprior.data.groups import INDEPENDENT, Units, refuse_copied_class, refuse_units, repeats_among
 from pbprior.data.random_labels import with_random_labels
 from pbprior.data.readers.datamodules import loaders_of
 from pbprior.data.readers.datasets import Collate
@@ -35,6 +35,7 @@ from pbprior.errors import PBPriorError, require
 from pbprior.risks import Risk, RiskSettings
 from pbprior.settings.data import IN_MEMORY, DataSettings, SplitOrder
 
+_DECLARE = '--data.independent true (in Python, config={"data": {"independent": True}})'
 _UNSHARED = (
     "no rows were sampled, ordered or changed with NumPy's or pandas' random seed {}, which the "
     "legacy split order shares."
@@ -103,7 +104,7 @@ class SplitDataModule(LightningDataModule):
     def with_source(self, source: Source) -> "SplitDataModule":
         """The same split, of other examples."""
         module = type(self).__new__(type(self))
-        stale = ("examples", "units", "sha256", "fingerprints")
+        stale = ("examples", "units", "sha256", "fingerprints", "repeats")
         vars(module).update({name: v for name, v in vars(self).items() if name not in stale})
         module._loaded = source
         return module
@@ -147,7 +148,7 @@ class SplitDataModule(LightningDataModule):
             source = read()
         if self.reading.random_labels:
             source = with_random_labels(source, self.split_seed)
-        self.reading = replace(self.reading, groups=source.groups)
+        self.reading = replace(self.reading, groups=source.groups, times=source.layout.times)
         self._loaded = replace(_checked(source, self.reading.shuffle), warnings=tuple(warnings))
         self.default_to_order("legacy" if source.built_in else "hashed")
         return self._loaded
@@ -167,7 +168,8 @@ class SplitDataModule(LightningDataModule):
         # Given the column, single rows are independent draws. Groups may span several subgroups.
         spanning = self.loaded.subgroups is not None and self.loaded.groups is not None
         added = [_UNSHARED.format(self.split_seed)] * shared + [DECLARED_SUBGROUPS] * spanning
-        return (*self.loaded.assumptions, *added)
+        added += [INDEPENDENT] * self.reading.independent
+        return (*self.loaded.assumptions, *self.loaded.layout.assumptions, *added)
 
     @property
     def settings(self) -> DataSettings:
@@ -209,6 +211,36 @@ class SplitDataModule(LightningDataModule):
     def fingerprints(self) -> Fingerprints:
         return fingerprints_of(self.examples)
 
+    @cached_property
+    def repeats(self) -> np.ndarray:
+        """Which rows of `examples` have the inputs of an earlier row, outside their own group."""
+        return repeats_among(self.fingerprints["exact"].numpy(), self.units.numbers_from(0))
+
+    def distinct(self, k: float) -> int | None:
+        """How many examples of the bound set are no repeats, if others may be copies."""
+        repeats = self.repeats[self.units.starts[self._prior_units(k) : -1]]
+        return int((~repeats).sum()) if repeats.any() and not self.reading.independent else None
+
+    def declared(self, independent: bool) -> "SplitDataModule":
+        module = copy.copy(self)
+        module.reading = replace(self.reading, independent=independent)
+        return module
+
+    def require_independent(self) -> None:
+        """Refuses rows that may depend on each other in a way that no count allows for."""
+        if self.reading.independent:
+            return
+        layout, labels = self.loaded.layout, self.examples.labels.numpy()
+        names = list(self.loaded.classes) if self.reading.labels == "class" else []
+        refuse_copied_class(self.repeats, labels, names, _DECLARE, layout.told_apart)
+        refuse_units(
+            layout.units,
+            lambda name: (
+                f"Give --data.group {name} (in Python, group=). If they are unrelated, give "
+                f"--data.ignore {name}, or to keep the column, {_DECLARE}."
+            ),
+        )
+
     @property
     def input_spec(self) -> dict[str, Any]:
         return spec_of(self.examples.inputs(torch.tensor([0])))
@@ -228,7 +260,26 @@ class SplitDataModule(LightningDataModule):
     def _prior_units(self, k: float) -> int:
         """Those set aside, and ⌊km⌋ for k as written: in floats, 0.29 · 100 is below 29."""
         require(0 <= k < 1, f"k = {k} is outside [0, 1).")
-        return len(self.units) - self.m + math.floor(Fraction(str(k)) * self.m)
+        set_aside = len(self.units) - self.m
+        cut = set_aside + math.floor(Fraction(str(k)) * self.m)
+        if self.reading.times is None or cut == 0:
+            return cut
+        # No date may lie on both sides. The last one is always counted.
+        times = self._first_times
+        cut = min(times.searchsorted(times[cut - 1], "right"), times.searchsorted(times[-1]))
+        require(
+            cut >= set_aside,
+            f"Nearly all rows have the last value of {self.reading.times.column}, so they cannot "
+            "be split in time. Give --data.time a finer column, or none.",
+        )
+        return int(cut)
+
+    @cached_property
+    def _first_times(self) -> np.ndarray:
+        """Of each unit. They never fall."""
+        assert self.reading.times is not None
+        rows = self.reading.shuffle.order(len(self.loaded.train)).numpy()
+        return np.minimum.reduceat(self.reading.times.values[rows], self.units.starts[:-1])
 
     def prior_set(self, k: float) -> Examples:
         return Subset(self.examples, torch.arange(self.prior_size(k)))
@@ -255,7 +306,11 @@ class SplitDataModule(LightningDataModule):
     def held_out_groups(self, k: float) -> np.ndarray | None:
         return None if self.loaded.groups is None else self.units.numbers_from(self._prior_units(k))
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self, ks: Sequence[float]) -> dict[str, Any]:
+        period = None
+        if times := self.reading.times:
+            *since, last = map(times.text, self._first_times[[*map(self._prior_units, ks), -1]])
+            period = {"column": times.column, "since": since, "last": last}
         return {
             "name": self.loaded.name,
             "classes": list(self.loaded.classes),
@@ -266,6 +321,7 @@ class SplitDataModule(LightningDataModule):
             "rows": len(self.examples),
             "unused_rows": len(self.loaded.train) - len(self.examples),
             "repeated_share": repeated_share(self.fingerprints["exact"]),
+            "time": period,
         }
 
     @property

@@ -9,25 +9,30 @@ from torch import Tensor
 
 from pbprior.base.seeds import hashed_order
 from pbprior.bounds.losses import LabelKind
+from pbprior.data.groups import Times
 from pbprior.data.readers.groups import require_enough_groups
 from pbprior.data.readers.names import Spelling
 from pbprior.errors import require
-from pbprior.settings.data import DataSettings, SplitOrder
+from pbprior.settings.data import NO_TIME, DataSettings, SplitOrder
 
 FEWEST_EXAMPLES = 20
 _FOR_ANY_SOURCE = {"source", "split_seed", "batch_size", "limit", "split_order", "workers"}
-_FOR_ANY_SOURCE |= {"random_labels"}
+_FOR_ANY_SOURCE |= {"random_labels", "independent"}
 _SET_ASIDE_SHARE, _MOST_SET_ASIDE = 0.1, 2000
 
 
 @dataclass(frozen=True)
 class Shuffle:
-    """With no `kind`, the order is hashed, unless the data turns out to be a built-in set."""
+    """With no `kind`, the order is hashed, unless the data turns out to be a built-in set.
+
+    With `times`, the earliest come first, and the shuffle only breaks ties.
+    """
 
     seed: int = 0
     limit: int | None = None
     kind: SplitOrder | None = None
     groups: np.ndarray | None = field(default=None, compare=False)
+    times: Times | None = field(default=None, compare=False)
 
     def order(self, size: int) -> Tensor:
         """The shuffled rows. It ignores the labels, since a stratified split would leak them."""
@@ -45,8 +50,15 @@ class Shuffle:
         """The rows, or the groups, in their order."""
         count = size if self.groups is None else int(self.groups.max()) + 1
         if self.kind == "legacy":  # NumPy has frozen this stream, but other code draws from it too.
-            return np.random.RandomState(self.seed).permutation(count)[: self.limit]
-        return hashed_order(self.seed, count)[: self.limit]
+            units = np.random.RandomState(self.seed).permutation(count)
+        else:
+            units = hashed_order(self.seed, count)
+        if self.times:
+            first = np.full(count, np.inf)  # A group goes by its first date.
+            owners = np.arange(size) if self.groups is None else self.groups
+            np.minimum.at(first, owners, self.times.values)
+            units = units[first[units].argsort(kind="stable")]
+        return units[: self.limit]
 
     def _rows(self, units: np.ndarray, size: int) -> Tensor:
         """A group's rows stay together, in a random order."""
@@ -83,6 +95,7 @@ class Reading(DataSettings):
     device: torch.device | None = None
     show_progress: bool = False
     groups: np.ndarray | None = None
+    times: Times | None = None
     earlier: bool = False
 
     @property
@@ -91,13 +104,19 @@ class Reading(DataSettings):
 
     @property
     def shuffle(self) -> Shuffle:
-        return Shuffle(self.split_seed, self.limit, self.split_order, self.groups)
+        return Shuffle(self.split_seed, self.limit, self.split_order, self.groups, self.times)
+
+    @property
+    def time_column(self) -> str | None:
+        """The setting `time`, or what an earlier run made of it."""
+        return self.time if self.stored is None else self.stored.get("time", NO_TIME)
 
     def allow_only(self, source: str, *options: str) -> None:
         """Refuses any option that this source would ignore, since the user expects other data."""
         for name in (setting.name for setting in fields(DataSettings)):
             require(
-                name in (*_FOR_ANY_SOURCE, *options) or not getattr(self, name),
+                name in (*_FOR_ANY_SOURCE, *options)
+                or getattr(self, name) in (None, False, [], NO_TIME),
                 f"data.{name} is set, but the source {source} does not read it. "
                 f"Name your data with --data.source, or unset data.{name}.",
             )

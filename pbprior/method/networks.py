@@ -45,7 +45,8 @@ def sample_of(
         (answers,) = read_outputs(network, rows, lambda x: [data.risk.predict(x)], ranks=ranks)
         sample = with_risk(Sample(data.loaded.classes, rows.labels.numpy(), answers), data.risk)
     subgroups = subgroups and subgroups.of_rows(slice(data.prior_size(k), None))
-    return replace(sample, groups=data.held_out_groups(k), subgroups=subgroups)
+    repeats = None if data.reading.independent else data.repeats[data.prior_size(k) :]
+    return replace(sample, groups=data.held_out_groups(k), subgroups=subgroups, repeats=repeats)
 
 
 def assess_drawn(

@@ -37,7 +37,8 @@ def certify(stages: Stages) -> Result:
     rows: list[Row] = []
     networks: list[Candidate] = []
     for k, prior in zip(settings.ks, priors, strict=True):
-        bounder = gibbs.bounder(len(data.bound_set(k)), inequality, prior.variances, values)
+        n = len(data.bound_set(k))
+        bounder = gibbs.bounder(n, inequality, prior.variances, values, data.distinct(k))
 
         # The posterior may depend on everything. Its errors are then counted with new draws.
         posterior = stages.posterior_module(k, prior, bounder)

@@ -35,7 +35,7 @@ def write_settings(certificate: RunRecord, settings: Mapping[str, Any], writer: 
         f"best/{name}": value
         for name, value in _scalars(certificate.best, certificate.risk["limit"]).items()
     }
-    writer.add_hparams(shown, best | {"best/k": certificate.k}, run_name=".")
+    writer.add_hparams(shown, best | {"best/k": certificate.best.k}, run_name=".")
 
 
 def write(certificate: RunRecord, figure: Figure, writer: Any) -> None:

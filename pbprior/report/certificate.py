@@ -9,7 +9,7 @@ from pbprior.report import templating, text
 
 
 class Certificate(RunRecord):
-    """The certificate of a run. It covers the Gibbs classifier."""
+    """The certificate of a run."""
 
     def __repr__(self) -> str:
         return text.plain(self)

@@ -52,7 +52,7 @@ def price_of_picking(runs: Mapping[str, RunRecord]) -> str:
         for name, certificate in runs.items()
         for row in certificate.rows
     )
-    lowest = min(certificate.bound for certificate in runs.values())
+    lowest = min(certificate.best.bound for certificate in runs.values())
     cell = Units(runs[name].risk).cell
     delta = max(certificate.delta for certificate in runs.values())
     return (

@@ -33,8 +33,8 @@ def bound_versus_k(certificate: RunRecord) -> Figure:
         if getattr(rows[0], name) is not None:
             axes.plot(ks, [limit * getattr(r, name) for r in rows], line, color=colour, label=label)
     axes.annotate(
-        units.cell(certificate.bound, is_bound=True),
-        (certificate.k, limit * certificate.bound),
+        units.cell(certificate.best.bound, is_bound=True),
+        (certificate.best.k, limit * certificate.best.bound),
         xytext=(0, 9),
         textcoords="offset points",
         ha="center",
@@ -65,7 +65,7 @@ def network_bounds(certificate: ExportRecord) -> Figure:
         )
         axes.plot(ks, bounds, f"{marker}-", color=colour, label=f"{label}: bound")
         axes.plot(ks, seen, f"{marker}:", color=colour, mfc="none", label=f"{label}: measured")
-    bound = limit * certificate.bound
+    bound = certificate.bound
     axes.plot(certificate.k, bound, "*", ms=15, color=ORANGE, label="this network: bound")
     style(axes, Units(certificate.risk).axis, ks)
     figure.legend(loc="outside lower center", ncols=3, frameon=False)

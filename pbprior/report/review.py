@@ -138,6 +138,16 @@ class Review:
             found.append(f"Its sets there hold {summary['set_size']:.2f} classes on average.")
         return found
 
+    def repeats(self) -> list[str]:
+        found = self.assessment
+        if not (found and found.distinct):
+            return []
+        return [
+            "Some of the checked rows repeat another's inputs, and may be copies. So each claim "
+            "was counted with and without them, and the weaker stands. If they were drawn "
+            "independently, declaring so gives tighter claims."
+        ]
+
     def bars(self) -> list[tuple[str, str, str]]:
         """The measured, the proved and the baseline risk, each as a title, a length and a text."""
         found, units, bound = self.assessment, self.units, self.promise.bound

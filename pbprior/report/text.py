@@ -136,6 +136,18 @@ def _classifier(certificate: Record, leading: Promise) -> str:
     return name
 
 
+def latest(certificate: Record, leading: Promise | None = None) -> str | None:
+    """After a split by time, the examples that new ones must be like."""
+    run = certificate.run if isinstance(certificate, ExportRecord) else certificate
+    if not isinstance(run, RunRecord) or not (time := run.data["time"]):
+        return None
+    place = [row.k for row in run.rows].index((leading or promise(certificate)).k or 0)
+    return (
+        f"{run.rows[place].n:,} latest {'groups' if run.data['group'] else 'examples'} of "
+        f"{run.data['name']} ({time['column']} from {time['since'][place]} to {time['last']})"
+    )
+
+
 def guarantee(certificate: Record, leading: Promise | None = None) -> str:
     """The main claim about a classifier, by default the one that the certificate leads with."""
     leading = leading or promise(certificate)
@@ -150,10 +162,10 @@ def guarantee(certificate: Record, leading: Promise | None = None) -> str:
         what += ", with each group weighted equally"
     new, units = ("their groups", "groups") if certificate.data["group"] else ("they", "examples")
     count = certificate.m + certificate.data["set_aside"]
+    counted = latest(certificate, leading) or f"{count:,} {units} of {certificate.data['name']}"
     claim = (
         f"With probability at least {confidence(certificate.delta)}, {classifier} {what}, provided "
-        f"that {new} and the {count:,} {units} of {certificate.data['name']} are drawn "
-        "independently from one distribution"
+        f"that {new} and the {counted} are drawn independently from one distribution"
     )
     stated = certificate.tuning
     claim += "." if stated else f", and that {tuning(certificate)}."
@@ -180,6 +192,7 @@ def claim_lines(certificate: Record) -> list[str]:
             "These claims hold together:",
             *(f"  - {one_line(line)}" for line in shown.sentences(3)),
         ]
+    lines += shown.repeats()
     if shown.assessment.subgroups:
         lines += [shown.subgroup_lead, *_printed(*shown.subgroup_table())]
     return [*lines, *map(one_line, shown.rule_sentences())]
@@ -211,7 +224,7 @@ def notes(certificate: RunRecord) -> list[str]:
         found.append("Distances leave out buffers, such as batch norm's. Those are the prior's.")
     if certificate.headline == "gibbs":
         return [*found, deployable_note(certificate), *conditions(certificate)]
-    bound = one_line(Units(certificate.risk).bound(certificate.bound))
+    bound = one_line(Units(certificate.risk).bound(certificate.best.bound))
     found.append(
         f"The table is for the Gibbs classifier. Its bound is {bound}, at a δ "
         "of its own. The rest is for the network that export writes."
@@ -253,14 +266,15 @@ def _cost(size: int, speed: float) -> str:
 
 def other_bounds(certificate: ExportRecord) -> list[str]:
     bound, original = Units(certificate.risk).bound, certificate.unconverted
+    shipped = promise(certificate).bound
     if certificate.conversion and original and not certificate.disagreement:
         own = " with its own threshold" * bool(certificate.rule)
         return [
-            f"model.onnx has the bound {one_line(bound(certificate.bound))}. Before conversion, "
+            f"model.onnx has the bound {one_line(bound(shipped))}. Before conversion, "
             f"the network had {one_line(bound(original.bound))}{own}, at a δ of its own."
         ]
     best = min(certificate.candidates, key=lambda candidate: candidate.bound)
-    if best.bound < certificate.bound and not certificate.rule:
+    if best.bound < shipped and not certificate.rule:
         return [f"A tighter guarantee, {one_line(bound(best.bound))}, holds for {_named(best)}."]
     return []
 
@@ -317,8 +331,8 @@ def revalidation(stored: RunRecord, fresh: RunRecord | None) -> str:
     )
     return (
         f"{found}\nThese are fresh draws. The stored certificate, "
-        f"{one_line(Units(stored.risk).cell(stored.bound, is_bound=True))} at "
-        f"k = {stored.k:.15g}, is left as it is: keeping the better of two tries is not valid."
+        f"{one_line(Units(stored.risk).cell(stored.best.bound, is_bound=True))} at "
+        f"k = {stored.best.k:.15g}, is left as it is: keeping the better of two tries is not valid."
     )
 
 
@@ -336,7 +350,7 @@ def verification(findings: Findings) -> str:
     verdict = "The certificate holds up."
     if findings.unchecked and promise(certificate).origin == "Gibbs":
         verdict = "The evidence holds up, but the bound itself could not be checked. It claims:"
-    elif certificate.warnings:
+    elif certificate.doubts:
         verdict = "The arithmetic holds up, but read the warnings above."
     return "\n".join(
         [

@@ -13,6 +13,10 @@ IN_MEMORY = "<python>"
 # These say how a file is written, so they also apply to the new rows of predict and export.
 OF_NEW_ROWS = ("decimal", "encoding", "sheet", "date_order")
 
+NO_TIME = "none"
+# How an earlier run split and counted its rows.
+BEFORE_FORMAT_4 = {"independent": True, "time": NO_TIME}
+
 
 @dataclass
 class DataSettings:
@@ -51,6 +55,11 @@ class DataSettings:
         cache: A folder that keeps a backbone's features, for later runs and after a kill.
         random_labels: A control: replace every label by a class that is drawn at random. A sound
             bound then stays at chance, however low the training error falls.
+        independent: Declares that the rows, or the groups, were drawn independently, although
+            some are equal or share an identifier. Repeats are then counted like any other row.
+        time: The column of a table that says when each row arose. The earliest rows then train,
+            and the latest are counted. With null, a date by which the table is in order. none
+            declares that the order in time does not matter, and shuffles the rows.
     """
 
     source: str = "sample"
@@ -76,6 +85,8 @@ class DataSettings:
     cache: str | None = None
     random_labels: bool = False
     verbatim: bool = False
+    independent: bool = False
+    time: str | None = None
 
     def __post_init__(self) -> None:
         self.source, self.root = str(self.source), self.root and str(self.root)

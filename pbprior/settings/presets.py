@@ -16,7 +16,7 @@ from pbprior.settings.sections import SECTIONS
 
 _FIRST_DATA_KEYS = {"split_seed", "limit", "decimal", "encoding", "standardise", "image_size"}
 # YAML would read the column No as false, and 2020 as a number.
-TEXT_SETTINGS = ("data.label", "data.group", "data.sheet", "target.positive")
+TEXT_SETTINGS = ("data.label", "data.group", "data.sheet", "data.time", "target.positive")
 TEXT_LISTS = ("data.ignore", "data.categorical")
 HEADINGS = (*SECTIONS, "data", "trainer")
 EARLIER_DEFAULTS = "mnist:60000"

@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import nn
 
+from pbprior.base.files import ONNX, PROGRAM, WEIGHTS
 from pbprior.bounds.deployable import Candidate, Disagreement
-from pbprior.certificates.conditions import export_headline, lasting, with_remarks
+from pbprior.certificates.conditions import export_headline, lasting, with_warnings
 from pbprior.certificates.records import (
     FORMAT,
     Conversion,
@@ -43,7 +44,7 @@ def describe(
         format=FORMAT,
         **export_headline(run, origin, measured, gap, conversion),
         warnings=tuple(lasting(run.warnings) if warnings is None else warnings),
-        remarks=run.remarks,
+        doubts=run.doubts,
         origin=origin,
         weights_sha256=hashlib.sha256(serialise(network.state_dict())).hexdigest(),
         measured=measured,
@@ -52,5 +53,6 @@ def describe(
         run=run,
         files=files,
         conversion=conversion,
+        served=(ONNX,) if conversion else (WEIGHTS, PROGRAM),
     )
-    return with_remarks(record)
+    return with_warnings(record)

@@ -9,13 +9,13 @@ from importlib.metadata import version
 from typing import Any
 
 from pbprior.base import files
-from pbprior.base.notes import Remark, collecting
+from pbprior.base.notes import collecting
 from pbprior.base.progress import following
 from pbprior.bounds.deployable import Candidate, DeployableAccountant
 from pbprior.bounds.inequalities import INEQUALITIES
 from pbprior.bounds.monte_carlo import Plan
 from pbprior.callbacks import Snapshot
-from pbprior.certificates.conditions import outside_code, run_headline, with_remarks
+from pbprior.certificates.conditions import outside_code, run_headline, with_warnings
 from pbprior.certificates.records import FORMAT, Evidence, Row, RunRecord
 from pbprior.certificates.tuning import recorded_tuning
 from pbprior.compute.signature import signature
@@ -51,12 +51,12 @@ class StoredStages(Stages):
             result = procedure.certify(self)
         record = RunRecord(
             **self.facts(assumed, [*warned, *noted]),
-            **run_headline(result.rows),
+            **run_headline(result.rows, result.deployable, self.data.risk.facts),
             ledger=result.ledger,
             rows=result.rows,
             deployable=result.deployable,
         )
-        return with_remarks(record)
+        return with_warnings(record)
 
     def facts(self, assumed: Sequence[str], warned: Sequence[str]) -> dict[str, Any]:
         """The fields of the certificate that no posterior changes."""
@@ -71,11 +71,11 @@ class StoredStages(Stages):
             "m": data.m,
             "assumptions": (*data.assumptions, *outside, *own_code, *assumed),
             "warnings": warnings,
-            "remarks": tuple(warning for warning in warnings if isinstance(warning, Remark)),
+            "doubts": (),
             "risk": data.risk.facts,
             "prior": prior,
             "random_parameters": tuple(self.layout.shapes),
-            "data": data.describe() | self._save_data(),
+            "data": data.describe(settings.ks) | self._save_data(),
             "sgd": {
                 "epochs": sgd.epochs,
                 "training_error": sgd.training_error,

@@ -25,6 +25,7 @@ FIT = (
 # What a format added is in its fixture.
 ADDED = {1: "", 2: " --family_size 3 --prior.per_tensor true --claims [precision,recall]"}
 ADDED[3] = ADDED[2] + " --tuning guessed"
+ADDED[4] = ADDED[3]
 
 
 def write_table(path, rows, seed):

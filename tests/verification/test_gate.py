@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import pbprior
-from pbprior.base.notes import caveat
 from pbprior.certificates.upgrades import upgraded
 from pbprior.commands import evaluate
 from pbprior.settings.presets import families, read_config
@@ -24,10 +23,10 @@ ANSWERS = np.where(np.arange(200) < 6, 1 - LABELS, LABELS)
     [
         (0.5, "", 0),
         (0.5, "--max_error 1", 2),
-        (0.49, "--max_error 1", 0),
+        (0.06, "--max_error 1", 2),
         (0.5, "--max_error 1 --max_delta 0.5", 0),
         (0.06, "--strict true", 2),
-        (0.06, "--strict false --max_error 1", 0),
+        (0.06, "--strict false --max_error 1", 2),
         (0.05, "--strict true --max_error 0.07", 0),
     ],
 )
@@ -38,17 +37,31 @@ def test_the_gate_needs_a_confidence_and_states_it(cli, tmp_path, delta, options
     assert (f"at a confidence of {100 - 100 * delta:.0f}%" in out) == bool(options)
 
 
-@pytest.mark.parametrize(("warn", "code"), [(caveat, 2), (remark, 0)])
-def test_a_new_warning_fails_the_strict_gate_unless_it_is_a_remark(
-    cli, tmp_path, monkeypatch, warn, code
-):
-    monkeypatch.setattr(evaluate, "_remark_on_reversed_scores", lambda *_: warn("Odd\x1b[2J."))
+def test_a_warning_passes_the_gate_as_text(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(evaluate, "_note_reversed_scores", lambda *_: evaluate.note("Odd\x1b[2J."))
     with pytest.warns(UserWarning, match="Odd"):
         pbprior.evaluate(LABELS, ANSWERS, output=tmp_path / "e")
-    found, out, err = cli("verify", "e", "--strict", "true")
-    assert (found, "Odd" in err, "\x1b" in out + err) == (code, code == 2, False)
-    found, out, _ = cli("verify", "e", "--max_error", 1)
-    assert (found, "Odd" in out.partition("The gate tests")[2]) == (0, code == 2)
+    found, out, err = cli("verify", "e", "--max_error", 1)
+    assert (found, "Odd" in out, "\x1b" in out + err) == (0, True, False)
+
+
+@pytest.mark.parametrize(("is_remark", "code"), [(False, 2), (True, 0)])
+def test_an_older_warning_that_the_bound_may_be_false_fails_every_gate(
+    cli, tmp_path, is_remark, code
+):
+    warned = {"warnings": ["Odd"], "remarks": ["Odd"] * is_remark}
+    (tmp_path / "certificate.json").write_text(
+        json.dumps(read(RELEASED[2] / "evaluation") | warned)
+    )
+    assert cli("verify", ".")[0] == 0
+    assert cli("verify", ".", "--max_error", 1)[0] == code
+    assert cli("verify", ".", "--max_error", 1, "--strict", "false")[0] == code
+
+
+def test_a_target_recall_is_not_certified_in_place_of_the_given_predictions():
+    target = {"positive": 1, "recall": 0.5}
+    with pytest.raises(pbprior.PBPriorError, match="nothing of the given predictions"):
+        pbprior.evaluate(LABELS, 0 * LABELS, scores=LABELS / 4, target=target)
 
 
 def test_the_gate_tests_the_network_that_ships_whatever_the_headline(stored, cli):
@@ -56,10 +69,11 @@ def test_the_gate_tests_the_network_that_ships_whatever_the_headline(stored, cli
     network = min(candidate["bound"] for candidate in record["deployable"]["candidates"])
     if "headline" in record:
         (stored / "run/certificate.json").write_text(json.dumps(record | {"headline": "gibbs"}))
-    assert abs(record["bound"] - network) > 1e-3
-    code, out, _ = cli("verify", "run", "--max_error", network)
-    assert (code, "which export and load give" in out) == (0, True)
-    assert cli("verify", "run", "--max_error", network - 1e-6)[0] == 2
+    assert abs(min(row["bound"] for row in record["rows"]) - network) > 1e-3
+    assert pbprior.Certificate.from_json(json.dumps(record)).bound == network
+    _, out, err = cli("verify", "run", "--max_error", network)
+    assert ("its bound" in err, "which export and load give" in out) == (False, True)
+    assert "its bound" in cli("verify", "run", "--max_error", network - 1e-6)[2]
 
 
 def test_a_tuning_caveat_replaces_the_condition_and_fails_the_strict_gate(today, cli):

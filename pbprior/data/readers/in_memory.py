@@ -10,13 +10,16 @@ from torch import Tensor
 
 from pbprior.data.conforming import with_class_names
 from pbprior.data.examples import Examples, Form, Source
+from pbprior.data.groups import Layout
 from pbprior.data.readers import arrays, datasets
 from pbprior.data.readers import labels as labelling
 from pbprior.data.readers.groups import group_numbers, subgroups_of
 from pbprior.data.readers.names import aligned, as_array, named, one_each
+from pbprior.data.readers.tables.cells import clean
 from pbprior.data.readers.targets import columns_of, labels_of
 from pbprior.data.reading import Reading
-from pbprior.errors import require
+from pbprior.errors import PBPriorError, require
+from pbprior.settings.data import NO_TIME
 
 
 def source_in_memory(
@@ -27,6 +30,7 @@ def source_in_memory(
     collate: datasets.Collate | None = None,
     reading: Reading | None = None,
     by: Any = None,
+    layout: Layout | None = None,
 ) -> Source:
     """`by` has each example's subgroup. With None, `reading.by` may name a column."""
     reading = reading or Reading()
@@ -39,12 +43,12 @@ def source_in_memory(
     test = aligned(inputs=test[0], labels=test[1]) if _is_pair(test) else test
     if arrays.is_frame(dataset):
         return _table(dataset, test, group, by, reading)
+    frame = dataset[0] if _is_pair(dataset) and arrays.is_frame(dataset[0]) else None
     require(
-        reading.label is None and not isinstance(group, str),
+        reading.label is None and (frame is not None or not isinstance(group, str)),
         "label and group name columns of a DataFrame. Give one, or leave out label and give group "
         "a value for each example.",
     )
-    frame = dataset[0] if _is_pair(dataset) and arrays.is_frame(dataset[0]) else None
     if frame is not None and not _is_numeric(frame):
         joined, titles = _joined(dataset, reading)
         tests = test and _joined(test, reading)[0]
@@ -55,6 +59,9 @@ def source_in_memory(
             f"by is {reading.by}, and the data has no such column. Give a value for each example.",
         )
         by = dataset[0][reading.by]
+    if frame is not None:
+        frame, group, layout = _inputs_of(frame, group, reading)
+        dataset = frame, dataset[1]
     # One gap in the bound set must not change how the prior's inputs are made.
     require(
         frame is None or not frame.isna().any(axis=None),
@@ -69,7 +76,7 @@ def source_in_memory(
     preprocessing: dict[str, Any] = {"kind": "arrays", "pixels": False}
     if frame is not None:
         preprocessing["names"] = list(map(str, frame.columns))
-        if _is_pair(test) and arrays.is_frame(test[0]) and set(test[0]) == set(frame):
+        if _is_pair(test) and arrays.is_frame(test[0]) and set(test[0]) >= set(frame):
             test = test[0][frame.columns], test[1]
     tests = None
     if test is not None:
@@ -84,16 +91,66 @@ def source_in_memory(
     if by is not None:
         subgroups = subgroups_of(by, len(train), reading.by or "subgroup", None, reading.spelling)
     source = Source(name, train, tests, classes, preprocessing, groups=group, subgroups=subgroups)
+    source = replace(source, layout=layout or _layout_of_keys(train, group, reading))
     if reading.labels == "flags":
         return replace(source, form=form)
     if reading.labels == "number":  # Its scale and its limit come from the leading slice.
-        leading = replace(reading.shuffle, groups=group).leading_slice(len(train))
+        shuffle = replace(reading.shuffle, groups=group, times=source.layout.times)
+        leading = shuffle.leading_slice(len(train))
         return replace(source, set_aside=len(leading), form=replace(form, column=given.ndim == 2))
     form = replace(form, labels=_as_given(given, train.labels, len(classes)))
     source = replace(source, assumptions=(labelling.DECLARED_BY_THE_DATA,), form=form)
     if given.dtype.kind not in "biuf" and isinstance(given.flat[0], str):
         return replace(source, preprocessing=preprocessing | {"text_labels": list(classes)})
     return with_class_names(source, datasets.class_names(dataset))
+
+
+def _inputs_of(frame: Any, group: Any, reading: Reading) -> tuple[Any, Any, Layout]:
+    """A DataFrame of numbers without its group and its ignored columns, the groups, the layout."""
+    from pbprior.data.readers.tables import source as tables
+
+    table, levels = tables.with_index(tables.opened(frame, (), reading), frame)
+    ignored = table.find("data.ignore", reading.ignore)
+    if isinstance(group, str):
+        ignored += table.find("data.group", [group])
+        group = table.frame[ignored[-1]]
+    groups = (
+        None
+        if group is None
+        else group_numbers(group, len(frame), "The group", None, reading.spelling)
+    )
+    layout = tables.layout_of(table, reading, groups, (), ignored, levels)
+    for name in layout.row_numbers:  # The user's network expects its columns, so none is dropped.
+        raise PBPriorError(
+            f"The column {name} only numbers the rows, so new rows will not be like these. Remove "
+            "it, or name it in data.ignore."
+        )
+    return frame.loc[:, [clean(str(name)) not in ignored for name in frame]], groups, layout
+
+
+def _layout_of_keys(examples: Examples, groups: np.ndarray | None, reading: Reading) -> Layout:
+    """Of inputs that are dicts, the keys with one number for each example are like columns."""
+    first = examples.inputs(torch.tensor([0]))
+    parts = first.items() if isinstance(first, dict) else ()
+    keys = [key for key, part in parts if isinstance(part, Tensor) and part.dim() == 1]
+    batches = [[batch.inputs[key] for key in keys] for batch in examples.in_order()] if keys else []
+    columns = (torch.cat(column).numpy() for column in zip(*batches, strict=True))
+    return layout_of_arrays(dict(zip(keys, columns, strict=True)), groups, reading)
+
+
+def layout_of_arrays(
+    columns: dict[str, np.ndarray], groups: np.ndarray | None, reading: Reading
+) -> Layout:
+    """Each array has a value for each example."""
+    if not columns and reading.time_column in (None, NO_TIME):
+        return Layout()
+    import pandas as pd
+
+    from pbprior.data.readers.tables import source as tables
+
+    table = tables.opened(pd.DataFrame(columns), (), reading)
+    ignored = table.find("data.ignore", reading.ignore)
+    return tables.layout_of(table, reading, groups, (), ignored, list(table.frame))
 
 
 def _table(frame: Any, test: Any, group: Any, by: Any, reading: Reading) -> Source:

@@ -12,7 +12,7 @@ import torch
 from pbprior.data.examples import Examples, Images, Source, Tensors
 from pbprior.data.readers.arrays import as_inputs, require_finite
 from pbprior.data.readers.groups import group_numbers
-from pbprior.data.readers.in_memory import source_in_memory
+from pbprior.data.readers.in_memory import layout_of_arrays, source_in_memory
 from pbprior.data.reading import Reading
 from pbprior.errors import PBPriorError, require
 
@@ -52,6 +52,11 @@ def load(path: Path, reading: Reading) -> Source:
     if reading.group:
         given, what = column("data.group", reading.group), f"The array {reading.group}"
         groups = group_numbers(given, len(inputs[0]), what, None, reading.spelling)
+    used = [name for pair in parts for name in pair]
+    beside = {n: a for n, a in arrays.items() if n not in used and a.shape == inputs[0].shape[:1]}
+    layout = layout_of_arrays(beside, groups, reading)
+    preprocessing |= {"time": layout.times.column} if layout.times else {}
+    reading = replace(reading, times=layout.times)
     if reading.standardise and inputs[0].ndim == 2:
         from pbprior.data.readers.tables import columns
 
@@ -63,7 +68,7 @@ def load(path: Path, reading: Reading) -> Source:
     labelled = [(np.zeros(len(x)), arrays[y]) for x, (_, y) in zip(inputs, parts, strict=True)]
     tests = labelled[1] if labelled[1:] else None
     by = column("by", reading.by) if reading.by else None
-    source = source_in_memory(labelled[0], tests, path.name, groups, reading=reading, by=by)
+    source = source_in_memory(labelled[0], tests, path.name, groups, None, reading, by, layout)
     examples = [prepare(x, preprocessing) for x in inputs]
     for part, original in zip(examples, (source.train, source.test), strict=False):
         part.labels = original.labels if original else part.labels

@@ -15,6 +15,7 @@ from pbprior.base.notes import collecting, note
 from pbprior.bounds.rates import INVALID
 from pbprior.bounds.rules import class_named
 from pbprior.bounds.sample import Sample
+from pbprior.data.groups import INDEPENDENT, refuse_copied_class, refuse_units
 from pbprior.data.readers import labels as labelling
 from pbprior.data.readers import names, targets
 from pbprior.data.readers.groups import group_numbers, subgroups_of
@@ -43,6 +44,32 @@ class Columns:
     warnings: Sequence[str] = ()
     spelling: names.Spelling = names.UNDECLARED
     decimal: str | None = None
+    table: pd.DataFrame | None = None
+    """The whole file. `answers` names its columns of labels, predictions, scores and groups."""
+    answers: Sequence[str] = ()
+
+    def independent(self, sample: Sample, is_declared: bool) -> tuple[Sample, list[str]]:
+        """Refuses related rows, and marks copies. Also returns what is then assumed."""
+        frame, option = self.table, "--independent true (independent=True)"
+        if frame is None:
+            frame = pd.DataFrame(index=range(len(sample.labels)))
+            frame = dependence.with_index(frame, getattr(self.labels, "index", None))
+        assumed = [
+            f"new examples are like those of the whole period that the column {name} covers."
+            for name in dependence.in_order_of_time(frame.drop(columns=list(self.answers)))[:1]
+        ]
+        if is_declared:
+            return sample, [*assumed, INDEPENDENT]
+        # A copy has the group of its original, which counts once.
+        repeats = dependence.copies(frame, self.answers) if sample.groups is None else None
+        if repeats is not None:
+            classes = list(sample.classes) if sample.labels.ndim == 1 else []
+            refuse_copied_class(repeats, sample.labels, classes, option)
+        refuse_units(
+            dependence.repeated_units(frame, sample.groups, self.answers),
+            lambda name: f"Give --group {name} (group=), or if they are unrelated, {option}.",
+        )
+        return replace(sample, repeats=repeats), assumed
 
     def sample(self, risk: Risk = ERROR_RISK, covering: bool = False) -> Sample:
         """The columns as a Sample, whose losses are not yet computed."""
@@ -267,7 +294,6 @@ def read(
         titles = {option: table.find(f"--{option}", wanted) for option, wanted in given.items()}
         apart = [title for option in titles if option != "by" for title in titles[option]]
         require(len(set(apart)) == len(apart), f"Give --{', --'.join(titles)} different columns.")
-        dependence.warn(table.frame.drop(columns=apart), None if "group" in given else "--group")
     found = {option: table.frame[wanted] for option, wanted in titles.items()}
     if "score" in found:
         mark = decimal or values.decimal_mark(found["score"], table.separator, rest=table.frame)
@@ -284,4 +310,5 @@ def read(
         decimal = "comma" if table.separator == ";" and any(commas) else "point"
     columns: Any = (found[o].squeeze(axis=1) if o in found else None for o in OPTIONS)
     named: Any = (", ".join(titles.get(option, ())) for option in ("label", "group", "by"))
-    return replace(Columns(path.name, *columns, *named), warnings=warnings, decimal=decimal)
+    rest: Any = {"warnings": warnings, "decimal": decimal, "table": table.frame, "answers": apart}
+    return replace(Columns(path.name, *columns, *named), **rest)

@@ -54,11 +54,11 @@ def load_source(source: str, reading: Reading) -> Source:
             f"Give a path, or one of {', '.join(NAMED)}."
         )
     if path.suffix.lower() == ".npz":
-        reading.allow_only(source, "standardise", "group", *_OF_NAMES)
+        reading.allow_only(source, "standardise", "group", "time", "ignore", *_OF_NAMES)
         return npz.load(path, reading)
     from pbprior.data.readers.tables import source as tables
 
-    columns = "label", "group", "ignore", "categorical"
+    columns = "label", "group", "ignore", "categorical", "time"
     reading.allow_only(source, *columns, *OF_NEW_ROWS, "standardise", *_OF_NAMES)
     return tables.load(path, reading)
 

@@ -9,8 +9,9 @@ import numpy as np
 import pandas as pd
 import torch
 
-from pbprior.base.notes import caveat
+from pbprior.base.notes import caveat, note
 from pbprior.data.examples import Examples, Source
+from pbprior.data.groups import Layout
 from pbprior.data.readers.groups import group_numbers, subgroups_of
 from pbprior.data.readers.labels import DECLARED_BY_THE_DATA, classes_to_learn, numbered
 from pbprior.data.readers.names import named
@@ -19,6 +20,7 @@ from pbprior.data.readers.tables.shape import Request
 from pbprior.data.readers.targets import flags_of, numbers_of
 from pbprior.data.reading import Reading
 from pbprior.errors import PBPriorError, require
+from pbprior.settings.data import NO_TIME
 
 READER = 2
 _TRUTHS = {"false": "0", "False": "0", "FALSE": "0", "true": "1", "True": "1", "TRUE": "1"}
@@ -48,6 +50,7 @@ def load(
     """`groups` and `by` are given row by row, in place of a column's name."""
     wanted = [reading.label] if isinstance(reading.label, str) else reading.label or []
     table = opened(given, list(filter(None, (*wanted, reading.group))), reading)
+    table, levels = with_index(table, given)
     frame, spelling = table.frame, reading.spelling
     require(
         len(wanted) > 0,
@@ -74,11 +77,14 @@ def load(
         ignored.append(group)
     elif groups is not None:
         groups = group_numbers(groups, len(frame), "The group", None, spelling)
-    leading = replace(reading.shuffle, groups=groups).leading_slice(len(frame)).numpy()
-    dependence.warn(frame.drop(columns=titles), "--data.group" if groups is None else None)
+    layout = layout_of(table, reading, groups, titles, ignored, levels)
+    shuffle = replace(reading.shuffle, groups=groups, times=layout.times)
+    leading, preprocessing = shuffle.leading_slice(len(frame)).numpy(), reading.stored
 
-    features, preprocessing = frame.drop(columns=ignored, errors="ignore"), reading.stored
     if preprocessing is None:
+        if numbering := [name for name in layout.row_numbers if name not in categorical]:
+            note(f"Left out, because they only number the rows: {', '.join(numbering)}.")
+        features = frame.drop(columns=[*ignored, *levels, *layout.dates, *numbering])
         others = features.drop(columns=categorical, errors="ignore")
         others = others.join(frame[titles]) if reading.labels == "number" else others
         decimal = reading.decimal or values.decimal_mark(others, table.separator)
@@ -86,13 +92,15 @@ def load(
         names = features.columns.intersection([column["name"] for column in fitted], sort=False)
         preprocessing = {"kind": "table", "reader": READER, "decimal": decimal}
         preprocessing |= {"columns": fitted, "names": list(names)}
+        preprocessing |= {"time": layout.times.column} if layout.times else {}
+        lost = features.drop(columns=names)
+        layout = replace(layout, told_apart=any(lost[n].nunique() > 0.9 * len(lost) for n in lost))
     fitted, decimal = preprocessing["columns"], preprocessing["decimal"]
     labels, classes = _labels(frame[titles], reading, decimal)
     examples = encoding.encode(
         table.select([c["name"] for c in fitted]), fitted, decimal, checked=True
     )
     examples.labels = torch.from_numpy(labels)
-    _warn_of_row_numbers(fitted, examples.identities.numpy())
     tests = None
     if test is not None:
         other = opened(test, titles, reading)
@@ -109,7 +117,31 @@ def load(
         groups=groups,
         label=label,
         subgroups=subgroups,
+        layout=layout,
     )
+
+
+def with_index(table: files.Table, given: Path | pd.DataFrame) -> tuple[files.Table, list[str]]:
+    """With a column for each level of a DataFrame's index, and the names of those."""
+    frame = dependence.with_index(table.frame, getattr(given, "index", None))
+    return replace(table, frame=frame), list(frame.columns[table.frame.shape[1] :])
+
+
+def layout_of(
+    table: files.Table,
+    reading: Reading,
+    groups: np.ndarray | None,
+    labels: Sequence[str] = (),
+    ignored: Sequence[str] = (),
+    aside: Sequence[str] = (),
+) -> Layout:
+    """The columns `aside` are no inputs, although the user did not ask to ignore them."""
+    time = reading.time_column
+    if time and time != NO_TIME:
+        (time,) = table.find("data.time", [time])
+    require(time not in labels, "data.time is the label. Name the column of dates.")
+    frame = table.frame.drop(columns=list(labels))
+    return dependence.layout_of(frame, time, groups, ignored, aside, reading.date_order)
 
 
 def _labels(
@@ -147,14 +179,3 @@ def new_numbers(table: files.Table, names: Sequence[str], reading: Reading) -> n
             "no missing values. Fill them in."
         )
     return found
-
-
-def _warn_of_row_numbers(fitted: Sequence[columns.Column], found: np.ndarray) -> None:
-    for column, numbers in zip(fitted, found.T, strict=True):
-        rises = (numbers[1:] > numbers[:-1]).all()
-        if "date" not in column and (rises or (numbers[1:] < numbers[:-1]).all()):
-            caveat(
-                f"The column {column['name']} {'rises' if rises else 'falls'} with every row. "
-                "If it is a row number or a time, new data will differ and the bound will not "
-                "apply: use --data.ignore."
-            )

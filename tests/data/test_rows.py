@@ -1,0 +1,283 @@
+"""Rows that may not be independent: repeats, identifiers of units, and an order in time."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.stats import beta
+from torch import nn
+
+import pbprior
+from pbprior import PBPriorError, SplitDataModule
+from tests.cli.conftest import cli  # noqa: F401
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+QUICK = {
+    "ks": [0.5],
+    "prior": {"epochs": [3], "min_steps": 0},
+    "posterior": {"steps": 2},
+    "monte_carlo": {"max_trials": 1000},
+    "trainer": {"max_epochs": 1},
+}
+
+
+def table(rows, seed=0, width=4):
+    rng = np.random.default_rng(seed)
+    frame = pd.DataFrame(rng.normal(size=(rows, width))).add_prefix("x")
+    return frame.assign(y=np.where(frame.x0 + 0.5 * rng.normal(size=rows) > 0, "yes", "no"))
+
+
+def visits(patients=60, each=5):
+    """Each patient's rows are alike."""
+    rng = np.random.default_rng(0)
+    who = rng.permutation(np.arange(patients).repeat(each))
+    frame = table(patients).iloc[who].reset_index(drop=True)
+    frame.iloc[:, :4] += 0.1 * rng.normal(size=(len(who), 4))
+    return frame, who
+
+
+def certified(frame, data=None, model=None, **options):
+    config = QUICK | {"data": data or {}} | options.pop("config", {})
+    label = {"label": "y"} if not isinstance(frame, tuple) else {}
+    return pbprior.certify(model, frame, config=config, progress=False, **label, **options)
+
+
+def module_of(frame, **options):
+    data = SplitDataModule.from_dataset(frame, label="y", **options)
+    data.require_independent()
+    return data
+
+
+def inputs_of(data):
+    return data.loaded.preprocessing["names"]
+
+
+def with_copies(seed=0):
+    frame = table(500, seed)
+    return pd.concat([frame, frame.iloc[:150]], ignore_index=True)
+
+
+@pytest.mark.parametrize("independent", [False, True])
+def test_repeats_are_counted_both_ways_unless_declared(independent, tmp_path):
+    frame, named = with_copies(), {"certify": "prior", "claims": ["error"]}
+    found = certified(frame, {"independent": independent}, config=named, run_dir=tmp_path)
+    order = SplitDataModule.from_dataset(frame, label="y").reading.shuffle.order(650).numpy()
+    shuffled = frame.iloc[order].reset_index(drop=True)
+    shuffled["wrong"] = pbprior.load(tmp_path).predict(shuffled.drop(columns="y")) != shuffled.y
+    held_out = shuffled.index >= 650 - found.rows[0].n
+    counts = [shuffled[held_out], shuffled[held_out & ~shuffled.duplicated()]]
+    bounds = [beta.ppf(0.95, c.wrong.sum() + 1, (~c.wrong).sum()) for c in counts]
+    assert bounds[1] > bounds[0]
+    assert found.bound == pytest.approx(bounds[0] if independent else bounds[1])
+    assert found.rows[0].budget.distinct == (None if independent else len(counts[1]))
+    assert any("drawn independently" in line for line in found.assumptions) == independent
+    assert pbprior.Certificate.from_json(found.to_json()) == found
+
+
+def test_a_posterior_is_bounded_on_the_distinct_examples_too():
+    frame, config = with_copies(), {"bound": {"inequality": "kl"}}
+    (row,) = certified(frame, config=config).rows
+    n, q = row.budget.distinct, row.empirical_risk_upper * row.n / row.budget.distinct
+    kl = q * np.log(q / row.bound) + (1 - q) * np.log((1 - q) / (1 - row.bound))
+    assert n * kl == pytest.approx(row.kl + np.log(2 * n**0.5 / row.budget.pac_bayes_delta))
+    assert row.holdout_bound == pytest.approx(
+        beta.ppf(0.95, row.holdout_errors + 1, n - row.holdout_errors)
+    )
+
+
+@pytest.mark.parametrize(
+    "target", [{"positive": "yes", "recall": 0.7}, {"coverage": 0.8}, {"answered_error": 0.3}]
+)
+def test_a_target_holds_under_both_counts(target):
+    both, declared = (
+        certified(with_copies(), {"independent": independent}, target=target).deployable.best()
+        for independent in (False, True)
+    )
+    sign = -1 if "answered_error" in target else 1
+    assert sign * both.assessment.rule.threshold <= sign * declared.assessment.rule.threshold
+    assert both.assessment.meets_target
+    assert both.assessment.distinct and not declared.assessment.distinct
+
+
+def test_an_edited_second_count_does_not_hold_up():
+    stored = json.loads(certified(with_copies(), config={"certify": "prior"}).to_json())
+    stored["deployable"]["candidates"][0]["assessment"]["distinct"] = None
+    with pytest.raises(PBPriorError, match="does not hold up"):
+        pbprior.Certificate.from_json(json.dumps(stored))
+
+
+@pytest.mark.parametrize("serial", [None, "numbers", "texts"])
+def test_an_oversampled_class_needs_a_declaration(serial):
+    frame = table(400)
+    frame = pd.concat([frame[frame.y == "no"], *[frame[frame.y == "yes"][:10]] * 8])
+    frame = frame.sample(frac=1, random_state=0, ignore_index=True)
+    if serial:
+        frame["ref"] = frame.index if serial == "numbers" else [f"r{i}x" for i in frame.index]
+    with pytest.raises(PBPriorError, match=r"70 of the 80 rows of the class yes .*independent"):
+        certified(frame)
+    module_of(frame, independent=True)
+
+
+def test_copies_within_a_group_are_no_repeats():
+    frame = pd.concat([table(100).assign(patient=range(100))] * 3, ignore_index=True)
+    assert module_of(frame, group="patient").distinct(0.5) is None
+
+
+@pytest.mark.parametrize(
+    "name", ["patient_id", "PatientID", "cust id", "id_patient", "speaker", "who", "MRN"]
+)
+@pytest.mark.parametrize("written", [int, "p{}".format])
+def test_an_identifier_of_repeated_units_needs_an_answer(name, written):
+    frame, who = visits()
+    frame[name] = list(map(written, who))
+    with pytest.raises(PBPriorError, match=rf"{name} looks like .* 60 units.*data.group"):
+        module_of(frame)
+    assert module_of(frame, group=name).m == 50
+    assert name in inputs_of(module_of(frame, independent=True))
+    assert f"value of {name} are independent" in " ".join(module_of(frame, ignore=name).assumptions)
+
+
+@pytest.mark.parametrize("form", ["pair", "index", "levels", "dict", "parquet", "npz"])
+def test_an_identifier_is_found_however_the_table_arrives(form, tmp_path):
+    frame, who = visits()
+    x, named = frame.drop(columns="y"), frame.assign(patient_id=who)
+    named.to_parquet(tmp_path / "a.parquet")
+    np.savez(tmp_path / "a.npz", x=x, y=frame.y.to_numpy(str), patient_id=who)
+    read = {
+        "pair": lambda **o: SplitDataModule.from_dataset((x.assign(patient_id=who), frame.y), **o),
+        "index": lambda **o: module_of(named.set_index("patient_id"), **o),
+        "levels": lambda **o: module_of(named.set_index("patient_id", append=True), **o),
+        "dict": lambda group=None: SplitDataModule.from_dataset(
+            ({"x": x.to_numpy(), "patient_id": who}, frame.y), group=group and who
+        ),
+        "parquet": lambda **o: SplitDataModule(tmp_path / "a.parquet", label="y", **o),
+        "npz": lambda **o: SplitDataModule(tmp_path / "a.npz", **o),
+    }[form]
+    with pytest.raises(PBPriorError, match="patient_id looks like"):
+        read().require_independent()
+    grouped = read(group="patient_id")
+    grouped.require_independent()
+    assert len(grouped.units) == 60
+    assert form == "dict" or grouped.input_shape == (4,)
+
+
+def test_a_unit_that_spans_the_groups_needs_an_answer_too():
+    frame, who = visits()
+    with pytest.raises(PBPriorError, match="patient_id looks like"):
+        module_of(frame.assign(patient_id=who, visit=np.arange(300) // 2), group="visit")
+
+
+def test_honest_columns_are_taken_for_no_identifier():
+    rng, frame = np.random.default_rng(0), table(2000)
+    frame["age"] = (50 + 10 * frame.x1).round()
+    frame["weight"] = frame.age + rng.normal(size=2000)
+    frame["product"] = [f"p{i}" for i in rng.integers(0, 150, 2000)]
+    frame["device"], frame["per_customer"] = rng.choice(["ios", "web"], 2000), frame.x2.round(1)
+    frame["born"] = pd.Timestamp(0) + pd.to_timedelta(rng.integers(0, 900, 2000), "D")
+    for column in ("age", "y", "device", "per_customer"):
+        data = module_of(frame.sort_values(column, kind="stable"))
+        assert (data.assumptions[1:], data.loaded.warnings) == ((), ())
+
+
+@pytest.mark.parametrize(
+    ("name", "numbers"), [("Sl", np.arange(1, 301)), ("PassengerId", np.arange(300) ** 2)]
+)
+def test_a_row_number_is_no_input(name, numbers):
+    frame = table(300).sort_values("y").assign(**{name: numbers})
+    assert name not in inputs_of(module_of(frame))
+    with pytest.raises(PBPriorError, match=f"{name} only numbers the rows"):
+        SplitDataModule.from_dataset((frame.drop(columns="y"), frame.y))
+
+
+def test_a_column_that_rises_with_every_row_needs_an_answer():
+    frame = table(300).sort_values("x1")
+    with pytest.raises(PBPriorError, match=r"x1 rises .*data.time x1.*data.ignore x1.*time none"):
+        module_of(frame)
+    assert "x1" in inputs_of(module_of(frame, time="none"))
+    assert "x1" not in inputs_of(module_of(frame, time="x1"))
+
+
+DAYS = np.arange(420) // 7
+DATES = pd.Timestamp("2024-01-01") + pd.to_timedelta(DAYS, "D")
+LATE = np.where(np.arange(420) % 50 == 49, DAYS - 3, DAYS)
+PANEL = np.arange(420) % 60
+IN_ORDER = {
+    "dates": (DAYS, lambda frame: frame.assign(when=DATES)),
+    "texts": (DAYS, lambda frame: frame.assign(when=DATES.strftime("%d/%m/%Y"))),
+    "latest first": (DAYS[::-1], lambda frame: frame.assign(when=DATES[::-1])),
+    "index": (DAYS, lambda frame: frame.set_axis(DATES)),
+    "unix": (DAYS, lambda frame: frame.assign(when=1_700_000_000 + 86400 * DAYS)),
+    "named": (DAYS, lambda frame: frame.assign(week=DAYS)),
+    "late entries": (LATE, lambda frame: frame.assign(day=LATE)),
+    "panel": (PANEL, lambda frame: frame.assign(when=DATES[7 * PANEL])),
+}
+
+
+@pytest.mark.parametrize("form", IN_ORDER)
+@pytest.mark.parametrize("k", [0, 0.33, 0.999])
+def test_a_table_in_order_of_time_is_split_by_it(form, k):
+    days, dated = IN_ORDER[form]
+    data = module_of(dated(table(420)))
+    days, cut = days[data.reading.shuffle.order(420).numpy()], data.prior_size(k)
+    assert days[:cut].max() < days[cut:].min()
+    assert abs(cut - (42 + int(k * 378))) <= 8
+    assert inputs_of(data) == ["x0", "x1", "x2", "x3"]
+
+
+def test_time_can_be_named_or_declared_not_to_matter():
+    frame = table(420).assign(when=DATES)
+    shuffled = frame.sample(frac=1, random_state=0)
+    assert module_of(shuffled).reading.times is None
+    assert module_of(shuffled, time="WHEN").describe([0.5])["time"]["since"] == ["2024-02-03"]
+    assert module_of(frame, ignore="when").reading.times
+    declared = module_of(frame, time="none")
+    assert declared.reading.times is None
+    assert "do not drift, as declared" in declared.assumptions[-1]
+
+
+def test_a_group_goes_by_its_first_date():
+    who = np.random.default_rng(0).integers(0, 150, 420)
+    data = module_of(table(420).assign(when=DATES, patient=who), group="patient")
+    first = pd.Series(DAYS).groupby(who).transform("min").to_numpy()
+    first, cut = first[data.reading.shuffle.order(420).numpy()], data.prior_size(0.5)
+    assert first[:cut].max() < first[cut:].min()
+
+
+def test_the_guarantee_names_the_period_and_is_counted_again(cli, tmp_path):  # noqa: F811
+    with_copies().iloc[-420:].assign(when=DATES).to_csv("log.csv", index=False)
+    found = certified("log.csv", run_dir="run")
+    said = "189 latest examples of log.csv (when from 2024-02-03 to 2024-02-29)"
+    assert said in str(found) and said in (tmp_path / "run/report.html").read_text()
+    assert cli("validate", "--run_dir", "run")[0] == 0
+    assert len(pbprior.load("run").predict(table(5).drop(columns="y"))) == 5
+
+
+def test_evaluate_counts_copies_both_ways_and_asks_about_identifiers(cli, tmp_path):  # noqa: F811
+    def bound(frame, *options):
+        frame.assign(guess=np.where(frame.x0 > 0, "yes", "no")).to_csv("a.csv", index=False)
+        given = "evaluate --input a.csv --label y --prediction guess --claims error"
+        code, out, err = cli(*given.split(), *options)
+        return err if code else out.rpartition("at most ")[2].partition(" ")[0]
+
+    assert bound(with_copies()) == bound(table(500)) != bound(with_copies(), "--independent=true")
+    assert "repeat another row's" in bound(pd.concat([table(100)] * 4))
+    frame, who = visits()
+    assert "--group patient" in bound(frame.assign(patient=who))
+    assert bound(frame.assign(patient=who), "--independent", "true") == bound(frame)
+    with pytest.raises(PBPriorError, match="patient looks like"):
+        pbprior.evaluate(frame.y.set_axis(pd.Index(who, name="patient")), frame.y.tolist())
+
+
+def test_the_bound_is_in_the_labels_units_and_about_the_network_that_ships(tmp_path):
+    frame = table(400).assign(y=lambda frame: 1000 * frame.x0)
+    risk, config = {"kind": "absolute_error", "limit": 5000}, {"headline": "gibbs"}
+    data = frame.drop(columns="y").to_numpy("f4"), frame.y.to_numpy()
+    found = certified(
+        data, model=lambda: nn.Linear(4, 1), risk=risk, config=config, run_dir=tmp_path
+    )
+    shipped = pbprior.load(tmp_path, nn.Linear(4, 1)).certificate
+    assert found.bound == shipped.bound == shipped.claims[0]["at_most"] > 100
+    assert (found.classifier, found.k) == (shipped.classifier, shipped.k)
+    assert found.rows[0].bound <= 1
+    assert pbprior.evaluate(frame.y, frame.y + 200, risk=risk).bound > 200
