@@ -236,6 +236,14 @@ def test_time_can_be_named_or_declared_not_to_matter():
     assert "do not drift, as declared" in declared.assumptions[-1]
 
 
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_dates_in_a_saved_index_with_no_name_split_the_rows_too(suffix, tmp_path):
+    getattr(table(420).set_axis(DATES), f"to_{suffix}")(path := tmp_path / f"a.{suffix}")
+    data = SplitDataModule(path, label="y")
+    assert inputs_of(data) == ["x0", "x1", "x2", "x3"]
+    assert data.describe([0.5])["time"]["since"] == ["2024-02-03"]
+
+
 def test_a_group_goes_by_its_first_date():
     who = np.random.default_rng(0).integers(0, 150, 420)
     data = module_of(table(420).assign(when=DATES, patient=who), group="patient")

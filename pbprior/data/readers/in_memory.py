@@ -120,10 +120,11 @@ def _inputs_of(frame: Any, group: Any, reading: Reading) -> tuple[Any, Any, Layo
         else group_numbers(group, len(frame), "The group", None, reading.spelling)
     )
     layout = tables.layout_of(table, reading, groups, (), ignored, levels)
-    for name in layout.row_numbers:  # The user's network expects its columns, so none is dropped.
+    # The user's network expects its columns, so none is dropped.
+    for name in [*layout.row_numbers, *(n for n in map(str, frame) if n.startswith("Unnamed: "))]:
         raise PBPriorError(
             f"The column {name} only numbers the rows, so new rows will not be like these. Remove "
-            "it, or name it in data.ignore."
+            "it."
         )
     return frame.loc[:, [clean(str(name)) not in ignored for name in frame]], groups, layout
 

@@ -13,10 +13,10 @@ import pandas as pd
 from pbprior.base.notes import note
 from pbprior.data.groups import Layout, Times
 from pbprior.data.readers.tables import cells, dates, values
+from pbprior.data.readers.tables.shape import INDEX
 from pbprior.errors import PBPriorError, require
 from pbprior.settings.data import NO_TIME
 
-INDEX = "(index)"
 _UNIT = (
     "patient|customer|client|speaker|subject|user|account|device|session|participant|household|"
     "person|author|member|student|employee|donor|respondent|animal|video"
@@ -123,7 +123,7 @@ def _are_stamps(name: str, numbers: np.ndarray) -> bool:
 def times_of(column: pd.Series, date_order: str | None, is_in_order: bool) -> Times:
     column, is_date = _cells(column), _are_dates(_spread(column))
     if is_date:
-        found = dates.days(column, date_order or dates.order_of(column, None))[0]
+        found = dates.days(column, dates.order_of(column, None, False, date_order))[0]
     else:
         found = _numbers(column)
     if is_in_order:  # A row with no time lies between its neighbours.

@@ -17,6 +17,7 @@ from pbprior.errors import require
 
 MOST_BYTES, MOST_CELLS, MOST_COLUMNS = 2**30, 100_000_000, 10_000
 HEADER_SEARCH = 50
+INDEX = "(index)"
 
 Rows = list[tuple[int, list[Any]]]
 """Each row's line number in the file, and its cells."""
@@ -132,11 +133,12 @@ def _equal_to(frame: pd.DataFrame, row: list[str]) -> pd.Index:
 
 
 def named(name: str, frame: pd.DataFrame, names: list[str], request: Request) -> pd.DataFrame:
-    """A column with no name is a saved row index, which in a sorted file gives the label away."""
+    """A column with no name is a saved index. It is no input, but may hold dates or identifiers."""
     kept = [i for i, n in enumerate(names) if not re.fullmatch(r"|Unnamed: \d+|__index_.*__", n)]
-    if not request.only and any(frame[i].ne("").any() for i in set(frame.columns) - set(kept)):
+    index = [i for i in sorted(set(frame.columns) - set(kept)) if frame[i].ne("").any()][:1]
+    if index and not request.only:
         note(f"{name} has a column with no name. It is left out.")
     counts = Counter(key(names[i]) for i in kept)
     repeated = [n for n in compress(counts, request.uses(list(counts))) if counts[n] > 1]
     require(not repeated, f"{name} has several columns named {', '.join(repeated)}. Rename them.")
-    return frame[kept].set_axis([names[i] for i in kept], axis=1)
+    return frame[kept + index].set_axis([names[i] for i in kept] + [INDEX] * len(index), axis=1)

@@ -9,14 +9,14 @@ import numpy as np
 import pandas as pd
 import torch
 
-from pbprior.base.notes import caveat, note
+from pbprior.base.notes import note
 from pbprior.data.examples import Examples, Source
 from pbprior.data.groups import Layout
 from pbprior.data.readers.groups import group_numbers, subgroups_of
 from pbprior.data.readers.labels import DECLARED_BY_THE_DATA, classes_to_learn, numbered
 from pbprior.data.readers.names import named
 from pbprior.data.readers.tables import columns, dependence, encoding, files, values
-from pbprior.data.readers.tables.shape import Request
+from pbprior.data.readers.tables.shape import INDEX, Request
 from pbprior.data.readers.targets import flags_of, numbers_of
 from pbprior.data.reading import Reading
 from pbprior.errors import PBPriorError, require
@@ -124,7 +124,8 @@ def load(
 def with_index(table: files.Table, given: Path | pd.DataFrame) -> tuple[files.Table, list[str]]:
     """With a column for each level of a DataFrame's index, and the names of those."""
     frame = dependence.with_index(table.frame, getattr(given, "index", None))
-    return replace(table, frame=frame), list(frame.columns[table.frame.shape[1] :])
+    levels = [name for name in frame if name == INDEX or name not in table.frame]
+    return replace(table, frame=frame), levels
 
 
 def layout_of(
