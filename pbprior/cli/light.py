@@ -144,7 +144,6 @@ def _evaluate(parser: ArgumentParser, args: Sequence[str]) -> None:
     add(
         "--independent",
         type=flag,
-        default=False,
         help="Declare the rows independent, although some are equal or share an identifier.",
     )
     parser.add_argument("--delta", type=float, default=0.05, help="Total probability of failure.")
@@ -177,7 +176,7 @@ def _evaluate(parser: ArgumentParser, args: Sequence[str]) -> None:
     columns = predictions.read(given.input.expanduser(), options, request, given.decimal, amounts)
     columns = replace(columns, spelling=Spelling(bool(given.cases), bool(given.verbatim)))
     output = given.output and given.output.expanduser()
-    certificate = evaluate_columns(columns, settings, output, given.model, given.independent)
+    certificate = evaluate_columns(columns, settings, output, given.model, bool(given.independent))
     print(
         f"The certificate and report.html are in {output}.\n" if output else "", certificate, sep=""
     )

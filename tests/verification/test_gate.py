@@ -98,7 +98,8 @@ def test_a_fixed_networks_export_says_that_another_spends_delta_again(stored):
     ],
 )
 def test_an_older_certificate_gets_the_caveat_of_its_preset(change, caveat):
-    found = upgraded(read(RELEASED[1] / "run") | change)["tuning"]
+    record = read(RELEASED[1] / "run")
+    found = upgraded(record | change | {"data": record["data"] | change.get("data", {})})["tuning"]
     assert caveat in found if caveat else found is None
 
 
