@@ -98,7 +98,10 @@ def features_of(files: ImageFiles, backbone: Backbone, reading: Reading) -> Tens
         with full_precision(device):
             return torch.cat([backbone(x.to(device)).cpu() for x in part.decoded(reading.workers)])
 
-    terms = repr((backbone.sha256, backbone.features, files.size, version("timm"))).encode()
+    code = [version(name) for name in ("timm", "pillow", "pbprior")]
+    shape = getattr(files.images, "shape", ())[1:]  # An array's bytes do not show it.
+    given = reading.backbone, backbone.sha256, backbone.features, files.size, shape
+    terms = repr((*given, *code, device.type)).encode()
     signature = backbone.identity()["signature"] if reading.cache else []
     features = []
     with tracking("features", len(files), reading.show_progress) as advance:
@@ -130,8 +133,16 @@ def _cached(
     with FileLock(path.with_suffix(".lock")):  # Ranks and other runs may share the folder.
         with suppress(FileNotFoundError, SafetensorError, KeyError):
             stored = safetensors.torch.load(path.read_bytes())
-            if same_signature(stored["signature"].tolist(), signature):
+            is_whole = torch.equal(stored["sha256"], _checksum(path, stored["features"]))
+            if is_whole and same_signature(stored["signature"].tolist(), signature):
                 return stored["features"]
-        stored = {"features": compute(part).contiguous(), "signature": torch.tensor(signature)}
-        write_whole(path, safetensors.torch.save(stored))
-        return stored["features"]
+        features = compute(part).contiguous()
+        stored = {"signature": torch.tensor(signature), "sha256": _checksum(path, features)}
+        write_whole(path, safetensors.torch.save(stored | {"features": features}))
+        return features
+
+
+def _checksum(path: Path, features: Tensor) -> Tensor:
+    """It covers the name too, so that one file cannot stand in for another."""
+    content = path.name.encode() + safetensors.torch.save({"features": features})
+    return torch.tensor(list(hashlib.sha256(content).digest()), dtype=torch.uint8)
