@@ -49,6 +49,8 @@ def checked(options: Mapping[str, Any]) -> dict[str, Any]:
     if options["devices"] == "auto":  # Lightning would take every GPU.
         options["devices"] = 1
     options["callbacks"] = _listed(options.get("callbacks"), Callback, "callbacks")
+    for callback in options["callbacks"]:
+        _require_no_past(callback)
     if options.get("logger") is not False:
         options["logger"] = _listed(options.get("logger"), Logger, "logger")
     return options
@@ -74,6 +76,21 @@ def _faults(options: dict[str, Any]) -> list[str]:
         if options.get(name) is not None and options[name] < 1:
             refuse(name, "it is a count", "Give at least 1")
     return faults
+
+
+def _require_no_past(callback: Callback) -> None:
+    name = type(callback).__name__
+    require(
+        all(base.__name__ != "OnExceptionCheckpoint" for base in type(callback).__mro__),
+        f"With {name}, Lightning starts each stage from the last checkpoint, which may have seen "
+        "the bound set. Leave it out. To go on after a failure, give run_dir and resume=True.",
+    )
+    # A Trainer gives these two attributes to each callback that it runs.
+    require(
+        not {"log", "log_dict"} < vars(callback).keys(),
+        f"The callback {name} has already run in a Trainer, so its state may have seen the bound "
+        "set. Give a new one.",
+    )
 
 
 def _listed(given: Any, kind: type, name: str) -> list[Any]:

@@ -1,5 +1,6 @@
 """Runs each stage in a Trainer of its own, with its own seed, callbacks and log."""
 
+import inspect
 import logging
 import signal
 import traceback
@@ -34,6 +35,8 @@ from pbprior.training.recipe import Recipe
 from pbprior.training.sgd_run import SGDRun
 
 _LIBRARIES = ("pbprior.", "torch", "lightning", "pytorch_lightning", "contextlib")
+# Every option is passed, since Lightning would fill in a missing one from PL_TRAINER_* variables.
+_DEFAULTS = {name: p.default for name, p in inspect.signature(Trainer).parameters.items()}
 # The user's Trainer options are for SGD, so these keep their plain values for the posterior.
 _POSTERIOR_TRAINER: dict[str, Any] = {
     "max_epochs": 1,
@@ -173,7 +176,7 @@ class Trainers:
             "strategy": DDPStrategy(**ddp) if self.ranks.size > 1 else "auto",
             "plugins": [self._cluster],
         }
-        return Trainer(**(self.options | dict(overrides) | fixed))
+        return Trainer(**(_DEFAULTS | self.options | dict(overrides) | fixed))
 
 
 class _Served(LightningDataModule):
@@ -188,12 +191,17 @@ class _Served(LightningDataModule):
 
 
 class _Seeding(Callback):
-    """The ranks order the examples by one seed, and then each draws its own noise."""
+    """A stage starts from its seed alone. The ranks share one order, and draw their own noise."""
 
     def __init__(self, seed: int) -> None:
         self.seed = seed
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        require(
+            trainer.ckpt_path is None,
+            f"Lightning would start this stage from the checkpoint {trainer.ckpt_path}, which may "
+            "have seen the bound set. Remove the callback or the plug-in that asks for it.",
+        )
         torch.manual_seed(self.seed)  # DDP has just reset the seed to that of `seed_everything`.
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
