@@ -1,5 +1,6 @@
 """The validation half of `PosteriorModule`: the Monte Carlo on the bound set, and its bound."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -16,6 +17,7 @@ from pbprior.compute.ranks import SOLO, Ranks
 from pbprior.data.examples import Batch
 from pbprior.data.module import SplitDataModule
 from pbprior.data.orders import NoValidation
+from pbprior.data.readers.datamodules import require_no_transfer_hooks
 from pbprior.errors import PBPriorError, require
 from pbprior.gaussian.certifier import RowCertifier
 from pbprior.gaussian.prior import Posterior, Prior
@@ -54,14 +56,13 @@ class Issuer(Protocol):
 
 
 def _forget_posterior(module: Any, _: Any) -> None:
-    module.posterior = module.certificate = None
+    module.posterior = None
 
 
 class CertifyingModule(LightningModule):
     """
     Attributes:
         posterior: Q. Validation chooses it, with its `plan`, unless it has been set.
-        certificate: In your own Trainer, that of the latest validation.
     """
 
     chosen: Tensor
@@ -74,9 +75,29 @@ class CertifyingModule(LightningModule):
         self.terms, self.bounder = terms, bounder
         self.issuer: Issuer | None = None
         self.posterior: Posterior | None = None
-        self.certificate: RunRecord | None = None
+        self._issued: tuple[RunRecord, Posterior, bytes] | None = None
         self.register_buffer("chosen", torch.tensor(0))
         self.register_load_state_dict_post_hook(_forget_posterior)
+
+    @property
+    def certificate(self) -> RunRecord | None:
+        """In your own Trainer, that of the latest validation, until the posterior changes."""
+        if self._issued is None:
+            return None
+        certificate, posterior, state = self._issued
+        return certificate if posterior is self.posterior and state == self._digest() else None
+
+    def _digest(self) -> bytes:
+        digest = hashlib.sha256()
+        for tensor in self.state_dict().values():
+            digest.update(tensor.cpu().double().numpy().tobytes())
+        return digest.digest()
+
+    def current_posterior(self) -> Posterior | None:
+        """`posterior`, unless the parameters have changed since it was certified."""
+        if self._issued and self._issued[1] is self.posterior and self.certificate is None:
+            self.posterior = None
+        return self.posterior
 
     def candidates(self) -> list[Posterior]:
         raise NotImplementedError
@@ -93,6 +114,8 @@ class CertifyingModule(LightningModule):
         )
         if not isinstance(data, SplitDataModule):
             raise PBPriorError("The posterior needs its split. Pass the SplitDataModule.")
+        require_no_transfer_hooks(self)
+        require_no_transfer_hooks(data)
         self.open(data, trainer.strategy.root_device, SOLO)
 
     def open(
@@ -132,7 +155,7 @@ class CertifyingModule(LightningModule):
         if self.issuer:
             self.bounder, seed = self.issuer.next_look()
             self.certifier.monte_carlo = replace(self.certifier.monte_carlo, seed=seed)
-        posterior = self.posterior or self.choose()[0]
+        posterior = self.current_posterior() or self.choose()[0]
         self._count = self.certifier.counter(posterior, self.plan.passes)
 
     @torch.inference_mode(False)
@@ -146,7 +169,8 @@ class CertifyingModule(LightningModule):
         row = self.row(self.evidence)
         if self.issuer:
             self.certifier.require_as_loaded(self.certifier.draw(self.posterior)[0])
-            self.certificate = self.issuer.certificate(row, self.posterior)
+            certificate = self.issuer.certificate(row, self.posterior)
+            self._issued = certificate, self.posterior, self._digest()
         limit = self.terms.risk.limit
         found: dict[str, Any] = {
             "bound": float32_above(in_units(row.bound, limit)["at_most"]),

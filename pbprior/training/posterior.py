@@ -77,7 +77,8 @@ class PosteriorModule(CertifyingModule):
 
     def forward(self, inputs: Inputs) -> Tensor:
         """The Gibbs classifier's class scores: each example gets its own draw of the weights."""
-        prior, posterior = self.terms.prior, self.posterior or self.candidates()[int(self.chosen)]
+        prior = self.terms.prior
+        posterior = self.current_posterior() or self.candidates()[int(self.chosen)]
         with torch.inference_mode(False), torch.no_grad():
             if getattr(self._whole, "device", None) != self.device:
                 probe = Tensors(inputs, torch.zeros(count(inputs)))
