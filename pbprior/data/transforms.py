@@ -1,12 +1,12 @@
 """A user's torchvision transform, applied to a batch in training."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from pbprior.base.notes import note
 from pbprior.compute.generators import seeded
 from pbprior.compute.inputs import Inputs, each, split, tensors
 from pbprior.errors import PBPriorError
@@ -24,10 +24,10 @@ class Transform:
         is_mixed_sequence = type(transform).__name__ == "Compose" and _has(transform, _MIXING)
         self._stages = list(map(Transform, transform.transforms)) if is_mixed_sequence else []
         if _has(transform, ("Normalize",)) and not is_mixed_sequence:
-            warnings.warn(
-                "The augmentation normalises, and only training applies it, so the certified "
-                "network gets other inputs. Normalise in forward, or in the Dataset.",
-                stacklevel=1,
+            note(
+                "The augmentation normalises, so training sees other values than the certified "
+                "network, which takes the inputs as you gave them. For a lower bound, normalise in "
+                "forward or in the Dataset."
             )
 
     def __call__(self, inputs: Inputs, labels: Tensor) -> tuple[Inputs, Tensor]:
@@ -73,10 +73,10 @@ class Transform:
                 errors.append(error)
                 continue
             if _in_unit_range(example) is False and all(map(_in_unit_range, tried)):
-                warnings.warn(
+                note(
                     "The augmentation clips your inputs to [0, 1], so training sees other values "
-                    "than the certified network. Give inputs in [0, 1], and normalise in forward.",
-                    stacklevel=1,
+                    "than the certified network. For a lower bound, give inputs in [0, 1], and "
+                    "normalise in forward."
                 )
             return form
         raise PBPriorError(

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import DataLoader
 
-from pbprior.base.notes import caveat, collecting
+from pbprior.base.notes import collecting, note
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -26,16 +26,16 @@ def mapped(read: Callable[[Task], Result], tasks: Sequence[Task], workers: int) 
             collate_fn=partial(_attempt, read),
             generator=torch.Generator(),  # Leaves training's random stream untouched.
         )
-        for task, (result, caveats) in zip(rest, loader, strict=True):
-            for message in caveats:
-                caveat(message)
+        for task, (result, notes) in zip(rest, loader, strict=True):
+            for message in notes:
+                note(message)
             # A task that failed is repeated here, which raises its own exception and traceback.
             yield read(task) if result is None else result
 
 
 def _attempt(read: Callable[[Any], Any], task: Any) -> tuple[Any, list[str]]:
-    with collecting() as caveats:
+    with collecting() as notes:
         try:
-            return read(task), caveats
+            return read(task), notes
         except Exception:  # The user's own code, so anything can be raised.
             return None, []
