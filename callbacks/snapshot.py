@@ -2,23 +2,28 @@
 
 import copy
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from lightning import Callback, LightningModule, Trainer
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
+from pbprior.base.notes import note
 from pbprior.checks import copies
-from pbprior.checks.probing import probe, require_no_faults
+from pbprior.checks.probing import described, input_forms, probe, require_no_faults
+from pbprior.checks.weights import drawn_anew, read_arrays
 from pbprior.compute.generators import random_state, seeded
+from pbprior.data.conforming import conform
 from pbprior.data.examples import Batch
 from pbprior.data.module import SplitDataModule
 from pbprior.data.orders import Steps
+from pbprior.data.readers.datamodules import require_no_transfer_hooks
 from pbprior.errors import PBPriorError, require
-from pbprior.networks.preparing import copied
+from pbprior.networks.initial import assign
+from pbprior.networks.preparing import copied, prepared
 
 
 @dataclass(frozen=True)
@@ -46,23 +51,34 @@ def take_snapshot(trainer: Trainer, network: nn.Module, seen: int) -> Snapshot:
     )
 
 
+def require_unused(optimizer: Optimizer) -> None:
+    require(
+        not any(float(state.get("step", 1)) for state in optimizer.state.values()),
+        "The optimizer has already taken steps, so it may have seen the bound set. Give a new one.",
+    )
+
+
 class SnapshotCallback(Callback):
     """Fills `snapshots[k]` just before the first batch that reaches past S_k.
 
-    It checks that every batch until then was the next run of S, in order.
+    It draws the module's weights anew as training starts, and checks that every batch until the
+    last snapshot is the next run of S, in order.
 
     Args:
         ks: The fractions of S at which to take a snapshot.
         network: The submodule to copy. By default an SGDModule's network, or else the whole module.
+        pretrained: Keeps the weights, and declares that none of these examples shaped them.
     """
 
-    def __init__(self, ks: Sequence[float], network: nn.Module | None = None) -> None:
-        self.ks, self.network = [float(k) for k in ks], network
+    def __init__(
+        self, ks: Sequence[float], network: nn.Module | None = None, *, pretrained: bool = False
+    ) -> None:
+        self.ks, self.network, self.pretrained = [float(k) for k in ks], network, pretrained
         self.snapshots: dict[float, Snapshot] = {}
         self.data: SplitDataModule | None = None
         self.untrained: nn.Module | None = None
         self.module: LightningModule | None = None
-        self.untrained_module: LightningModule | None = None
+        self.undrawn = ""  # Why the weights could not be drawn anew.
         self.witness: copies.Witness | None = None
         self.looks: dict[float, int] = {}  # How often a posterior was validated at each k.
         self._waiting: dict[float, int] = {}
@@ -131,19 +147,42 @@ class SnapshotCallback(Callback):
         self, module: LightningModule, network: nn.Module, data: SplitDataModule
     ) -> None:
         """Priors are built on copies, so state outside `state_dict` cannot carry the bound set."""
-        self.module, self.untrained = module, copied(network).cpu()
-        with suppress(Exception):  # Only a continued prior needs this copy, and reports its lack.
-            self.untrained_module = copied(module).cpu()
-        # Refuse now, and not after training, a network that shares state with its copies.
-        inputs = probe(data.permitted(self.ks))
-        with seeded(0):
-            try:
-                self.witness = copies.Witness(network).watching(inputs)
-            except Exception:  # `certify` refuses the network, or adds a caveat.
-                return
-            # A random network fails every comparison. `certify` names that fault too.
-            if not any(self.witness.faults()):
-                require_no_faults(network, copies.faults(network, inputs))
+        self.module = module
+        require_no_transfer_hooks(module)
+        require_no_transfer_hooks(data)
+        for optimizer in module.trainer.optimizers:
+            require_unused(optimizer)
+        given = probe(data.permitted(self.ks))
+        for spec in input_forms(data.input_spec, network):
+            with seeded(0):
+                try:
+                    watched, inputs = prepared(network, spec), conform(given, spec)
+                    self.witness = copies.Witness(watched).watching(inputs)
+                except Exception:  # If no form runs, `certify` refuses the network.
+                    continue
+                # Refuse now, and not after training, a network that shares state with its copies.
+                # A random network fails every comparison. `certify` names that fault too.
+                if not any(self.witness.faults()):
+                    require_no_faults(watched, copies.faults(watched, inputs))
+            if not self.pretrained:
+                self._draw_anew(module, network, read_arrays(watched, inputs))
+            break
+        self.untrained = copied(network).cpu()
+
+    def _draw_anew(self, module: LightningModule, network: nn.Module, read: set[str]) -> None:
+        """All or nothing, so that `certify` can still be told that the weights were pretrained."""
+        # Another part of the module, such as a teacher, shapes the network too.
+        prefix = next((name for name, part in module.named_modules() if part is network), None)
+        try:
+            whole = module if prefix and copied(module) is not None else network
+        except Exception:  # It holds a file or a lock.
+            whole = network
+        read = {f"{prefix}.{name}" for name in read} if whole is not network else read
+        values, faults = drawn_anew(whole, read, torch.initial_seed())
+        self.undrawn = described(whole, faults)
+        if not faults:
+            assign(whole, values)
+            note("SnapshotCallback drew the weights anew. To keep them, give it pretrained=True.")
 
     def _comes_next(self, positions: Tensor) -> bool:
         return torch.equal(positions, torch.arange(self._seen, self._seen + len(positions)))

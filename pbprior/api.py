@@ -51,15 +51,16 @@ def certify(
     `model` is left unchanged. An argument that is None comes from `config`.
 
     Args:
-        model: An untrained network. It returns class scores, or one logit for two classes, or
-            what `risk` takes. Or a function, or a class, that builds one. It is called several
-            times, under seeds, and may take `input_shape` and `classes`. With None, the preset's
-            network is built.
+        model: A network that returns class scores, or one logit for two classes, or what `risk`
+            takes. Without `pretrained`, the copy's weights are drawn anew. Or a function, or a
+            class, that builds one and keeps its own initialisation. It is called several times,
+            under seeds, and may take `input_shape` and `classes`. With None, the preset's network
+            is built.
         dataset: A DataFrame, a pair (inputs, labels) of arrays, a map-style Dataset, a DataLoader,
             a LightningDataModule, a path or a SplitDataModule.
         ks: The fractions of the data that the priors see. By default [0.5].
         delta: The probability that the guarantee fails. By default 0.05.
-        seed: Drives training and the Monte Carlo. By default 0.
+        seed: Drives the initial weights, training and the Monte Carlo. By default 0.
         label: The column of a table that holds the label. For the risk hamming, a list of them.
         test: Data in the same form, on which the error is reported but nothing is chosen.
         group: For each example, its patient, customer or speaker. A group counts as one example.
@@ -73,7 +74,7 @@ def certify(
         optimizer: A class, a function of the parameters, or a new optimizer of `model`.
         scheduler: A function of the optimizer, or a scheduler of `optimizer`.
         augment: A torchvision transform, or any function of one input. Only training sees it.
-        pretrained: Declares that `model` was trained on other data, and on none of `dataset`.
+        pretrained: Keeps the weights of `model`, and declares that none of `dataset` shaped them.
         parameters: Patterns such as "head.*" that name the random parameters. By default, all.
         config: Changes to the default preset, as nested dicts or a YAML file with the keys of the
             command line. A preset's name, or a run's config.yaml, takes that preset's place.

@@ -123,6 +123,7 @@ class Case:
     dense: bool = False
     random: list | None = None
     noise: float = 0.4
+    pretrained: bool = False
 
 
 def layers(*modules):
@@ -153,7 +154,7 @@ NETWORKS = {
     "tied embedding": Case(TiedEmbedding, tokens),
     "two names": Case(TwoNames, floats(4)),
     "attention with a float mask": Case(Attention, floats(5, 4)),
-    "frozen trunk": Case(frozen_trunk, floats(2, 5), dense=True),
+    "frozen trunk": Case(frozen_trunk, floats(2, 5), dense=True, pretrained=True),
     "dict input": Case(TakesDict, dicts, dense=True),
     "keyword inputs": Case(TakesKeywords, dicts),
     "one logit": Case(lambda: OneLogit(4, 1), floats(4), dense=True),

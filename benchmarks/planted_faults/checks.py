@@ -6,7 +6,7 @@ from typing import Any
 from benchmarks.planted_faults.planting import Real, fault, skipped
 from pbprior.certificates.reading import parse
 from pbprior.checks import behaviour, copies, instances, padding
-from pbprior.checks.untrained import require_untrained
+from pbprior.commands.job import Job
 from pbprior.data.module import SplitDataModule
 from pbprior.gaussian.counting import require_as_loaded
 from pbprior.storage.run_folder import CERTIFICATE, RunFolder
@@ -14,11 +14,6 @@ from pbprior.storage.run_folder import CERTIFICATE, RunFolder
 _SHARING = "api/test_sharing.py::"
 _NAMED = f"{_SHARING}test_the_attribute_is_named_before_any_training"
 
-skipped(
-    "Initial weights that were trained on S are accepted",
-    require_untrained,
-    "api/test_checks.py::test_a_trained_network_is_refused_unless_it_is_declared",
-)
 skipped(
     "A copy of the network may reach the original", copies.faults, f"{_NAMED}[ClosureOverANumber]"
 )
@@ -37,15 +32,25 @@ skipped(
     f"{_SHARING}test_a_branch_that_only_the_last_example_takes_is_found",
 )
 skipped(
-    "The export is silent about the attention fast path",
-    instances.note_switches,
-    f"{_SHARING}test_the_export_says_which_switch_its_class_needs",
+    "The user's class may give other outputs under fused attention",
+    instances.switches,
+    f"{_SHARING}test_a_class_that_gives_other_outputs_in_a_plain_call_is_refused",
 )
 skipped(
     "A prediction depends on its batch's padding",
     padding._padding_matters,
     "api/test_ordinary.py::test_what_a_loader_cannot_do_is_named",
 )
+
+
+@fault(
+    "Initial weights that were trained on S are kept",
+    Job.network,
+    "api/test_weights.py::test_a_trained_trunk_under_a_new_head_gets_a_true_bound",
+)
+def _(real: Real, job: Job) -> Any:
+    job.drawn = {}
+    return real(job)
 
 
 @fault(

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from pbprior.checks import behaviour, copies, instances, padding
+from pbprior.checks import behaviour, copies, instances, padding, weights
 from pbprior.checks.probing import Fault, outputs, probe, require_no_faults
 from pbprior.compute import forward
 from pbprior.compute.generators import seeded
@@ -37,6 +37,7 @@ def require_certifiable(
         require_no_faults(network, copies.reaching_back(network, probe(examples, _PROBE_SIZE)))
         require_no_faults(network, _when_run(network, examples, classes, will_train=True))
     require_storable(network, probe(examples), build)
+    _require_same_elsewhere(network, probe(examples), build)
 
 
 def require_suited_outputs(network: nn.Module, examples: Examples, risk: Risk) -> None:
@@ -55,7 +56,7 @@ def require_suited_outputs(network: nn.Module, examples: Examples, risk: Risk) -
 def require_storable(
     network: nn.Module, inputs: Inputs, build: instances.Build | None = None, fixed: bool = False
 ) -> None:
-    """The class and the `state_dict` must define the network. Warns of needed torch options.
+    """The class and the `state_dict` must define the network.
 
     A `fixed` network gets no other weights, so it may keep second references to its own.
     """
@@ -64,12 +65,21 @@ def require_storable(
         with seeded(0):
             require_no_faults(network, find(network, inputs))
             require_no_faults(network, instances.faults(network, inputs, build))
-            instances.note_switches(network, inputs)
+            if fixed:
+                _require_same_elsewhere(network, inputs, build)
     except PBPriorError:
         raise
     except Exception as error:  # The user's own code, so anything can be raised.
         problem = f"it fails once other weights are loaded into it ({error!r}). Mend that."
         require_no_faults(network, [("", problem)])
+
+
+def _require_same_elsewhere(
+    network: nn.Module, inputs: Inputs, build: instances.Build | None
+) -> None:
+    with seeded(0):
+        require_no_faults(network, () if build else weights.unstored(network, inputs))
+        require_no_faults(network, instances.switches(network, inputs))
 
 
 def require_deterministic(network: nn.Module, examples: Examples, classes: Sequence[str]) -> None:

@@ -60,7 +60,7 @@ def note_failed_training(
     recalls = torch.stack([right[labels == label].mean() for label in labels.unique()])
     constant = labels.bincount().max() / len(labels)
     if right.mean() <= constant and recalls.mean() < 1 / len(recalls) + 0.05:
-        cause = "It may take other class numbers, or inputs that only a training hook prepares"
+        cause = "It may take other class numbers, or inputs that only training_step prepares"
         if len(answers.unique()) == 1:
             cause = "It gives one answer. A single output must be a logit, or a plain sigmoid's"
         note(

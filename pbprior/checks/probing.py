@@ -1,7 +1,9 @@
 """What the checks share: probe inputs, perturbed weights, and the form of a fault."""
 
 import copy
-from collections.abc import Iterable, Mapping
+import inspect
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,12 +20,16 @@ Fault = tuple[str, str]
 
 
 def require_no_faults(network: nn.Module, faults: Iterable[Fault]) -> None:
+    if refusal := described(network, faults):
+        raise PBPriorError(refusal)
+
+
+def described(network: nn.Module, faults: Iterable[Fault]) -> str:
     lines = [
         f"- {name or 'the network'} ({type(network.get_submodule(name)).__name__}): {problem}"
         for name, problem in faults
     ]
-    if lines:
-        raise PBPriorError("This network cannot be certified.\n" + "\n".join(lines))
+    return "\n".join(["This network cannot be certified.", *lines]) if lines else ""
 
 
 def probe(examples: Examples, size: int = 64) -> Inputs:
@@ -33,6 +39,24 @@ def probe(examples: Examples, size: int = 64) -> Inputs:
 def spread_probe(examples: Examples, size: int = 64) -> Inputs:
     """Evenly spaced inputs, with the first and the last."""
     return examples.inputs(torch.linspace(0, len(examples) - 1, size, dtype=torch.float64).long())
+
+
+def input_forms(spec: dict[str, Any], model: nn.Module) -> Iterator[dict[str, Any]]:
+    """Input forms to try: as given, without the keys that `forward` lacks, and as floats."""
+    yield spec
+    if "dict" in spec:
+        taken = inspect.signature(model.forward).parameters
+        if known := {key: part for key, part in spec["dict"].items() if key in taken}:
+            yield (spec := {"dict": known})
+    yield _as_floats(spec)
+
+
+def _as_floats(spec: Any) -> Any:
+    if "dict" in spec:
+        return {"dict": {key: _as_floats(part) for key, part in spec["dict"].items()}}
+    if "tuple" in spec:
+        return {"tuple": list(map(_as_floats, spec["tuple"]))}
+    return spec | {"dtype": "float32"}
 
 
 def close(first: Tensor, second: Tensor, tolerance: float = 1e-3) -> bool:

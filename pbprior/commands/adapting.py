@@ -2,15 +2,14 @@
 
 import copy
 import glob
-import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 from torch import nn
 
 from pbprior.bounds.rules import Target
-from pbprior.checks.probing import outputs, probe
+from pbprior.checks.probing import input_forms, outputs, probe
 from pbprior.compute.generators import seeded
 from pbprior.data.conforming import conform
 from pbprior.data.examples import Examples
@@ -27,7 +26,7 @@ def adapted(
 ) -> tuple[nn.Module, SplitDataModule]:
     """If no form of the inputs runs, model and data stay as they are, and the checks say why."""
     inputs, networks = probe(data.permitted(ks), 2), []
-    for spec in _forms(data.input_spec, model):
+    for spec in input_forms(data.input_spec, model):
         with seeded(seed):
             networks.append(prepared(model, spec, risk.facts))
             try:
@@ -36,24 +35,6 @@ def adapted(
                 continue
         return networks[-1], data.conformed_to(spec, _classes(data, width))
     return networks[0], data
-
-
-def _forms(spec: dict[str, Any], model: nn.Module) -> Iterator[dict[str, Any]]:
-    """Input forms to try: as given, without the keys that `forward` lacks, and as floats."""
-    yield spec
-    if "dict" in spec:
-        taken = inspect.signature(model.forward).parameters
-        if known := {key: part for key, part in spec["dict"].items() if key in taken}:
-            yield (spec := {"dict": known})
-    yield _as_floats(spec)
-
-
-def _as_floats(spec: Any) -> Any:
-    if "dict" in spec:
-        return {"dict": {key: _as_floats(part) for key, part in spec["dict"].items()}}
-    if "tuple" in spec:
-        return {"tuple": list(map(_as_floats, spec["tuple"]))}
-    return spec | {"dtype": "float32"}
 
 
 def _classes(data: SplitDataModule, outputs: int) -> list[str]:

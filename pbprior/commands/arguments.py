@@ -44,6 +44,7 @@ def job_for(
     reading = {name: value for name, value in reading.items() if value is not None}
     defaults: list[Values] = [{"data": {"batch_size": batch_size}}] if batch_size else []
     defaults += [{"ks": snapshots.ks, "prior": {"kind": "snapshot"}}] if snapshots else []
+    defaults += [{"pretrained": True}] if snapshots and snapshots.pretrained else []
     if isinstance(dataset, SplitDataModule):
         own = {} if arguments["risk"] else {"risk": dict(vars(dataset.given_risk))}
         defaults.append(own | {"by": dataset.reading.by})

@@ -3,19 +3,26 @@
 import copy
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from pbprior.base.notes import collecting
 from pbprior.callbacks import SnapshotCallback
+from pbprior.checks.probing import probe, require_no_faults
+from pbprior.checks.weights import drawn_anew, read_arrays
 from pbprior.commands import own_loop
 from pbprior.commands.adapting import adapted, name_positive
+from pbprior.compute.generators import seeded
 from pbprior.data.module import SplitDataModule
+from pbprior.data.readers.datamodules import require_no_transfer_hooks
 from pbprior.data.readers.sources import absolute_paths, download
 from pbprior.errors import require
 from pbprior.networks.building import GIVE_MODEL, build_network, built, is_ours, spec_for
+from pbprior.networks.initial import assign
+from pbprior.networks.preparing import prepared
 from pbprior.priors import PRIORS
 from pbprior.settings.config import Config
 from pbprior.storage.resuming import ResumingTrainers
@@ -74,11 +81,17 @@ class Job:
             given = own_loop.untrained(self.snapshots, *terms)
         else:
             given = self.build(self.settings.seed)
-        with collecting() as self.warned:
-            # This may be the caller's model itself, so never modify it.
-            self.untrained, data = adapted(
-                given, self.data, self.settings.ks, self.settings.seed, self.risk
-            )
+        require_no_transfer_hooks(given)
+        require_no_transfer_hooks(self.data)
+        require(
+            not any(p.dtype in (torch.float16, torch.bfloat16) for p in given.parameters()),
+            "The network has half precision, which would round the certified weights when you "
+            "load them. Call .float() on it.",
+        )
+        # This may be the caller's model itself, so never modify it.
+        self.untrained, data = adapted(
+            given, self.data, self.settings.ks, self.settings.seed, self.risk
+        )
         source, data = data.loaded, data.declared(self.config.data.independent)
         if self.risk.labels == "number":
             stored = source.preprocessing | {"outputs": self._outputs}
@@ -117,6 +130,23 @@ class Job:
             built(self.model, *sizes) if self.model else build_network(self.config.network, *sizes)
         )
 
+    def another(self, number: int) -> nn.Module:
+        """The network under another seed."""
+        with seeded(seed := self.settings.seed + number):
+            return prepared(self.build(seed), self.data.input_spec, self.data.risk.facts)
+
+    @cached_property
+    def drawn(self) -> dict[str, Tensor]:
+        """The values that replace those of `untrained`, which may have been learned."""
+        is_built_in = self.model is None and is_ours(spec_for(self.untrained)["class_path"])
+        if self.settings.pretrained or self.snapshots or is_built_in:
+            return {}
+        build = None if isinstance(self.model, nn.Module) else lambda: self.another(1)
+        read = read_arrays(self.untrained, probe(self.data.permitted(self.settings.ks)))
+        values, faults = drawn_anew(self.untrained, read, self.settings.seed, build)
+        require_no_faults(self.untrained, faults)
+        return values
+
     def stored_config(self) -> dict[str, Any]:
         """The settings, in a form that can start another run from any folder."""
         config, reading = self.config.as_dict(), self.data.reading
@@ -127,8 +157,8 @@ class Job:
         return config if self.model is None else config | {"network": spec_for(self.untrained)}
 
     def network(self) -> nn.Module:
-        """A copy of the first rank's network. Each rank ran the script, and initialised its own."""
-        network = copy.deepcopy(self.untrained).cpu()
+        """A new network at the initial weights, which are the first rank's."""
+        network = assign(copy.deepcopy(self.untrained).cpu(), self.drawn)
         self.trainers.ranks.copy_from_first([*network.parameters(), *network.buffers()])
         return network
 
@@ -140,7 +170,7 @@ class Job:
 
     def stages(self, folder: RunFolder, late_checks: Callable[[], None]) -> StoredStages:
         theirs = self.snapshots
-        run = own_loop.full_run(theirs, self.untrained, self.settings) if theirs else None
+        run = own_loop.full_run(theirs, self.untrained) if theirs else None
         terms = self.data, self.settings, self.trainers, run, self.original, late_checks
         return StoredStages(self.network(), *terms, folder=folder)
 

@@ -13,7 +13,6 @@ from pbprior.errors import PBPriorError, require
 from pbprior.method.stages import FullRun
 from pbprior.networks.building import with_weights
 from pbprior.settings.sections import Settings
-from pbprior.training.own_module import OwnLoop
 
 
 def continues(settings: Settings) -> bool:
@@ -47,18 +46,18 @@ def untrained(
         isinstance(model, nn.Module) and callback.network in set(model.modules()),
         "The snapshots are of another model. Pass the one that your Trainer fitted.",
     )
-    if callback.witness:
-        callback.witness.require_unchanged()
+    if callback.witness is None:
+        raise PBPriorError(
+            "Your network does not run on the DataModule's inputs, so nothing shows that its "
+            "snapshots share no state with your later training. Make forward take those inputs, "
+            "or give SnapshotCallback the submodule that does."
+        )
+    callback.witness.require_unchanged()
     return callback.untrained
 
 
-def full_run(callback: SnapshotCallback, untrained: nn.Module, settings: Settings) -> FullRun:
-    assert callback.network is not None and callback.module is not None
-    snapshots, loop = callback.snapshots, None
-    names = {module: name for name, module in callback.module.named_modules()}
-    if settings.sgd.own_steps and continues(settings) and callback.network in names:
-        loop = OwnLoop(callback.untrained_module, names[callback.network])
-    else:  # pbprior's optimiser cannot load the state of the user's.
-        snapshots = {k: replace(s, optimizer_state={}) for k, s in snapshots.items()}
-    trained = with_weights(copy.deepcopy(untrained), callback.network.state_dict())
-    return FullRun(trained, snapshots, loop=loop)
+def full_run(callback: SnapshotCallback, untrained: nn.Module) -> FullRun:
+    assert callback.network is not None
+    # pbprior's optimiser cannot load the state of the user's.
+    snapshots = {k: replace(s, optimizer_state={}) for k, s in callback.snapshots.items()}
+    return FullRun(with_weights(copy.deepcopy(untrained), callback.network.state_dict()), snapshots)

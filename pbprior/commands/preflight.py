@@ -1,40 +1,41 @@
 """The checks that come before any training."""
 
+import copy
 import warnings
 from contextlib import nullcontext
-from functools import cached_property
 
 import torch
 from torch import nn
 
-from pbprior.base.notes import caveat, collecting
+from pbprior.base.notes import collecting, note
 from pbprior.checks.architecture import require_certifiable, require_suited_outputs
+from pbprior.checks.instances import needs_unfused
 from pbprior.checks.padding import require_padding_free_under_noise, safely_random
-from pbprior.checks.untrained import builds_fresh, require_untrained
+from pbprior.checks.probing import probe
 from pbprior.commands.adapting import with_last_layer
 from pbprior.commands.job import Job
 from pbprior.commands.own_loop import continues
-from pbprior.compute.generators import seeded
+from pbprior.compute.signature import signature
 from pbprior.compute.uses import Uses
 from pbprior.data.examples import Subset
 from pbprior.errors import require
 from pbprior.gaussian.layout import Layout
 from pbprior.method.stages import Stages
-from pbprior.networks.preparing import prepared
+from pbprior.method.targets import require_provable
+from pbprior.networks.remembering import is_plain
 
 _MANY_RANDOM_WEIGHTS = 5_000_000
 _PRETRAINED = "the pretrained weights{} were trained and chosen without any of these examples."
-_UNTRAINED = "no part of the initial weights was trained on these examples."
+_DRAWN = (
+    "your model's architecture and constants were chosen without these examples. Its weights were "
+    "drawn anew, since pretrained=True was not given."
+)
+_UNFUSED = "wherever you run your own class, torch.backends.mha.set_fastpath_enabled is False."
+_SAME_CLASS = "you load the weights into the same class, built with the same arguments."
 _OWN_LOOP = "in its first epoch, your training loop used no data but the batches that it was given."
 _CONTINUED_LATE = (
-    "Your module continued the priors after your own loop had handed it all the data, and pbprior "
-    "cannot check that it kept none. If it keeps examples in a class attribute, a global or a "
-    "file, the bound is false. To rule that out, give certify the untrained model and no snapshots."
-)
-_UNWATCHED = (
-    "Your network did not run on the DataModule's inputs as they are, so pbprior cannot check that "
-    "its snapshots share no state with your later training. If they do, the bound is false. Make "
-    "forward take those inputs, or give certify the untrained model and no snapshots."
+    "Your own loop has shown your code all the data, so that code cannot continue a prior: it may "
+    "have kept examples. Leave prior.kind at snapshot, or give certify the model and no snapshots."
 )
 # With fewer permitted examples the checks are weak, so they are repeated once the priors are done.
 _ENOUGH_TO_CHECK = 100
@@ -51,11 +52,7 @@ class Preflight:
             job.settings,
         )
         self.permitted = job.data.permitted(job.settings.ks)
-        self.build = None if isinstance(job.model, nn.Module) else self._another
-
-    def _another(self, number: int) -> nn.Module:
-        with seeded(seed := self.settings.seed + number):
-            return prepared(self.job.build(seed), self.data.input_spec, self.data.risk.facts)
+        self.build = None if isinstance(job.model, nn.Module) else job.another
 
     def check_network(self) -> None:
         classes = self.data.loaded.classes
@@ -74,13 +71,6 @@ class Preflight:
         require_padding_free_under_noise(self.network, self.settings.posterior.parameters, examples)
         if len(self.permitted) < _ENOUGH_TO_CHECK:
             require_certifiable(self.network, examples, classes, self.build)
-            if self._may_be_trained:
-                require_untrained(self.network, examples)
-
-    @cached_property
-    def _may_be_trained(self) -> bool:
-        is_fresh = self.build and builds_fresh(self.network, self.build)
-        return not (self.settings.pretrained or is_fresh)
 
     def name_random_parameters(self) -> None:
         named = with_last_layer(self.settings.posterior.parameters, self.network, self.permitted)
@@ -88,10 +78,13 @@ class Preflight:
 
     def try_recipe(self, stages: Stages) -> None:
         """Runs the recipe's first steps, so that a broken one fails before anything is written."""
-        if not stages.recipe.is_own or (self.job.snapshots and not continues(self.settings)):
-            return
+        if self.job.snapshots:
+            is_theirs = stages.recipe.is_own or not is_plain(self.network)
+            return require(not (is_theirs and continues(self.settings)), _CONTINUED_LATE)
+        if not stages.recipe.is_own:
+            return None
         rows = torch.arange(min(len(self.permitted), 3 * self.data.batch_size))
-        theirs = self.job.snapshots.module if self.job.snapshots else self.job.original
+        theirs = self.job.original
         with Uses.of(theirs) if theirs is not None else nullcontext(None) as uses:
             stages.lead_in(None, Subset(self.permitted, rows))
         require(
@@ -106,13 +99,10 @@ class Preflight:
         network, settings = self.network, self.settings
         settings.target.positive_among(self.data.loaded.classes)
         self.data.require_independent()
+        require_provable(self.data, settings)
         with collecting() as warned:
-            warned += self.job.warned
             self.check_network()
-            if self.job.snapshots and not self.job.snapshots.witness:
-                caveat(_UNWATCHED)
-            if self.job.snapshots and continues(self.settings) and settings.sgd.own_steps:
-                caveat(_CONTINUED_LATE)
+            assumed = self._weights()
         size = Layout.of(network, settings.posterior.parameters).size
         if size > _MANY_RANDOM_WEIGHTS and settings.monte_carlo.block_size == 1:
             warnings.warn(
@@ -120,9 +110,25 @@ class Preflight:
                 "last layer random, name it in posterior.parameters.",
                 stacklevel=1,
             )
-        trunk = self.data.reading.backbone
-        assumed = [_PRETRAINED.format(f" of {trunk}" * bool(trunk))] if settings.pretrained else []
-        if self._may_be_trained:
-            require_untrained(network, self.permitted)
-            assumed.append(_UNTRAINED)
+        assumed += [_UNFUSED] * needs_unfused(network, probe(self.permitted))
+        if not signature(copy.deepcopy(network).cpu(), self.data.input_spec):
+            assumed.append(_SAME_CLASS)  # It rejects the made-up inputs that loading tests it on.
         return assumed + ([_OWN_LOOP] if self.job.snapshots else []), warned
+
+    def _weights(self) -> list[str]:
+        """What is assumed of the initial weights."""
+        job, theirs, trunk = self.job, self.job.snapshots, self.data.reading.backbone
+        if self.settings.pretrained:
+            if theirs and not (theirs.pretrained or theirs.undrawn or trunk):
+                note("The weights were drawn anew, since SnapshotCallback lacked pretrained=True.")
+            return [_PRETRAINED.format(f" of {trunk}" * bool(trunk))]
+        if theirs:
+            require(not theirs.pretrained, "SnapshotCallback has pretrained=True. Keep it true.")
+            require(not theirs.undrawn, theirs.undrawn)
+        if job.drawn and self.build:
+            note(
+                f"The model's code loads or copies {len(job.drawn)} tensors, first "
+                f"{next(iter(job.drawn))}. They were drawn anew. If none of these examples shaped "
+                "them, keep them with pretrained=True (--pretrained true)."
+            )
+        return [_DRAWN] if theirs or job.drawn else []

@@ -4,7 +4,6 @@ A `state_dict` leaves out a class's arguments, its code and its non-persistent b
 outputs on made-up inputs are stored with the weights, and compared after loading.
 """
 
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -53,12 +52,6 @@ def same_signature(found: Sequence[float], stored: Sequence[float]) -> bool:
 
 
 def require_signature(network: nn.Module, inputs: dict[str, Any], stored: Sequence[float]) -> None:
-    if not stored:
-        warnings.warn(
-            f"This {type(network).__name__} rejects made-up inputs, so nothing shows that it is "
-            "the certified one. Build it with the same code and arguments.",
-            stacklevel=1,
-        )
     require(
         has_signature(network, inputs, stored),
         f"With the stored weights, this {type(network).__name__} does not compute what the "

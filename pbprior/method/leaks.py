@@ -42,7 +42,7 @@ def loop_priors(network: nn.Module, settings: Settings, train: Loop) -> BuildPri
     """The snapshots of a user's own loop, with the state that a `state_dict` leaves out."""
 
     def build(data: SplitDataModule, ks: Sequence[float]) -> Priors:
-        callback, priors = SnapshotCallback(settings.ks), {}
+        callback, priors = SnapshotCallback(settings.ks, pretrained=settings.pretrained), {}
         with seeded(settings.seed):
             train(copy.deepcopy(network), data, callback)
         if callback.untrained is None:

@@ -36,7 +36,6 @@ from pbprior.training.certifying import RowTerms
 from pbprior.training.continuation import Continuation
 from pbprior.training.fast_posterior import FastPosteriorModule
 from pbprior.training.lead_in import LeadInRun
-from pbprior.training.own_module import OwnLoop
 from pbprior.training.posterior import PosteriorModule
 from pbprior.training.recipe import Recipe
 from pbprior.training.sgd_run import SGDRun
@@ -51,7 +50,6 @@ class FullRun:
     snapshots: Mapping[float, Snapshot]
     epochs: int | None = None
     training_error: float | None = None
-    loop: OwnLoop | None = None
 
 
 @dataclass
@@ -72,9 +70,8 @@ class Stages:
 
     def __post_init__(self) -> None:
         self.layout = Layout.of(self.network, self.settings.posterior.parameters)
-        callbacks, loop = self.trainers.options["callbacks"], getattr(self.own_run, "loop", None)
         given = self.settings, self.network, self.data
-        self.recipe = Recipe.of(*given, callbacks, loop, self.original)
+        self.recipe = Recipe.of(*given, self.trainers.options["callbacks"], self.original)
         self.builder = PRIORS.chosen(self.settings.prior.kind)
         self._chosen_epochs: dict[float, int] = {}
         self._sgd_seed = derive(self.settings.seed, "sgd")

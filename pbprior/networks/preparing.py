@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from pbprior.base.notes import caveat
 from pbprior.bounds.losses import ERROR_FACTS, RiskFacts
 from pbprior.compute import forward
 from pbprior.compute.forward import ENDING, KEYS
@@ -34,7 +33,6 @@ def prepared(model: nn.Module, inputs: dict[str, Any], risk: RiskFacts = ERROR_F
                 network.setup("fit")  # type: ignore[operator]
                 network.configure_model()  # type: ignore[operator]
             if _has_other_floats(network):
-                caveat("The network was converted to float32. Call .float() before you predict.")
                 network.float()
             if _is_lazy(network):
                 modes = {module: module.training for module in network.modules()}

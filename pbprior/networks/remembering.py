@@ -26,7 +26,12 @@ def init_args(network: nn.Module) -> dict[str, Any] | None:
 
 def is_built_in(network: nn.Module) -> bool:
     """Is it one of our networks, with no layer or hook of the user's added?"""
-    return init_args(network) is not None and all(
+    return init_args(network) is not None and is_plain(network)
+
+
+def is_plain(network: nn.Module) -> bool:
+    """Does it run only torch's code and ours?"""
+    return all(
         type(module).__module__.startswith(("pbprior.", "torch.nn."))
         and not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
         for module in network.modules()

@@ -1,6 +1,5 @@
 """The start of the full run, on S_k alone. It gives w_k before the model sees a later example."""
 
-import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -16,13 +15,7 @@ class LeadInRun(SGDRun):
     """Trains on an `orders.LeadIn`, and leaves its one snapshot in `snapshots[0]`."""
 
     def on_train_start(self, trainer: Any, pl_module: LightningModule) -> None:
-        for hook in ("on_before_batch_transfer", "on_after_batch_transfer"):
-            if getattr(type(pl_module), hook) is not getattr(LightningModule, hook):
-                warnings.warn(
-                    f"Only training runs your {hook}. If it prepares inputs, move that into "
-                    "forward.",
-                    stacklevel=1,
-                )
+        self._load_start()
         # These act at the end of an epoch, after w_k. Lightning would fail on a missing metric.
         monitors = [c for c in trainer.callbacks if getattr(c, "monitor", None)]
         trainer.callbacks = [c for c in trainer.callbacks if c not in monitors]

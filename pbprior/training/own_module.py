@@ -1,17 +1,7 @@
 """A user's own LightningModule, which takes its own steps."""
 
-from dataclasses import dataclass
-
 from lightning import LightningModule
 from torch import nn
-
-
-@dataclass(frozen=True)
-class OwnLoop:
-    """A copy of the user's LightningModule before training, and the network's name in it."""
-
-    module: LightningModule | None
-    name: str
 
 
 def has_own_steps(network: nn.Module) -> bool:

@@ -13,6 +13,7 @@ from torch import nn
 from torch.optim import Optimizer, lr_scheduler
 
 from pbprior.base.plugins import imported
+from pbprior.callbacks.snapshot import require_unused
 from pbprior.errors import PBPriorError, require
 from pbprior.settings.sections import SGDSettings
 
@@ -39,11 +40,7 @@ class Parts:
         optimizer: Any = None if settings.optimizer in ("sgd", "adamw") else settings.optimizer
         scheduler: Any = settings.scheduler
         if isinstance(optimizer, Optimizer):
-            require(
-                not any(float(state.get("step", 1)) for state in optimizer.state.values()),
-                "The optimizer has already taken steps, so it may have seen the bound set. Give a "
-                "new one, with a new model.",
-            )
+            require_unused(optimizer)
         else:
             optimizer = _factory(optimizer, "optimizer")
             named = getattr(optimizer, "func", optimizer)

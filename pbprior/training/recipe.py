@@ -24,7 +24,7 @@ from pbprior.errors import require
 from pbprior.networks import Tabular
 from pbprior.risks import ERROR_RISK, Risk
 from pbprior.settings.sections import PriorSettings, Settings, SGDSettings
-from pbprior.training.own_module import OwnLoop, has_own_steps
+from pbprior.training.own_module import has_own_steps
 from pbprior.training.parts import Parts
 
 _WARM_UP = 0.15
@@ -36,6 +36,7 @@ class Recipe:
 
     Attributes:
         own_steps: A LightningModule of the user's takes the place of all but the augmentation.
+        pretrained: The user's hooks may load weights.
         rate: Replaces the rate of the user's optimiser, in a continued run.
         planned_rows: Sets the length of the schedule, where the true number of rows must not.
         original: The user's own instance of the network, which their parts may refer to.
@@ -48,7 +49,7 @@ class Recipe:
     parts: Parts = field(default_factory=Parts)
     form: Form = field(default_factory=Form)
     own_steps: bool = False
-    own_loop: OwnLoop | None = None
+    pretrained: bool = False
     rate: float | None = None
     planned_rows: int | None = None
     cuda_graphs: bool = False
@@ -64,7 +65,6 @@ class Recipe:
         network: nn.Module,
         data: SplitDataModule,
         callbacks: Sequence[Any] = (),
-        own_loop: OwnLoop | None = None,
         original: nn.Module | None = None,
     ) -> "Recipe":
         """Builds the recipe. It reads only those examples that every prior may see."""
@@ -83,8 +83,8 @@ class Recipe:
             weights,
             Parts.of(sgd, callbacks),
             data.loaded.form,
-            own_steps=sgd.own_steps and (own_loop is not None or has_own_steps(network)),
-            own_loop=own_loop,
+            own_steps=sgd.own_steps and has_own_steps(network),
+            pretrained=settings.pretrained,
             planned_rows=planned,
             cuda_graphs=settings.cuda_graphs,
             original=original,
@@ -144,9 +144,6 @@ class Recipe:
     def present(self, batch: Batch) -> Any:
         """The batch in the layout that the user's own `training_step` expects."""
         inputs, labels = self.augmented(batch.inputs, batch.labels)
-        if self.own_loop:
-            labels = self.form.given(labels) if self.risk.labels == "number" else labels
-            return replace(batch, inputs=inputs, labels=labels)
         return self.form.batch(inputs, labels if labels.dim() > 1 else self.form.given(labels))
 
     def loss(self, network: nn.Module, inputs: Inputs, labels: Tensor) -> Tensor:

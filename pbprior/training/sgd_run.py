@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
+import torch
 from lightning import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
@@ -16,7 +17,7 @@ from pbprior.compute.generators import random_state, set_random_state
 from pbprior.compute.precision import full_precision
 from pbprior.compute.ranks import SOLO, Ranks
 from pbprior.data.examples import Examples
-from pbprior.errors import TUNING, PBPriorError, require
+from pbprior.errors import TUNING, require
 from pbprior.metrics import Totals
 from pbprior.training.fast_sgd import FastSGDModule
 from pbprior.training.own_module import as_lightning_module
@@ -54,8 +55,10 @@ class SGDRun(Callback):
     ) -> None:
         self.settings, self.examples, self.ranks = recipe.settings, examples, ranks
         self.resume, self.skipped_batches = resume, skipped_batches
-        self.module, self.network = _own_module(network, recipe)
+        self.network = copy.deepcopy(network).train()
+        self.module: Any = as_lightning_module(self.network) if recipe.own_steps else None
         self.recipe = recipe.fresh(self.network)
+        self._start = resume.weights if resume else network.state_dict()
         self._shapes = {name: tensor.shape for name, tensor in self.network.state_dict().items()}
         self.snapshot_callback = _Snapshots(ks, self.network)
         self.snapshots = self.snapshot_callback.snapshots
@@ -101,11 +104,17 @@ class SGDRun(Callback):
             skip_ahead(trainer, self.epochs, self._interrupted["steps"])
             trainer.precision_plugin.load_state_dict(self._interrupted["loss_scale"])
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.resume and self.recipe.own_steps:  # Its setup() may have made layers anew.
-            self.network.load_state_dict(self.resume.weights, strict=False)
+    def _load_start(self) -> None:
+        """A hook or a callback may have made layers anew, or loaded another run's weights."""
+        if not self.recipe.is_own or (self.recipe.pretrained and not self.resume):
+            return
+        now, names = self.weights(), dict(self.network.named_parameters()).keys() & self._start
+        # Buffers alone may change, as when setup() scales the inputs by this run's examples.
+        if self.resume or not all(torch.equal(now[n], self._start[n].cpu()) for n in names):
+            self.network.load_state_dict(self._start, strict=False)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._load_start()
         state = self.resume.optimizer_state if self.resume else {}
         if self._interrupted:
             state = self._interrupted["optimizer_state"]
@@ -231,20 +240,6 @@ class SGDRun(Callback):
             f"SGD diverged by step {self.steps}: the loss or a weight is not finite. "
             f"Lower {'the rate of your optimizer' if is_own else rate}. {TUNING}",
         )
-
-
-def _own_module(untrained: nn.Module, recipe: Recipe) -> tuple[Any, nn.Module]:
-    """The user's LightningModule if it takes its own steps, and the network. Both are copies."""
-    if recipe.own_steps and (loop := recipe.own_loop):
-        if loop.module is None:
-            raise PBPriorError(
-                "Your LightningModule cannot be copied, so it cannot continue its snapshots. "
-                "Keep files and locks out of it, or set sgd.own_steps to false."
-            )
-        module = copy.deepcopy(loop.module).train()
-        return module, module.get_submodule(loop.name)
-    network = copy.deepcopy(untrained).train()
-    return as_lightning_module(network) if recipe.own_steps else None, network
 
 
 def _loss_in(outputs: Any) -> Tensor | None:

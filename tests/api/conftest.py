@@ -1,6 +1,7 @@
 import functools
 
 import pytest
+import torch
 
 import pbprior
 
@@ -10,6 +11,14 @@ QUICK = {
     "monte_carlo": {"max_trials": 100},
     "trainer": {"max_epochs": 1, "accelerator": "cpu"},
 }
+
+
+@pytest.fixture
+def unfused():
+    """Declares that attention is never fused, which would change the outputs under a float mask."""
+    torch.backends.mha.set_fastpath_enabled(False)
+    yield
+    torch.backends.mha.set_fastpath_enabled(True)
 
 
 @pytest.fixture

@@ -35,12 +35,14 @@ def noise(rows=120, columns=4, classes=2):
 
 
 @pytest.mark.parametrize("name", slow_except(NETWORKS, "mlp", "cnn", "lstm"))
+@pytest.mark.usefixtures("unfused")
 def test_every_architecture_is_certified_and_left_unchanged(certify, tmp_path, name):
     case = NETWORKS[name]
     network, inputs = case.network(), case.inputs(120)
     before, state = copy.deepcopy(network.state_dict()), torch.get_rng_state()
     labels = torch.arange(120) % 2
-    certificate = certify(network, (inputs, labels), parameters=case.random, run_dir=tmp_path)
+    options = {"parameters": case.random, "pretrained": case.pretrained}
+    certificate = certify(network, (inputs, labels), run_dir=tmp_path, **options)
     assert 0.5 < certificate.bound <= 1
     assert verify(tmp_path).certificate.rows == certificate.rows
     assert same_tensors(network.state_dict(), before)

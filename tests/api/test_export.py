@@ -31,6 +31,7 @@ def run(certify, name, folder):
 
 
 @pytest.mark.parametrize("name", slow_except(KINDS, KINDS[0]))
+@pytest.mark.usefixtures("unfused")
 def test_a_drawn_network_loads_into_its_class_and_runs_as_a_program(certify, tmp_path, name):
     case, (x, y) = run(certify, name, tmp_path)
     certificate = pbprior.export(tmp_path / "run", tmp_path / "out", "drawn", model=case.network())
@@ -78,9 +79,10 @@ def test_a_copy_that_lost_its_last_digits_is_still_a_copy():
 
 
 class Hides(nn.Linear):
-    def __init__(self, width):
+    def __init__(self, width, seed=0):
         super().__init__(width, 2)
-        self.register_buffer("mixing", torch.randn(5, 5), persistent=False)
+        mixing = torch.randn(5, 5, generator=torch.Generator().manual_seed(seed))
+        self.register_buffer("mixing", mixing, persistent=False)
 
     def forward(self, x):
         return super().forward(x @ self.mixing)
@@ -88,10 +90,9 @@ class Hides(nn.Linear):
 
 def test_a_network_that_differs_outside_its_state_dict_is_refused(certify, tmp_path):
     network, data = Hides(5), TensorDataset(torch.randn(120, 5), torch.arange(120) % 2)
-    certify(network, data, run_dir=tmp_path / "run")
+    certify(lambda: Hides(5), data, run_dir=tmp_path / "run")
     new = TensorDataset(torch.randn(50, 5), torch.zeros(50))
     for options in ({}, {"classifier": "sgd", "unlabelled": new}):
         with pytest.raises(PBPriorError, match="does not compute what the certified network did"):
-            pbprior.export(tmp_path / "run", tmp_path / "out", model=Hides(5), **options)
-    with pytest.warns(UserWarning, match="state_dict lacks mixing"):
-        pbprior.export(tmp_path / "run", tmp_path / "out", "sgd", model=network, unlabelled=new)
+            pbprior.export(tmp_path / "run", tmp_path / "out", model=Hides(5, 1), **options)
+    pbprior.export(tmp_path / "run", tmp_path / "out", "sgd", model=network, unlabelled=new)

@@ -135,11 +135,3 @@ def test_a_lead_in_retraces_the_full_run(digits, trainer):
         assert alone.seen == within.seen
         assert same_tensors(alone.weights, within.weights)
         assert torch.equal(alone.random_state, within.random_state)
-
-
-def test_a_trained_network_is_refused_although_s_k_is_too_small_to_show_it(certify):
-    inputs = torch.randn(400, 20)
-    trained = nn.Linear(20, 1, bias=False)
-    trained.weight.data = torch.eye(20)[:1] * 9
-    with pytest.raises(PBPriorError, match="Before any training"):
-        certify(trained, (inputs, inputs[:, 0] > 0), [0.005])

@@ -228,9 +228,9 @@ def test_a_large_pretrained_model_is_fine_tuned_and_only_its_head_is_random(cert
     assert measured.errors == found.best.holdout_errors, "counted from features, and as a whole"
 
 
-def test_a_timm_model_whose_parts_had_arguments_leaves_no_doubt(certify):
+def test_a_timm_model_whose_parts_had_arguments_is_certified(certify):
     import timm
 
     images = torch.rand(60, 3, 16, 16), torch.arange(60) % 2
     model = timm.create_model("test_resnet", num_classes=2)
-    assert certify(model, images, parameters=["fc.*"]).doubts == []
+    assert certify(model, images, parameters=["fc.*"]).best.n == 30

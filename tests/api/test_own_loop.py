@@ -1,3 +1,5 @@
+import copy
+
 import lightning
 import pytest
 import torch
@@ -5,8 +7,9 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from pbprior import PBPriorError, SplitDataModule
+from pbprior import PBPriorError, PosteriorModule, SGDModule, SplitDataModule
 from pbprior.callbacks import SnapshotCallback
+from tests.api.conftest import QUICK
 from tests.support import same_tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -18,16 +21,12 @@ class Mine(lightning.LightningModule):
         self.layers = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 2))
         self.register_buffer("total", torch.zeros(4))
 
-    def on_after_batch_transfer(self, batch, _):
-        if self.trainer.training:
-            self.total += batch.inputs.sum(0)
-        return batch
-
     def forward(self, x):
         return self.layers(x)
 
     def training_step(self, batch, _):
         x, y = batch
+        self.total += x.sum(0)
         loss = nn.functional.cross_entropy(self(x), y)
         self.log("loss", loss, on_epoch=True)
         return loss
@@ -84,10 +83,65 @@ def test_snapshots_need_their_own_split_and_their_own_ks(certify):
         certify(model, data, [0.75], snapshots=callback)
 
 
-def test_a_second_run_from_trained_weights_is_refused(certify):
-    model, data, _ = train()
-    again = SnapshotCallback([0.5])
-    options = {"logger": False, "enable_checkpointing": False, "accelerator": "cpu"}
-    lightning.Trainer(max_epochs=1, callbacks=[again], **options).fit(model, data)
-    with pytest.raises(PBPriorError, match="Before any training"):
-        certify(model, data, snapshots=again)
+def fit(model, callback, data=None):
+    """On coin flips, which a network can learn by heart."""
+    stream = torch.Generator().manual_seed(0)
+    flips = torch.randn(100, 200, generator=stream), torch.randint(2, (100,), generator=stream)
+    data = data or SplitDataModule.from_dataset(flips, batch_size=50)
+    options = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = lightning.Trainer(max_epochs=10, accelerator="cpu", callbacks=[callback], **options)
+    trainer.fit(model, data)
+    return {"model": model, "dataset": data, "snapshots": callback}
+
+
+def learner(*layers):
+    network = nn.Sequential(*layers, nn.Linear(200, 2))
+    return SGDModule(network, config={"sgd": {"learning_rate": 0.05}})
+
+
+def test_a_second_run_starts_from_new_weights_unless_they_are_declared(certify):
+    first = fit(learner(), SnapshotCallback([0]))
+    model, trained = first["model"], copy.deepcopy(first["model"].network.state_dict())
+    declared = fit(copy.deepcopy(model), SnapshotCallback([0], pretrained=True))
+    assert same_tensors(declared["snapshots"].snapshots[0].weights, trained)
+    assert certify(**declared).pretrained
+    with pytest.warns(UserWarning, match="drew the weights anew"):
+        again = fit(model, SnapshotCallback([0]))
+    assert same_tensors(*(run["snapshots"].snapshots[0].weights for run in (first, again)))
+    assert (found := certify(**again)).bound > 0.5
+    assert "drawn anew" in str(found)
+
+
+def test_frozen_weights_are_kept_and_need_a_declaration(certify):
+    model = learner(trunk := nn.Linear(200, 200).requires_grad_(False))
+    before = trunk.weight.clone()
+    run = fit(model, SnapshotCallback([0.5]))
+    with pytest.raises(PBPriorError, match=r"network.0 \(Linear\): its weight is frozen"):
+        certify(**run)
+    assert certify(**run, pretrained=True).pretrained
+    assert torch.equal(trunk.weight, before)
+
+
+def test_code_that_has_seen_all_the_data_continues_no_prior(certify):
+    config = QUICK | {"prior": QUICK["prior"] | {"kind": "continued"}}
+    plain = fit(learner(), SnapshotCallback([0.5]))
+    assert certify(**plain, config=config).prior == "continued"
+    with pytest.raises(PBPriorError, match="cannot continue a prior"):
+        certify(**plain, config=config, loss=lambda *batch: nn.functional.cross_entropy(*batch))
+    _, data, callback = train()
+    with pytest.raises(PBPriorError, match="cannot continue a prior"):
+        PosteriorModule.from_snapshot(callback, data, 0.5, config=config)
+
+
+class Converts(Mine):
+    def training_step(self, batch, _):
+        return super().training_step((batch[0].float().flatten(1), batch[1]), _)
+
+
+def test_a_network_that_takes_other_inputs_is_watched_or_refused(certify):
+    inputs, labels = torch.randint(99, (100, 4)), torch.arange(100) % 2
+    run = fit(Converts(), SnapshotCallback([0.5]), SplitDataModule.from_dataset((inputs, labels)))
+    assert run["snapshots"].witness and certify(**run).best.n == 50
+    squares = SplitDataModule.from_dataset((inputs.view(100, 2, 2), labels))
+    with pytest.raises(PBPriorError, match="does not run on the DataModule's inputs"):
+        certify(**fit(Converts(), SnapshotCallback([0.5]), squares))

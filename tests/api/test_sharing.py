@@ -379,15 +379,16 @@ class Optional(nn.Linear):
         return super().forward(x @ self.projection)
 
 
-def test_state_that_cannot_be_tested_is_a_stored_warning_unless_a_function_tests_it(certify):
+def test_arrays_that_a_new_instance_may_lack_are_refused(certify):
     def build():
         return nn.Sequential(NeedsArguments(4), nn.Linear(4, 2))
 
-    assert "state_dict lacks 0.projection" in certify(build(), noise()).warnings[0]
+    for model in (build(), Optional(project=True)):
+        with pytest.raises(PBPriorError, match="projection is not in the state_dict"):
+            certify(model, noise(), pretrained=True)
     with pytest.raises(PBPriorError, match=UNSOUND[RandomTensor]):
         certify(build, noise())
-    assert "lacks" not in str(certify(stack([Constant]), noise()))
-    assert "state_dict lacks projection" in str(certify(Optional(project=True), noise()))
+    assert certify(stack([Constant]), noise()).best.n == 60
 
 
 class Padded(nn.Module):
@@ -410,19 +411,28 @@ class WithoutGradients(nn.Linear):
         return super().forward(-x if torch.is_grad_enabled() else x)
 
 
-@pytest.mark.slow
+def padded():
+    return functional.pad(torch.randint(8, (120, 4)), (0, 2), value=8), torch.arange(120) % 2
+
+
 @pytest.mark.parametrize(
-    ("network", "inputs", "advice"),
+    ("network", "data", "advice"),
     [
-        (Attention, lambda: torch.randn(120, 5, 4), "set_fastpath_enabled(False)"),
-        (Padded, lambda: functional.pad(torch.randint(8, (120, 4)), (0, 2), value=8), "fastpath"),
-        (WithoutGradients, lambda: torch.randn(120, 4), "torch.no_grad()"),
+        (Attention, lambda: (torch.randn(120, 5, 4), noise()[1]), "masks as booleans"),
+        (Padded, padded, "enable_nested_tensor=False"),
+        (WithoutGradients, noise, "when gradients are enabled"),
     ],
 )
-def test_the_export_says_which_switch_its_class_needs(certify, tmp_path, network, inputs, advice):
-    certify(network, (inputs(), torch.arange(120) % 2), run_dir=tmp_path / "run")
-    with pytest.warns(UserWarning) as told:
-        single = pbprior.export(tmp_path / "run", tmp_path / "out", model=network())
-    page = (tmp_path / "out/report.html").read_text(encoding="utf-8")
-    for text in (" ".join(str(w.message) for w in told), single.warnings[0], page):
-        assert advice in text
+def test_a_class_that_gives_other_outputs_in_a_plain_call_is_refused(
+    certify, network, data, advice
+):
+    with pytest.raises(PBPriorError, match=advice):
+        certify(network, data())
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("unfused")
+def test_turning_fused_attention_off_is_a_declaration_that_the_export_repeats(certify, tmp_path):
+    certify(Padded, padded(), run_dir=tmp_path / "run")
+    torch.backends.mha.set_fastpath_enabled(True)
+    assert "fastpath" in str(pbprior.export(tmp_path / "run", tmp_path / "out", model=Padded()))

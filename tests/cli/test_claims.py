@@ -130,9 +130,12 @@ def test_an_abstaining_network_keeps_its_error_on_the_rest(new, cli, tmp_path):
     assert 1 > (answers != "").mean() > answered["at_least"] > 0.3
 
 
-def test_an_unprovable_target_keeps_the_run(new, cli):
+def test_an_unprovable_target_keeps_the_run(new, cli, tmp_path):
     code, _, err = cli(*FIT.split(), "--target.positive=yes", "--target.recall=0.999")
     assert (code, "the best that can be proved" in err, "3,688" in err) == (2, True, True)
+    assert not (tmp_path / "run").exists(), "no model could prove that, so none was trained"
+    untrained = "--target.answered_error=0.012", "--sgd.learning_rate=1e-9"
+    assert cli(*FIT.split(), *untrained)[0] == 2
     assert "The target cannot be proved" in cli("verify", "run")[1]
 
 

@@ -122,7 +122,7 @@ def test_the_metric_gives_the_cpus_bound(kind):
 
 
 def test_a_loop_on_the_cpu_is_mirrored_on_the_device():
-    model, snapshots = Classifier(), SnapshotCallback([0.5])
+    model, snapshots = pbprior.SGDModule(nn.Linear(4, 2)), SnapshotCallback([0.5])
     data = pbprior.SplitDataModule.from_dataset((INPUTS, LABELS))
     Trainer(accelerator="cpu", max_epochs=1, callbacks=[snapshots], **QUIET).fit(model, data)
     prior = {"kind": "continued", "order": "mirrored", "epochs": 1, "min_steps": 0}

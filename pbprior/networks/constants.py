@@ -1,0 +1,58 @@
+"""Tensors that are too small or too regular to hold anything learned."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_CHANNELS, _TYPED, _SHORTEST = 4, 32, 4
+
+
+def is_constant(array: Any) -> bool:
+    """For a buffer: is it a few numbers, such as the channels' means or a filter, or a formula?"""
+    values = _without_repeats(array)
+    is_few = values.numel() <= _CHANNELS or _is_typed(values)
+    return (values.is_floating_point() and is_few) or _is_formula(values)
+
+
+def is_untouched(parameter: Tensor) -> bool:
+    """Is it typed numbers or a formula? A step of training would have left it neither."""
+    return _is_typed(parameter) or (parameter.numel() > 1 and _is_formula(parameter))
+
+
+def _is_typed(values: Tensor) -> bool:
+    """Is it a short list of numbers that have at most four digits?"""
+    if values.numel() > _TYPED or values.is_complex():
+        return False
+    rounded = [float(f"{value:.4g}") for value in values.flatten().tolist()]
+    return torch.equal(values.flatten(), values.new_tensor(rounded))
+
+
+def _is_formula(array: Any) -> bool:
+    """One value throughout, a mask or bias by distance, or positions and their encodings."""
+    values = _without_repeats(array).double().nan_to_num(0, 1e30, -1e30)
+    if values.numel() <= 1:
+        return True
+    is_matrix = values.dim() > 1 and min(values.shape[-2:]) >= _SHORTEST - 1
+    if is_matrix and torch.equal(values[..., 1:, 1:], values[..., :-1, :-1]):
+        return True
+    axes = (axis for axis, size in enumerate(values.shape) if size >= _SHORTEST)
+    return any(_are_waves(values.movedim(axis, -1)) for axis in axes)
+
+
+def _are_waves(lines: Tensor) -> bool:
+    """Sinusoids, straight lines and geometric series all have x[i − 1] + x[i + 1] = a·x[i]."""
+    middle, sides = lines[..., 1:-1], lines[..., :-2] + lines[..., 2:]
+    a = (middle * sides).sum(-1, True) / middle.square().sum(-1, True).clamp(min=1e-300)
+    # The rounding error of an angle in float32 grows with its position.
+    rounding = 1e-6 * torch.arange(8, 8 + middle.size(-1)) * lines.abs().amax(-1, True)
+    return bool(((sides - a * middle).abs() <= rounding).all())
+
+
+def _without_repeats(array: Any) -> Tensor:
+    values = (array if isinstance(array, Tensor) else torch.tensor(array.copy())).detach().cpu()
+    values = torch.view_as_real(values) if values.is_complex() else values.to_dense()
+    for axis in range(values.dim() if values.numel() else 0):
+        if (values == values.narrow(axis, 0, 1)).all():
+            values = values.narrow(axis, 0, 1)
+    return values.squeeze()

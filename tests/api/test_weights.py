@@ -1,0 +1,187 @@
+"""Without pretrained=True, nothing that a model has learned reaches a prior."""
+
+import copy
+import math
+
+import numpy as np
+import pytest
+import timm
+import torch
+from safetensors.torch import load_file
+from torch import nn
+from torch.nn.utils import parametrizations, prune
+
+from pbprior import PBPriorError
+from pbprior.networks import OrientedCNN, Tabular
+from tests.api.conftest import QUICK
+from tests.support import same_tensors, slow_except
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+AT_START = QUICK | {"ks": [0], "prior": {"kind": "snapshot"}, "posterior": {"steps": 0}}
+
+
+def flips(*shape, rows=100):
+    return torch.randn(rows, *shape), torch.randint(2, (rows,))
+
+
+def trained(network, inputs, labels, steps=30):
+    optimizer = torch.optim.Adam(network.parameters(), 0.02)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(network(inputs), labels).backward()
+        optimizer.step()
+    return network
+
+
+@pytest.fixture
+def start(certify, tmp_path):
+    """The weights that a run starts from, which are its prior at k = 0."""
+
+    def weights(model, data, **options):
+        folder = tmp_path / str(len(list(tmp_path.iterdir())))
+        certify(model, data, config=AT_START, run_dir=folder, **options)
+        stored = load_file(next(folder.glob("k*/prior.safetensors")))
+        return {name.removeprefix("network."): values for name, values in stored.items()}
+
+    return weights
+
+
+def two_layers():
+    return nn.Sequential(nn.Linear(200, 64), nn.ReLU(), nn.Linear(64, 2))
+
+
+def test_a_trained_trunk_under_a_new_head_gets_a_true_bound(certify):
+    data = flips(200, rows=200)
+    model = trained(two_layers(), *data)
+    model[2] = nn.Linear(64, 2)
+    before, config = copy.deepcopy(model.state_dict()), QUICK | {"prior": {"epochs": 20}}
+    for given in (model, lambda: model):
+        found = certify(given, data, config=config)
+        assert found.best.holdout_errors > 0.35 * found.best.n
+        assert "drawn anew" in str(found)
+    assert same_tensors(model.state_dict(), before)
+    declared = certify(model, data, config=config, pretrained=True)
+    assert declared.best.holdout_errors < 0.2 * declared.best.n
+    assert "pretrained weights" in str(declared) and "drawn anew" not in str(declared)
+
+
+class Everything(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.token = nn.Parameter(torch.zeros(1, 1, width))
+        self.mixing = nn.Parameter(torch.randn(width, width))
+        self.temperature = nn.Parameter(torch.tensor(2.0))
+        self.rnn = nn.GRU(width, width, batch_first=True)
+        self.encoder = nn.TransformerEncoderLayer(width, 2, 8, batch_first=True)
+        self.norm, self.first = nn.BatchNorm1d(width), nn.Linear(width, width)
+        self.tied = nn.Linear(width, width)
+        self.tied.weight = self.first.weight
+        self.head = parametrizations.spectral_norm(nn.Linear(width, 2))
+        angles = torch.arange(500.0)[:, None] * torch.exp(-torch.arange(width // 2) * math.log(9))
+        self.register_buffer("positions", torch.cat([angles.sin(), angles.cos()], 1))
+        self.register_buffer("mask", nn.Transformer.generate_square_subsequent_mask(4))
+        self.register_buffer("mean", torch.tensor([0.485, 0.456, 0.406])[:, None])
+
+    def forward(self, x):
+        x = self.rnn((x - self.mean) @ self.mixing)[0]
+        x = torch.cat([x, self.token.expand(len(x), -1, -1)], 1) + self.positions[:4]
+        x = self.norm(self.encoder(x, self.mask)[:, -1])
+        return self.head(self.tied(self.first(x))) / self.temperature
+
+
+MODELS = {
+    "everything": (lambda: Everything(4), (3, 4)),
+    "tabular": (lambda: Tabular((4,), 2, [8]), (4,)),
+    "fixed filters": (lambda: OrientedCNN((1, 6, 6), 2, 2, cell=3), (1, 6, 6)),
+    "weight_norm": (lambda: nn.utils.weight_norm(nn.Linear(4, 2)), (4,)),
+    "orthogonal": (lambda: parametrizations.orthogonal(nn.Linear(4, 2)), (4,)),
+    "lazy": (lambda: nn.Sequential(nn.Linear(4, 4), nn.LazyLinear(2)), (4,)),
+    "timm": (lambda: timm.create_model("test_vit", img_size=16, num_classes=2), (3, 16, 16)),
+}
+
+
+@pytest.mark.parametrize("name", slow_except(MODELS, "everything"))
+def test_the_start_does_not_depend_on_what_an_instance_has_learned(start, name):
+    build, shape = MODELS[name]
+    data = flips(*shape, rows=40)
+    one, other = (trained(build(), *flips(*shape), steps=3) for _ in range(2))
+    assert same_tensors(first := start(one, data), start(other, data))
+    assert not same_tensors(first, start(one, data, seed=1))
+
+
+def test_constants_stay_as_they_are(start):
+    model = Everything(4)
+    found = start(model, flips(3, 4, rows=40))
+    kept = ("token", "temperature", "positions", "mask", "mean", "encoder.norm1.weight")
+    assert all(torch.equal(found[name], model.state_dict()[name]) for name in kept)
+
+
+def test_a_function_keeps_what_it_initialises_and_loses_what_it_loads(start, tmp_path):
+    data = flips(200)
+    torch.save(trunk := trained(two_layers(), *data)[0].state_dict(), tmp_path / "trunk.pt")
+
+    def loads():
+        torch.manual_seed(5)
+        model = two_layers()
+        model[0].load_state_dict(torch.load(tmp_path / "trunk.pt"))
+        model[2].weight.data = torch.tensor(np.random.uniform(5, 6, (2, 64))).float()
+        nn.init.uniform_(model[2].bias, 7, 8)
+        return model
+
+    with pytest.warns(UserWarning, match=r"loads or copies 2 tensors, first 0\.weight"):
+        found = start(loads, data)
+    assert found["0.weight"].abs().max() <= 200**-0.5 < trunk["weight"].abs().max()
+    assert found["2.weight"].min() >= 5 and found["2.bias"].min() >= 7
+    arrays = [part.numpy() for part in data]
+    found = start(lambda: trained(two_layers(), *map(torch.tensor, arrays)), data)
+    assert found["0.weight"].abs().max() <= 200**-0.5
+
+
+def test_a_function_is_seeded_and_must_return_a_module(certify):
+    data = flips(200)
+    first, second, other = (certify(two_layers, data, seed=seed) for seed in (0, 0, 1))
+    assert first.rows == second.rows != other.rows
+    assert "drawn anew" not in str(first)
+    with pytest.raises(PBPriorError, match="a function that returns one"):
+        certify(lambda: 3, data)
+
+
+class Projects(nn.Module):
+    def __init__(self, matrix):
+        super().__init__()
+        self.head = nn.Linear(2, 2)
+        self.register_buffer("matrix", matrix)
+
+    def forward(self, x):
+        return self.head(x @ self.matrix)
+
+
+class RandomFeatures(Projects):
+    def __init__(self):
+        super().__init__(torch.randn(200, 2))
+
+
+def test_what_cannot_be_drawn_anew_is_refused(certify, start):
+    inputs, labels = data = flips(200)
+    means = torch.stack([inputs[labels == c].mean(0) for c in (0, 1)], 1)
+    frozen, pruned = two_layers(), two_layers()
+    frozen[0].requires_grad_(False)
+    prune.l1_unstructured(pruned[0], "weight", 0.5)
+    for model, cause in (
+        (Projects(means), "matrix may have been learned"),
+        (lambda: Projects(means), "matrix may have been learned"),
+        (lambda: Projects(torch.tensor(means.tolist())), "matrix may have been learned"),
+        (pruned, "weight_mask may have been learned"),
+        (frozen, "its weight is frozen"),
+    ):
+        with pytest.raises(PBPriorError, match=f"{cause}.*pretrained=True"):
+            certify(model, data)
+    assert certify(lambda: Projects(torch.randn(200, 2)), data).best.n == 50
+    model = RandomFeatures()
+    model.matrix.copy_(means)
+    assert start(model, data)["matrix"].std() > 3 * means.std()
+
+
+def test_half_precision_is_refused(certify):
+    with pytest.raises(PBPriorError, match=r"Call \.float\(\)"):
+        certify(two_layers().bfloat16(), flips(200))
