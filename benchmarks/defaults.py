@@ -10,6 +10,7 @@ import argparse
 from itertools import product
 from pathlib import Path
 from statistics import mean
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +21,7 @@ from pbprior.networks import FullyConnected
 from pbprior.report.text import markdown_table
 
 # Smaller batches and wider networks would make the first command too slow.
-GRID = {
+GRID: dict[str, tuple[Any, ...]] = {
     "rate": (0.01, 0.02, 0.05, 0.1, 0.2),
     "momentum": (0.0, 0.9),
     "batch": (50, 100, 200),

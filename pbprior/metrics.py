@@ -3,6 +3,7 @@
 import math
 import traceback
 import warnings
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -102,6 +103,8 @@ class RiskBound(Metric):
     """How often each level occurs, with single scores read as probabilities and as logits."""
     ranges: Tensor
     """How many single scores lie below 0, above 0.5, and above 1."""
+    counted_for: Tensor
+    _forward_cache: Any
 
     def __init__(
         self,
@@ -120,6 +123,9 @@ class RiskBound(Metric):
         self.add_state("ranges", torch.zeros(3, dtype=torch.long), "sum")
         # A MetricCollection shares the states of metrics that begin equal. NaN equals nothing.
         self.add_state("unshared", torch.tensor(math.nan), "sum")
+        arguments = [v for v in vars(self.risk).values() if isinstance(v, int | float | str)]
+        self._own = zlib.crc32(repr((self.risk.facts, arguments, threshold)).encode())
+        self.add_state("counted_for", torch.tensor(self._own), "max")
         self._taken = {"looks": 0, "batches": 0}
         self.reset()
 
@@ -222,6 +228,10 @@ class RiskBound(Metric):
             self._last_look = (n, 0.0) if n else None
             return self._bound(None, 0.0)
         require(
+            int(self.counted_for) == self._own,
+            "RiskBound holds the counts of another risk. Leave it out of compute_groups.",
+        )
+        require(
             counts is not None,
             "These single scores may be logits or probabilities, which give other answers. Give "
             "RiskBound threshold=0 for logits, or threshold=0.5 for probabilities.",
@@ -296,12 +306,12 @@ class RiskBound(Metric):
             destination._metadata[prefix[:-1]]["taken"] = dict(self._taken)
 
     def _load_from_state_dict(
-        self, state: Any, prefix: str, metadata: Any, *more: Any, **named: Any
+        self, state_dict: Any, prefix: str, local_metadata: Any, *more: Any, **named: Any
     ) -> None:
         """Going back to an earlier checkpoint gives no look back."""
-        for on, count in metadata.get("taken", {}).items():
+        for on, count in local_metadata.get("taken", {}).items():
             self._taken[on] = max(self._taken[on], count)
-        super()._load_from_state_dict(state, prefix, metadata, *more, **named)
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *more, **named)
 
     def extra_repr(self) -> str:
         return "\n".join(

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -188,6 +189,11 @@ def test_each_metric_of_a_collection_gives_what_it_gives_alone(risk):
         metrics.update(torch.full((n,), miss), torch.zeros(n))
     found = {name: bound.item() for name, bound in metrics.compute().items()}
     assert found == {"a": exact(errors=0), "b": exact(), "c": exact(0.005)}
+    for group, is_refused in ((["b", "c"], False), (["a", "b"], True)):
+        metrics = MetricCollection({n: RiskBound(*terms[n]) for n in group}, compute_groups=[group])
+        metrics.update(torch.where(torch.arange(500) < 50, 2.0, 0.0), torch.zeros(500))
+        with pytest.raises(PBPriorError, match="another risk") if is_refused else nullcontext():
+            assert metrics.compute()[group[1]].item() == exact(0.005)
 
 
 @pytest.mark.parametrize("dtype", [torch.half, torch.bfloat16, torch.float, torch.double])
