@@ -25,11 +25,10 @@ LABELS: dict[str, dict[str, Any]] = {
     "diamonds.csv.gz": {"label": "price", "risk": "absolute_error"},
     "letter.csv": {"label": "lettr"},
     "spambase.csv": {"label": "type"},
-    "vowel.csv": {"label": "Class", "group": "speaker"},
+    "vowel.csv": {"label": "Class"},
     "yeast.csv.gz": {"label": [f"Class{n}" for n in range(1, 15)], "risk": "hamming"},
 }
-BUNDLED = {"iris": None, "wine": None, "breast_cancer": None, "digits": None}
-BUNDLED |= {"diabetes": "absolute_error"}  # type: ignore[dict-item]
+BUNDLED = ("iris", "wine", "breast_cancer", "digits", "diabetes")
 BRIEF = {
     "ks": [0.5],
     "prior": {"epochs": 1, "min_steps": 0, "variances": [1e-5]},
@@ -44,18 +43,14 @@ SLICES = ("random", "one class or category", "an end of a sorted column", "a ran
 def tables(folder: Path) -> Iterator[tuple[str, pd.DataFrame, dict[str, Any]]]:
     for name, options in LABELS.items():
         if (folder / name).exists():
-            yield name, pd.read_csv(folder / name), options
-    for name, risk in BUNDLED.items():
+            yield name, pd.read_csv(folder / name).drop(columns="speaker", errors="ignore"), options
+    for name in BUNDLED:
         frame = getattr(datasets, f"load_{name}")(as_frame=True).frame
-        yield name, frame, {"label": "target", "risk": risk}
-
-
-def halves(frame: pd.DataFrame, group: str | None, random: Any) -> tuple[Any, Any]:
-    if group:
-        is_trained = frame[group].isin(random.permutation(frame[group].unique())[:12])
-    else:
-        is_trained = random.permutation(len(frame)) < min(len(frame) // 2, MOST_TRAINED)
-    return frame[is_trained], frame[~is_trained]
+        yield (
+            name,
+            frame,
+            {"label": "target", "risk": "absolute_error" if name == "diabetes" else None},
+        )
 
 
 def honest(held: pd.DataFrame, kind: str, random: Any) -> pd.DataFrame:
@@ -113,8 +108,9 @@ def main() -> None:
     refused: Counter = Counter()
     sizes = []
     for place, (name, frame, options) in enumerate(found):
-        trained, held = halves(frame, options.get("group"), random)
-        config = BRIEF | {"data": {"case_sensitive": True}}
+        is_trained = random.permutation(len(frame)) < min(len(frame) // 2, MOST_TRAINED)
+        trained, held = frame[is_trained], frame[~is_trained]
+        config = BRIEF | {"data": {"case_sensitive": True, "independent": True}}
         with tempfile.TemporaryDirectory() as run:
             pbprior.certify(None, trained, **options, config=config, run_dir=run, progress=False)
             model = pbprior.load(run)
@@ -127,7 +123,6 @@ def main() -> None:
                 refused[kind] += 1
                 print(f"{name}, {kind}, {len(batch)} rows: {message}")
         inputs = held.drop(columns=options["label"])
-        inputs = inputs.drop(columns=options.get("group", []))
         for size in [size for size in SIZES if size <= len(held)] * given.plantings:
             batch = inputs.sample(size, random_state=random)
             for fault, changes in faults(batch, random).items():

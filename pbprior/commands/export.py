@@ -11,7 +11,7 @@ from typing import Any, Literal, get_args
 from torch import nn
 
 from pbprior.base import files
-from pbprior.base.notes import caveat, collecting
+from pbprior.base.notes import collecting, note
 from pbprior.bounds.deployable import Disagreement
 from pbprior.certificates.conditions import lasting
 from pbprior.certificates.records import ExportRecord, RunRecord
@@ -72,7 +72,7 @@ def export(
     network, gap, facts, rows = copy.deepcopy(architecture).cpu(), None, None, None
     with collecting() as warnings:
         for warning in lasting(stored.warnings):
-            caveat(warning)
+            note(warning)
         # The run may be older than these checks, or may have had another instance.
         if made_up := accepted(network, preprocessing["inputs"], rows=16):
             require_storable(architecture, made_up[0])

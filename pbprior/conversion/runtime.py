@@ -42,6 +42,10 @@ class Raw(Examples):
     def inputs(self, positions: Tensor) -> Inputs:
         return self._examples.raw(positions)
 
+    def identity(self, positions: Tensor) -> Inputs:
+        """So that the same rows count as repeats as in the run."""
+        return self._examples.identity(positions)
+
 
 class Session:
     def __init__(self, model: bytes, preprocessing: dict[str, Any]) -> None:

@@ -8,6 +8,7 @@ import math
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -44,15 +45,19 @@ def unfamiliar(examples: Examples, preprocessing: dict[str, Any]) -> str | None:
     profile = preprocessing.get("profile") or _implied(preprocessing)
     dates = {column["name"] for column in preprocessing.get("columns", ()) if "date" in column}
     dates.add(preprocessing.get("time"))
-    faults = []
+    faults, deciles = [], {}
     for name, found in _columns(examples, preprocessing) if profile["columns"] else ():
         if (usual := profile["columns"].get(name)) is None:
             continue
         if name in dates and "values" in usual:  # Time moves on, so later dates are expected.
-            found = np.where(found > usual["values"][-1], usual["values"][2], found)
+            _, _, middle, _, last = usual["values"]
+            found = np.where((last < found) & (found < _UNIT_FACTOR * abs(last)), middle, found)
         fault = _lacking(found, usual, len(examples), profile["rows"])
         if fault := fault or _displaced(found, usual, profile["units"]):
             faults.append(f"{name} {fault}")
+        elif "values" in usual and np.isfinite(found).sum() >= _PLENTY:
+            deciles[name] = np.nanquantile(found, _VALUE_LEVELS[1:-1])
+    faults += _swapped(deciles, profile["columns"])
     if not faults:
         return None
     kind = "column" if {"columns", "names"} & preprocessing.keys() else "array"
@@ -70,7 +75,7 @@ def _sample(examples: Examples, preprocessing: dict[str, Any]) -> Tensor:
 
 def _columns(examples: Examples, preprocessing: dict[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
     """Numbers with NaN for a gap. Or texts, with "" for a gap and None for a known category."""
-    if preprocessing["kind"] == "images":  # Decoding gives every file the same scale.
+    if "backbone" in preprocessing:  # An ONNX export never shows the features.
         return
     rows = _sample(examples, preprocessing)
     if "columns" not in preprocessing:
@@ -80,12 +85,15 @@ def _columns(examples: Examples, preprocessing: dict[str, Any]) -> Iterator[tupl
         return
     from pbprior.data.readers.tables.cells import is_missing
 
-    parts = preprocessing["columns"], examples.raw(rows), examples.identity(rows).T
-    for column, raw, places in zip(*parts, strict=True):
-        found = raw_cells(raw)
+    # In parts, since each text is padded to the longest.
+    parts = zip(*(map(raw_cells, examples.raw(part)) for part in rows.split(500)), strict=True)
+    described = preprocessing["columns"], map(np.concatenate, parts), examples.identity(rows).T
+    for column, found, places in zip(*described, strict=True):
         if "categories" in column:
+            gaps = set(filter(is_missing, set(found)))
+            is_gap = [text in gaps for text in found]
             found[places.numpy() >= 0] = None
-            found[list(map(is_missing, raw_cells(raw)))] = ""
+            found[is_gap] = ""
         yield column["name"], found
 
 
@@ -168,13 +176,31 @@ def _lacking(found: np.ndarray, usual: Summary, rows: int, seen: int) -> str | N
         kinds = [("gaps", np.isnan(found), "is empty"), ("zeros", found == 0, "is 0")]
     for kind, flags, words in kinds:
         share, before = flags.mean(), usual.get(kind, 1.0)
-        is_empty = kind == "gaps" and share == 1
+        count = round(share * rows)
         # A filter may pick such rows out of more data than the run had, but not out of far more.
-        most_picked = (3 if kind == "gaps" else 30) * before * seen
-        stands_out = _are_many(share * rows, rows, rows) and (is_empty or share >= 10 * before)
-        if stands_out and share * rows >= _FEWEST_ODD + most_picked:
-            return f"{words} in {share:.0%} of these rows, which it seldom was in the run"
+        picked = 30 * before * seen
+        if kind == "zeros":  # They are ordinary values, so a class may have many.
+            is_odd = share > 0.9 and count >= 2 * _FEWEST_ODD + picked
+        elif kind == "gaps" and share == 1:
+            is_odd = count >= _FEWEST_ODD + picked / 10
+        else:
+            is_odd = _are_many(count, rows, rows) and count >= _FEWEST_ODD + picked
+        if is_odd and (share >= 10 * before or (kind == "gaps" and share == 1)):
+            return f"{words} in {share:.0%} of these rows, far more than in the run"
     return None
+
+
+def _swapped(deciles: dict[str, np.ndarray], usuals: dict[str, Summary]) -> Iterator[str]:
+    """Pairs of columns that have left their own middle, and have taken on each other's spread."""
+    before = {name: np.array(usuals[name]["values"][1:-1]) for name in deciles}
+    moved = [name for name, (low, _, high) in before.items() if not low <= deciles[name][1] <= high]
+
+    def fits(name: str, other: str) -> bool:
+        return bool(abs(deciles[name] - before[other]).max() < np.ptp(before[other]) / 5)
+
+    for one, other in combinations(moved[:_MOST_COLUMNS], 2):
+        if fits(one, other) and fits(other, one):
+            yield f"{one} has the values of {other}, which has those of {one}"
 
 
 def _are_many(odd: float, among: int, rows: int) -> bool:
@@ -253,4 +279,4 @@ def _is_rescaled(sizes: np.ndarray, usual: Summary, units: int, is_sorted: bool)
     is_far, is_most = abs(math.log(factor)) >= math.log(_UNIT_FACTOR), outside.mean() > 0.5
     if is_far and outside.sum() >= 50 and not is_sorted:
         return True
-    return (is_far or is_most) and outside.sum() >= _FEWEST_ODD and excess >= 12
+    return (is_far or is_most) and outside.sum() >= (_FEWEST_ODD if is_far else 30) and excess >= 12

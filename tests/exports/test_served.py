@@ -75,6 +75,18 @@ def test_onnx_tells_large_numbers_apart_in_a_single_column(tmp_path, form):
     assert not (tmp_path / "out/model.pt2").exists()
 
 
+@pytest.mark.slow
+def test_a_conversion_finds_the_repeats_that_the_run_found(tmp_path):
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({"x": random.normal(size=1400), "town": random.choice(["a", "b"], 1400)})
+    frame.loc[0, "town"] = "a long name, which pads the texts of its batch alone"
+    frame = pd.concat([frame, frame.tail(200)]).assign(y=lambda rows: rows.x > 0)
+    run(tmp_path, None, frame, label="y")
+    found = pbprior.export(tmp_path / "run", tmp_path / "out", format="onnx", dataset=frame)
+    assert found.measured.assessment.distinct
+    assert found.measured.assessment.distinct == found.unconverted.assessment.distinct
+
+
 class Bag(nn.Embedding):
     def forward(self, tokens):
         return (super().forward(tokens) * (tokens > 0)[..., None]).sum(1)

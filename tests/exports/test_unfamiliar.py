@@ -1,5 +1,6 @@
 """`predict` refuses a batch from another distribution, and answers any honest one."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import nn
 import pbprior
 from pbprior import PBPriorError
 from tests.risks.conftest import QUICK
+from tests.support import sample_arrays, write_image_folder
 
 BRIEF = QUICK | {"prior": QUICK["prior"] | {"epochs": 1}}
 
@@ -29,6 +31,10 @@ def loans(rows, seed):
             "opened": days.strftime("%Y-%m-%d"),
         }
     )
+
+
+def dense(width):
+    return nn.Sequential(nn.Flatten(), nn.Linear(width, 2))
 
 
 NEW = loans(3000, seed=1)
@@ -54,7 +60,7 @@ def model(run):
         ("income", NEW.income * 100, 3),
         ("income", NEW.income / 100, 5),
         ("income", NEW.income.where(NEW.index % 2 == 0, NEW.income * 100), 100),
-        ("income", 0, 5),
+        ("income", 0, 10),
         ("age", NEW.age * 12, 5),
         ("age", -999, 20),
         ("age", NEW.income, 3),
@@ -73,6 +79,16 @@ def test_a_fault_is_refused_by_name_unless_it_is_allowed(model, column, values, 
     assert len(model.predict(batch, unfamiliar="allow")) == rows
     assert len(model.predict(batch.head(1))) == 1
     assert len(model.predict(pd.concat([batch.head(3), NEW.head(200)]))) == 203
+
+
+def test_swapped_columns_whose_ranges_overlap_are_refused(tmp_path):
+    frame = pd.DataFrame(
+        np.random.default_rng(0).normal([50, 70], 10, (1500, 2)), columns=["a", "b"]
+    )
+    data = frame.head(1000).assign(y=frame.a > 50)
+    pbprior.certify(None, data, label="y", config=BRIEF, run_dir=tmp_path, progress=False)
+    with pytest.raises(PBPriorError, match="column a has the values of b"):
+        pbprior.load(tmp_path).predict(frame.tail(500).set_axis(["b", "a"], axis=1))
 
 
 def test_slices_and_later_dates_are_answered(model):
@@ -103,7 +119,7 @@ def test_the_profile_holds_no_rare_text_and_no_extreme_value(run):
 @pytest.mark.parametrize("shape", [(4,), (1, 8, 8)])
 def test_arrays_on_another_scale_are_refused(tmp_path, shape):
     inputs, new = torch.rand(2, 300, *shape)
-    network = nn.Sequential(nn.Flatten(), nn.Linear(inputs[0].numel(), 2))
+    network = dense(inputs[0].numel())
     data = inputs, torch.arange(300) % 2
     pbprior.certify(network, data, config=BRIEF, run_dir=tmp_path, progress=False)
     model = pbprior.load(tmp_path, network)
@@ -111,6 +127,18 @@ def test_arrays_on_another_scale_are_refused(tmp_path, shape):
     for changed in (255 * new, new / 255, 0 * new, 2 * new - 1):
         with pytest.raises(PBPriorError, match="array inputs"):
             model.predict(changed)
+
+
+def test_image_files_of_zeros_and_ones_are_refused(tmp_path):
+    images, labels = sample_arrays(60)
+    write_image_folder(tmp_path / "images", images, labels % 2)
+    write_image_folder(tmp_path / "dark", images // 128, labels % 2)
+    terms = {"config": BRIEF, "run_dir": tmp_path / "run", "progress": False}
+    pbprior.certify(partial(dense, 3 * 32 * 32), tmp_path / "images", **terms)
+    model = pbprior.load(tmp_path / "run", partial(dense, 3 * 32 * 32))
+    assert len(model.predict(tmp_path / "images/0")) > 0
+    with pytest.raises(PBPriorError, match="largest value"):
+        model.predict(tmp_path / "dark")
 
 
 def test_a_run_without_a_profile_refuses_empty_and_far_columns():
@@ -127,5 +155,5 @@ def test_a_blank_line_in_a_file_of_one_column_shifts_no_answer(tmp_path):
     frame = NEW[["income"]].assign(y=NEW.income > 50_000).head(300)
     pbprior.certify(None, frame, label="y", config=BRIEF, run_dir=tmp_path / "run", progress=False)
     (tmp_path / "new.csv").write_text("income\n40000\n\n60000\n")
-    with pytest.raises(PBPriorError, match="Line 3 .* Write NA"):
+    with pytest.raises(PBPriorError, match=r"Line 3 .* Write NA"):
         pbprior.load(tmp_path / "run").predict(tmp_path / "new.csv")
