@@ -12,7 +12,7 @@ from pbprior.base.notes import note
 from pbprior.conversion.graph import Graph
 from pbprior.conversion.runtime import has_image_bytes
 from pbprior.data.readers.tables import cells, scaling
-from pbprior.data.readers.tables.columns import Column
+from pbprior.data.readers.tables.columns import Column, respellable
 from pbprior.report.inventory import number_form
 
 # What `cells.clean` drops anywhere in a cell, and what it takes for a space.
@@ -64,20 +64,23 @@ def _scaled(graph: Graph, column: Column) -> str:
 
 def _one_hot(graph: Graph, column: Column, decimal: str) -> str:
     given = graph.input(column["name"], object)
+    terms, loose = (decimal, column.get("code", False)), set(respellable(column).values())
     matches = [
-        graph("RegexFullMatch", given, pattern=spellings(name, decimal, column.get("code", False)))
+        graph("RegexFullMatch", given, pattern=spellings(name, *terms, name in loose))
         for name in column["categories"]
     ]
     return graph.cast(graph.side_by_side(matches), np.float32)
 
 
-def spellings(name: str, decimal: str, is_code: bool) -> str:
+def spellings(name: str, decimal: str, is_code: bool, any_case: bool) -> str:
     """An RE2 pattern for the usual spellings that the table reader takes for this category.
 
     Any other counts as unknown, in the recount too.
     """
     forms = {name, unicodedata.normalize("NFD", name)}
     found = [f"{_SPACE}+".join(map(_literal, form.split(" "))) for form in sorted(forms)]
+    if any_case:
+        found = ["(?i:" + form.removesuffix(_literal(".")) + r"\.?)" for form in found]
     if name in ("", "true", "false"):
         words = [name] if name else sorted(cells.MISSING)
         found = [f"(?i:{_literal(word)})" for word in words]

@@ -134,6 +134,27 @@ def test_no_new_row_changes_how_another_is_read():
             read_anew(source, cells)
 
 
+def test_a_category_is_known_in_any_letter_case_unless_two_differ_so():
+    source = table(a=["Köln", "x", "X"] * 66 + ["x", "X"])
+    assert source.preprocessing["columns"][0]["categories"] == ["Köln", "X", "x"]
+    cells = ["KÖLN", "Köln.", "\uff2böln", "X", "x", "x.", "Bonn"]
+    assert read_anew(source, cells) == [0, 0, 0, 1, 2, -1, -1]
+
+
+def test_a_word_among_dates_is_a_gap_in_a_batch_of_any_size():
+    source = table(a=["1970-01-05", "1970-03-01"] * 95 + ["never"] * 10)
+    assert read_anew(source, ["never"]) == read_anew(source, [None])
+    with pytest.raises(PBPriorError, match="holds dates, but row 0 has '44754'"):
+        read_anew(source, ["44754"])
+
+
+def test_a_merged_cell_belongs_to_all_its_rows(tmp_path):
+    frame = pd.DataFrame({"region": ["north"] * 80 + ["south"] * 120, "x": NOISE, "y": ROWS % 2})
+    frame.set_index(["region", "x"]).to_excel(tmp_path / "t.xlsx", merge_cells=True)
+    found = SplitDataModule(str(tmp_path / "t.xlsx"), label="y", by="region").loaded.subgroups
+    assert [found.names[code] for code in found.codes] == frame.region.tolist()
+
+
 def test_a_short_year_that_may_come_first_is_refused():
     with pytest.raises(PBPriorError, match="may have the year first"):
         table(a=[f"24/{n % 12 + 1:02}/{n * 5 % 28 + 1:02}" for n in ROWS])

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
@@ -39,16 +40,16 @@ def fit(
         usual = _kind(whole.iloc[:: 1 + len(whole) // _PROBES], decimal)
         if "date" in usual:
             order = usual["date"] = dates.order_of(whole, None, False, date_order)
-        if "categories" not in usual:
-            checked_numbers(whole, usual | {"text": _mixes_codes(whole, usual, decimal)}, decimal)
+        is_text = None if "categories" in usual else _accepted_text(whole, usual, decimal)
         kind = _kind(seen[name], decimal)
         if "categories" in kind:
-            fitted[name] = _categories(
-                seen[name], decimal, {"code": True} if "code" in kind else {}
-            )
-        else:
-            kind |= {"date": order} if "date" in kind else {}
-            fitted[name] = _scaled(whole, leading, kind, decimal)
+            fitted[name] = _categories(seen[name], decimal, kind)
+            continue
+        kind |= {"date": order} if "date" in kind else {}
+        is_text = (
+            numbers_in(whole, kind, decimal)[1] if is_text is None or kind != usual else is_text
+        )
+        fitted[name] = _scaled(seen[name], kind, decimal, whole[is_text])
     if useless := [name for name, column in fitted.items() if column is None]:
         note(
             f"Left out, because in the {len(seen)} rows set aside for preprocessing they are empty "
@@ -88,12 +89,10 @@ def _kind(column: pd.Series, decimal: str) -> Column:
     return ({"percent": True} if any("%" in str(cell) for cell in present) else {}) | more
 
 
-def _mixes_codes(column: pd.Series, kind: Column, decimal: str) -> bool:
-    """Whether it holds codes such as 17599 and PC 17599, and not amounts with mistakes."""
-    if "date" in kind or column.dtype.kind in "iuf":
-        return False
+def _accepted_text(column: pd.Series, kind: Column, decimal: str) -> np.ndarray:
+    """Which cells hold text. Among numbers that is a mistake, unless all are codes (PC 17599)."""
     found, is_text = numbers_in(column, kind, decimal)
-    texts = column[is_text].unique().tolist()
+    texts = list(map(str, column[is_text].unique())) if is_text.any() else []
     codes = [
         text
         for text in texts
@@ -102,19 +101,21 @@ def _mixes_codes(column: pd.Series, kind: Column, decimal: str) -> bool:
         and not cells.unit_of(text).islower()
         and (text.isupper() or len(texts) > 2)
     ]
-    return 2 * len(codes) > len(texts) and not (found % 1 > 0).any()
+    if texts and ("date" in kind or 2 * len(codes) <= len(texts) or (found % 1 > 0).any()):
+        checked_numbers(column, kind, decimal)
+    return is_text
 
 
-def _scaled(whole: pd.Series, leading: np.ndarray, kind: Column, decimal: str) -> Column | None:
+def _scaled(seen: pd.Series, kind: Column, decimal: str, texts: pd.Series) -> Column | None:
     """The mark `text` changes no input: it only spares such cells in new rows a refusal."""
-    found = numbers_in(whole.iloc[leading], kind, decimal)[0]
+    found = numbers_in(seen, kind, decimal)[0]
     present = found[~np.isnan(found)]
     if len(present) == 0:
         return None
-    if (is_text := numbers_in(whole, kind, decimal)[1]).any():
+    if len(texts):
         note(
-            f"The column {whole.name} is read as {_holds(kind)}. Its {is_text.sum():,} other "
-            f"cells, such as {whole[is_text].iloc[0]!r}, count as missing, in new rows too."
+            f"The column {seen.name} is read as {_holds(kind)}. Its {len(texts):,} other cells, "
+            f"such as {texts.iloc[0]!r}, count as missing, in new rows too."
         )
         kind = kind if "date" in kind else kind | {"text": True}
     return {"scaling": scaling.fit(present), "flag_missing": len(present) < len(found), **kind}
@@ -131,9 +132,11 @@ def numbers_in(series: pd.Series, column: Column, decimal: str) -> tuple[np.ndar
 
 def checked_numbers(series: pd.Series, column: Column, decimal: str) -> np.ndarray:
     found, is_text = numbers_in(series, column, decimal)
-    if "date" in column and is_text.mean() <= 0.5:  # "never" and 0000-00-00 are gaps.
+    if column.get("text") or not is_text.any():
+        return found
+    if "date" in column:  # "never" and 0000-00-00 are gaps.
         is_text[is_text] = [bool(re.search("[1-9]", str(cell))) for cell in series[is_text]]
-    for row, cell in series[is_text].iloc[:1].items() if not column.get("text") else ():
+    for row, cell in series[is_text].iloc[:1].items():
         require(
             "date" in column or cells.number(cell, decimal) is None,
             f"The column {series.name} has an infinite value in row {row}. Replace it with a "
@@ -164,7 +167,18 @@ def _categories(column: pd.Series, decimal: str, more: Column) -> Column | None:
             f"The column {column.name} is mostly lost: about {lost:.0%} of its values are too rare "
             "to be categories. If it holds amounts, write them as plain numbers."
         )
-    return {"categories": categories, **more}
+    return more | {"categories": categories, "any_case": True}
+
+
+def respellable(column: Column) -> dict[str, str]:
+    """By their `_typed` key, the categories that KÖLN or Köln. stand for beyond doubt."""
+    keys = {name: _typed(name) for name in column["categories"]} if column.get("any_case") else {}
+    counts = Counter(keys.values())
+    return {key: name for name, key in keys.items() if key and counts[key] == 1}
+
+
+def _typed(name: str) -> str:
+    return normalize("NFKC", name).casefold().removesuffix(".")
 
 
 def category_names(
@@ -179,4 +193,6 @@ def category_names(
     if column.get("code"):
         names = [re.sub(r"^0+(?=\d)", "", name) for name in names]
     pairs = zip(distinct.tolist(), names, strict=True)
+    if known := respellable(column):
+        names = [known.get(_typed(name), name) for name in names]
     return codes, names, [cell if isinstance(cell, str) else name for cell, name in pairs]

@@ -111,7 +111,10 @@ def examples(name: str, frame: pd.DataFrame, names: list[str], request: Request)
     """Without empty rows, rows of totals, and the header again where files were joined."""
     empty, same = _equal_to(frame, [""] * len(names)), _equal_to(frame, names)
     if request.keeps_gaps and len(empty) < len(frame):
-        empty = empty[empty > frame.index.difference(empty).max()]
+        is_below = empty > frame.index.difference(empty).max()
+        if len(gaps := empty[~is_below]):
+            note(f"{len(gaps):,} empty rows of {name} get an answer too, from line {gaps[0]}.")
+        empty = empty[is_below]
     if len(empty):
         note(f"Left out: {len(empty):,} empty rows of {name}, from line {empty[0]}.")
         frame = frame.drop(empty)

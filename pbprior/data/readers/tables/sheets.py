@@ -21,6 +21,7 @@ def read(name: str, content: bytes, request: shape.Request) -> pd.DataFrame:
             sheets = {title: _rows(sheet) for title, sheet in _sheets(content, True).items()}
             title = _chosen(name, sheets, request)
             uncomputed = _uncomputed(content, title)
+            merged = [] if request.earlier else _merged_down(content, title)
     except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError, OSError) as error:
         message = f"Cannot read {name} as xlsx ({error}). Save it again."
         raise error if isinstance(error, PBPriorError) else PBPriorError(message) from None
@@ -39,6 +40,9 @@ def read(name: str, content: bytes, request: shape.Request) -> pd.DataFrame:
     shape.require_size(name, last, width)
     frame = pd.DataFrame(list(rows.values()), list(rows), dtype=object)
     frame = frame.reindex(range(start + 1, last + 1)).where(pd.notna, "")
+    for column, top, bottom in merged:
+        if start < top <= last and column < width:
+            frame.loc[top:bottom, column] = frame.loc[top, column]
     return shape.named(name, shape.examples(name, frame, header, request), header, request)
 
 
@@ -73,6 +77,18 @@ def _uncomputed(content: bytes, title: str) -> list[Any]:
         for cell, value in found
         if value.data_type == "n" and (all_zero or value.value is None)
     ]
+
+
+def _merged_down(content: bytes, title: str) -> list[tuple[int, int, int]]:
+    """The column and the first and last row of each cell that spans rows. Its value is in all."""
+    import openpyxl
+
+    book, spanning = zipfile.ZipFile(io.BytesIO(content)), rb'ref="[A-Z]+(\d+):[A-Z]+(?!\1")'
+    parts = (book.read(name) for name in book.namelist() if "sheets/" in name)
+    if not any(re.search(rb"mergeCell " + spanning, part) for part in parts):
+        return []  # The quick reader does not see merged cells, and this spares the slow one.
+    ranges = openpyxl.load_workbook(io.BytesIO(content))[title].merged_cells.ranges
+    return [(cells.min_col - 1, cells.min_row, cells.max_row) for cells in ranges]
 
 
 def _chosen(name: str, sheets: dict[str, shape.Rows], request: shape.Request) -> str:
