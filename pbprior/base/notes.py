@@ -20,9 +20,6 @@ def note(message: str) -> None:
         warnings.warn(one_line(message), stacklevel=2)
 
 
-caveat = note
-
-
 @contextmanager
 def collecting() -> Iterator[list[str]]:
     found: list[str] = []

@@ -44,7 +44,7 @@ class Gate:
         faults = self._of_claims(tested, record)
         most = _MOST_DELTA if self.max_delta is None else self.max_delta
         if record.delta > most:
-            faults.append(f"its δ is {record.delta:g}, above the --max_delta of {most:g}")
+            faults.append(f"its δ is {record.delta:g}, above {most:g}, the --max_delta")
         if self.kind not in (None, record.risk["kind"]):
             faults.append(f"its risk is {record.risk['kind']}, and not {self.kind}")
         if findings.unchecked and tested.origin == "Gibbs":

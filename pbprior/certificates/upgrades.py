@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
 from pbprior.base import files
 from pbprior.bounds.claims import in_units, risk_claim
@@ -140,7 +140,10 @@ def _from_3(stored: Json) -> Json:
         now["run"] = _from_3(stored["run"])
     elif kind == "run":
         parts = json.dumps([stored["rows"], stored["deployable"]])
-        rows, networks = TypeAdapter(tuple[list[Row], Deployable]).validate_json(parts)
+        try:
+            rows, networks = TypeAdapter(tuple[list[Row], Deployable]).validate_json(parts)
+        except ValidationError:  # Reading the whole record names the field.
+            return now
         best = min(rows, key=lambda row: row.bound)
         # An edited figure stays, for `verify` to find.
         if (stored["classifier"], stored["bound"], stored["k"]) == ("Gibbs", best.bound, best.k):

@@ -306,7 +306,7 @@ class SplitDataModule(LightningDataModule):
     def held_out_groups(self, k: float) -> np.ndarray | None:
         return None if self.loaded.groups is None else self.units.numbers_from(self._prior_units(k))
 
-    def describe(self, ks: Sequence[float]) -> dict[str, Any]:
+    def describe(self, ks: Sequence[float] = ()) -> dict[str, Any]:
         period = None
         if times := self.reading.times:
             *since, last = map(times.text, self._first_times[[*map(self._prior_units, ks), -1]])

@@ -74,7 +74,7 @@ def test_the_plain_module_learns_from_the_bound_set_as_the_fast_one_does():
     )
     assert run.validate(posterior, data, verbose=False)[0]["kl"] < 1
     posterior.load_state_dict(trained)
-    assert found["bound"] == pytest.approx(fast.bound, rel=0.1)
+    assert found["bound"] == pytest.approx(fast.best.bound, rel=0.1)
     inputs, labels = arrays(3000)
     error = (posterior(inputs).argmax(1) != labels).double().mean().item()
     assert found["bound"] > error == pytest.approx(found["empirical_risk"], abs=0.04)

@@ -38,7 +38,13 @@ def test_a_network_that_takes_lengths_is_told_from_one_with_other_arguments(cert
 def test_durations_categories_and_spellings_survive_a_csv_file(certify, tmp_path):
     kids = pd.Categorical(np.array(["0", "0", "1", "1", "2", "3+"])[DAYS])
     frame = pd.DataFrame({"stay": pd.to_timedelta(DAYS, unit="D"), "kids": kids})
-    certify(None, frame.assign(y=np.where(DAYS > 2, " >50K", "True")), label="y", run_dir=tmp_path)
+    certify(
+        None,
+        frame.assign(y=np.where(DAYS > 2, " >50K", "True")),
+        label="y",
+        run_dir=tmp_path,
+        data={"independent": True},
+    )
     network = pbprior.load(tmp_path)
     assert network.classes == [" >50K", "True"]
     frame.iloc[5] = None
@@ -49,7 +55,7 @@ def test_durations_categories_and_spellings_survive_a_csv_file(certify, tmp_path
 
 def test_dummy_columns_are_predicted_as_they_went_in(certify, tmp_path):
     frame = pd.get_dummies(pd.DataFrame({"days": DAYS, "odd": (DAYS % 2).astype(str)}))
-    certify(nn.Linear(3, 2), (frame, DAYS > 2), run_dir=tmp_path)
+    certify(nn.Linear(3, 2), (frame, DAYS > 2), run_dir=tmp_path, data={"independent": True})
     network = pbprior.load(tmp_path, nn.Linear(3, 2))
     expected = network.module(torch.tensor(frame.to_numpy("f4"))).softmax(1).detach()
     np.testing.assert_allclose(network.probabilities(frame), expected, atol=1e-6)

@@ -357,7 +357,7 @@ def test_training_that_taught_the_counted_network_nothing_is_explained(
     certify, model, parts, cause
 ):
     found = certify(lambda: model, easy(), config=FAST, pretrained=True, **parts)
-    assert any(cause in warning for warning in found.remarks)
+    assert any(cause in warning for warning in found.warnings)
 
 
 def test_an_ignored_label_and_a_lambda_over_batch_norm_are_named(certify):

@@ -222,23 +222,3 @@ def test_groups_reach_python_and_arrays(cli, tmp_path):
     assert (found.m, found.best.n) == (50, 25)
     np.savez(tmp_path / "a.npz", x=x, y=y, who=who)
     assert SplitDataModule("a.npz", group="who", standardise=True).m == 40
-
-
-@pytest.mark.parametrize(
-    ("column", "values", "warning"),
-    [
-        ("speaker", np.arange(200) % 11, "--data.group speaker"),
-        ("customerId", [f"c{n % 70}" for n in range(200)], "--data.group customerId"),
-        ("rig", np.arange(200) // 20, "--data.group rig"),
-        (
-            "day",
-            pd.date_range("2020-01-01", periods=50).repeat(4).strftime("%d/%m/%Y"),
-            "No option",
-        ),
-        ("paid", np.arange(200) % 11, None),
-    ],
-)
-def test_columns_that_suggest_dependence_get_a_warning(tmp_path, column, values, warning):
-    rare(200, 0).assign(**{column: values}).to_csv(tmp_path / "t.csv", index=False)
-    found = SplitDataModule(tmp_path / "t.csv", label="y", ignore=[column]).loaded.warnings
-    assert [warning in text for text in found] == [True] * bool(warning)

@@ -17,6 +17,11 @@ from tests.verification.test_verify import edited, numbers
 EVALUATE = "evaluate --input test.csv --label y --prediction guess --output out"
 
 
+def command(options):
+    given = EVALUATE.replace("--prediction guess", "") if "target.recall" in options else EVALUATE
+    return f"{given} {options}".split()
+
+
 def frame(rows=2000):
     random = np.random.default_rng(0)
     positive = random.random(rows) < 0.2
@@ -60,7 +65,7 @@ def test_the_error_alone_is_scipys_bound_and_needs_no_torch(table, tmp_path):
     ],
 )
 def test_every_kind_verifies_and_no_claim_can_be_edited(table, cli, tmp_path, options):
-    code, _, err = cli(*f"{EVALUATE} {options}".split())
+    code, _, err = cli(*command(options))
     assert code == 0, err
     record = stored(tmp_path)
     assert sum(claim["delta"] for claim in record["claims"]) <= 0.05
@@ -145,7 +150,7 @@ def test_a_target_that_cannot_be_proved_says_what_can(table):
 )
 def test_bad_input_is_named_and_nothing_is_written(cli, tmp_path, change, options, message):
     frame(200).assign(**change).to_csv(tmp_path / "test.csv", index=False)
-    code, _, err = cli(*f"{EVALUATE} {options}".split())
+    code, _, err = cli(*command(options))
     assert code == 2
     assert re.search(message, err), err
     assert not (tmp_path / "out").exists()

@@ -22,9 +22,13 @@ def read(folder):
     return json.loads((folder / "certificate.json").read_text())
 
 
+def gibbs_bound(folder):
+    return min(row["bound"] for row in read(folder)["rows"])
+
+
 def test_the_certificate_can_be_recomputed_by_hand(finished):
     certificate = read(finished)
-    assert (certificate["format"], certificate["m"], certificate["delta"]) == (3, 600, 0.05)
+    assert (certificate["format"], certificate["m"], certificate["delta"]) == (4, 600, 0.05)
     pac_bayes, monte_carlo = (entry["delta"] for entry in certificate["ledger"])
     assert pac_bayes + monte_carlo <= 0.05
     assert [row["n"] for row in certificate["rows"]] == [600, 525, 300]
@@ -38,7 +42,7 @@ def test_the_certificate_can_be_recomputed_by_hand(finished):
         upper = risk_upper_bound(Counts(**row["counts"]), row["estimator"], monte_carlo / 3)
         assert row["empirical_risk"] < row["empirical_risk_upper"] == pytest.approx(upper)
         assert row["test_error"] < row["bound"]
-    best = min(certificate["rows"], key=lambda row: row["bound"])
+    best = min(certificate["deployable"]["candidates"], key=lambda network: network["bound"])
     assert (certificate["bound"], certificate["k"]) == (best["bound"], best["k"])
 
 
@@ -75,7 +79,7 @@ def test_tensorboard_has_the_settings_and_shows_each_row_at_once(
     start = events(finished).PluginTagToContent("hparams")["_hparams_/session_start_info"]
     settings = HParamsPluginData.FromString(start).session_start_info.hparams
     assert settings["bound.inequality"].string_value == "linear"
-    assert events(finished).Scalars("best/bound")[0].value == pytest.approx(read(finished)["bound"])
+    assert events(finished).Scalars("best/bound")[0].value == pytest.approx(gibbs_bound(finished))
     monkeypatch.setattr(Stages, "single_networks", lambda *_: require(False, "after a row"))
     assert cli(*quick, "--run_dir", "run")[0] == 2
     assert [p.step for p in events(tmp_path / "run").Scalars("by_k_times_1000/bound")] == [0]
@@ -86,7 +90,7 @@ def test_the_stored_config_repeats_the_run_and_the_sentence_states_it(finished, 
     assert code == 0
     (again,) = (tmp_path / "runs").iterdir()
     assert read(again) == read(finished)
-    percent = math.ceil(read(finished)["bound"] * 10**4) / 100
+    percent = math.ceil(gibbs_bound(finished) * 10**4) / 100
     for part in ("at least 95%", "Gibbs classifier", f"at most {percent:.2f}%", "independently"):
         assert part in out
     for stage in ("SGD", "posterior k=0.5", "Monte Carlo k=0.5"):

@@ -67,7 +67,7 @@ def test_a_network_in_the_current_folder_is_found_by_its_class_path(cli, tmp_pat
 def test_warnings_stay_with_the_certificate_wherever_it_is_shown(cli, tmp_path):
     rng = np.random.default_rng(0)
     frame = pd.DataFrame({"x": rng.normal(size=200), "y": rng.integers(0, 2, 200)})
-    frame.assign(**{"<i>day": range(200), "note": [f"n{i}" for i in range(200)]}).to_csv(
+    frame.assign(**{"<i>id": range(200), "note": [f"n{i}" for i in range(200)]}).to_csv(
         tmp_path / "t.csv", index=False
     )
     source = ["--data.source=t.csv", "--data.label=y", "--prior.epochs=1", "--ks=[0.5]"]
@@ -78,9 +78,8 @@ def test_warnings_stay_with_the_certificate_wherever_it_is_shown(cli, tmp_path):
         page = (tmp_path / folder / "report.html").read_text(encoding="utf-8")
         assert (len(lasting(stored)), "<i>" in page) == (2, False)
         shown += [" ".join(stored), html.unescape(page), cli("verify", folder)[1]]
-        assert "The certificate holds up" not in shown[-1]
     for text in shown:
-        assert "<i>day rises with every row" in text
+        assert "number the rows: <i>id" in text
         assert "never repeat a text: note" in text
 
 

@@ -83,7 +83,7 @@ def test_a_softmax_rule_is_applied_as_printed_and_an_older_one_as_it_was_made(tm
 
     record = read(old := shutil.copytree(tmp_path / "new", tmp_path / "old")) | {"format": 2}
     stored = record["deployable"]["candidates"][0]["assessment"]["rule"]
-    del record["remarks"], record["tuning"], stored["score"], stored["margin"], stored["ordered"]
+    del record["doubts"], record["tuning"], stored["score"], stored["margin"], stored["ordered"]
     (old / "certificate.json").write_text(json.dumps(record))
     model = pbprior.load(old, net)
     assert (model.predict(x) == (p[:, 1] - p[:, 0] >= rule.threshold)).all()
@@ -97,9 +97,9 @@ def test_given_scores_that_differ_in_their_last_digit_are_not_merged():
     assert (found.rule.threshold, found.assessment.errors) == (1.0, 0)
 
 
-def test_reversed_scores_get_a_remark():
+def test_reversed_scores_get_a_warning():
     x, y = draw(1000)
     assert pbprior.evaluate(y, scores=x[:, 0], target=CONFIG["target"]).warnings == ()
     with pytest.warns(UserWarning, match="may be reversed"):
         found = pbprior.evaluate(y, scores=-x[:, 0], target=CONFIG["target"])
-    assert (len(found.warnings), found.doubts) == (1, [])
+    assert (len(found.warnings), found.doubts) == (1, ())

@@ -28,7 +28,7 @@ def test_draws_afresh_and_changes_nothing(copied, cli):
     assert runs[0][1] != runs[1][1]
     for _, out, _ in runs:
         bound = float(re.search(r"at most ([\d.]+)%", out)[1]) / 100
-        assert bound == pytest.approx(RunFolder(copied).certificate().bound, abs=0.03)
+        assert bound == pytest.approx(RunFolder(copied).certificate().best.bound, abs=0.03)
     assert contents(copied) == before
 
 

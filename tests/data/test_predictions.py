@@ -215,8 +215,7 @@ def test_unused_parquet_columns_stay_unread_unless_they_look_like_groups(tmp_pat
     monkeypatch.setattr(
         pyarrow.parquet.ParquetFile, "read", lambda f, c: asked.extend(c) or original(f, c)
     )
-    with pytest.warns(UserWarning, match="visit looks like an identifier of 20"):
-        read(tmp_path / "t.parquet", "y", "p")
+    read(tmp_path / "t.parquet", "y", "p")
     assert asked == ["y", "p", "visit"]
     with pytest.raises(PBPriorError, match=re.escape("y, p, visit, noise, image, vector")):
         read(tmp_path / "t.parquet", "y", "guess")

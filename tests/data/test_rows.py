@@ -162,6 +162,15 @@ def test_an_identifier_is_found_however_the_table_arrives(form, tmp_path):
     assert form == "dict" or grouped.input_shape == (4,)
 
 
+@pytest.mark.parametrize(
+    "values",
+    [np.arange(200) // 20, [f"r{n // 20}" for n in range(200)], np.arange(200) // 4 * 7 % 50],
+)
+def test_a_column_whose_rows_lie_together_needs_an_answer(values):
+    with pytest.raises(PBPriorError, match="rig looks like"):
+        module_of(table(200).assign(rig=values))
+
+
 def test_a_unit_that_spans_the_groups_needs_an_answer_too():
     frame, who = visits()
     with pytest.raises(PBPriorError, match="patient_id looks like"):

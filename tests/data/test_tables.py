@@ -214,7 +214,10 @@ def test_options_settle_what_the_file_leaves_open(tmp_path):
 def test_a_row_number_and_an_identifier_are_pointed_out(tmp_path):
     frame = clean_frame().assign(row=range(200), who=[f"p{i}" for i in range(200)])
     (tmp_path / "t.csv").write_text(csv(frame), encoding="utf-8")
-    with pytest.warns(UserWarning, match="row rises"), pytest.warns(UserWarning, match="text: who"):
+    with (
+        pytest.warns(UserWarning, match="number the rows: row"),
+        pytest.warns(UserWarning, match="text: who"),
+    ):
         load(tmp_path / "t.csv")
 
 

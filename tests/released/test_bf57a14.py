@@ -94,7 +94,7 @@ def test_the_documented_python_calls_still_run(tmp_path):
     run, config = str(tmp_path / "run"), QUICK | {"data": {"batch_size": 256}}
     found = pbprior.certify(net(), dataset, [0.5], 0.05, 0, config=config, run_dir=run, **quiet)
     assert isinstance(found, pbprior.Certificate)
-    assert (found.bound, found.k) == (found.rows[0].bound, 0.5)
+    assert (found.bound, found.k) == (pbprior.load(run, net()).certificate.bound, 0.5)
     assert pbprior.Certificate.from_json(found.to_json()) == found
     pbprior.export(run, tmp_path / "model", model=net(), **quiet)
     assert torch.export.load(tmp_path / "model/model.pt2").module()(dataset[0]).shape == (120, 2)

@@ -81,12 +81,12 @@ def test_each_risk_gets_the_bound_for_its_losses_in_evaluate_and_as_a_metric(kin
     certificate = pbprior.evaluate(labels, predictions, ["error"], risk=risk)
     (claim,) = certificate.claims
     assert (claim["rate"], claim["limit"], claim["n"], claim["where"]) == (kind, limit, 400, None)
-    assert certificate.bound == pytest.approx(claim["at_most"] / limit)
+    assert certificate.bound == claim["at_most"]
     if kind in ("outside_tolerance", "top_k"):
         assert claim["at_most"] == pytest.approx(beta.ppf(0.95, 101, 300))
     else:
         shares = {loss / limit: count for loss, count in losses.items()}
-        assert capital(shares, certificate.bound) == pytest.approx(20)
+        assert capital(shares, certificate.bound / limit) == pytest.approx(20)
     assert pbprior.Certificate.from_json(certificate.to_json()).claims == certificate.claims
     metric = RiskBound(risk=risk)
     for part in (slice(150), slice(150, None)):

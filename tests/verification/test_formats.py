@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 
+import pandas as pd
 import pytest
 
 from pbprior import PBPriorError
@@ -18,8 +19,10 @@ def test_every_earlier_format_has_a_fixture():
 
 
 def holds(now, then):
-    """Keys may be added, and nothing else may change."""
+    """Keys may be added. Only a run's headline and the list of remarks may change."""
     if isinstance(then, dict):
+        renewed = ("classifier", "bound", "k", "remarks") if "deployable" in then else ("remarks",)
+        then = {key: value for key, value in then.items() if key not in renewed}
         return all(key in now and holds(now[key], value) for key, value in then.items())
     if isinstance(then, list):
         return len(now) == len(then) and all(map(holds, now, then))
@@ -31,6 +34,27 @@ def test_a_stored_run_is_read_whole(stored):
     then, now = json.loads(content), json.loads(Certificate.from_json(content).to_json())
     assert now["format"] == FORMAT
     assert holds(now | {"format": then["format"]}, then)
+
+
+@pytest.mark.parametrize(
+    "file",
+    [f for f in sorted(RELEASED[2].glob("*.csv")) if f.with_suffix("").is_dir()],
+    ids=lambda file: file.stem,
+)
+def test_each_export_of_format_3_verifies_and_answers_as_it_did(file, cli, tmp_path):
+    export = file.with_suffix("")
+    rows = file.with_name("prices.csv" if "regression" in file.stem else "new.csv")
+    assert cli("predict", "--model_dir", export, "--input", rows, "--output", "now.csv")[0] == 0
+    pd.testing.assert_frame_equal(pd.read_csv("now.csv"), pd.read_csv(file))
+    if (export / "model.pt2").exists():  # It gave plain scores, or was not what was counted.
+        code = cli("verify", export, "--model", export / "model.pt2")[0]
+        assert code == (0 if file.stem == "prior" else 2)
+
+
+def test_an_older_bound_is_restated_in_the_labels_units():
+    for name in ("regression", "regression-onnx"):
+        content = (RELEASED[2] / name / "certificate.json").read_text()
+        assert 30 < Certificate.from_json(content).bound < 500
 
 
 def test_every_command_takes_a_stored_run(stored, cli):

@@ -12,7 +12,6 @@ from safetensors.numpy import load_file, save_file
 
 from pbprior import Certificate, PBPriorError
 from pbprior.bounds.ledger import Bounder
-from pbprior.certificates.conditions import run_headline
 from pbprior.certificates.records import Evidence, Row
 from pbprior.certificates.verification import verify
 from tests.support import slow_except
@@ -93,7 +92,7 @@ def test_an_edit_to_any_one_number_is_caught(stored, name):
         (lambda r: r["rows"][1]["counts"].update(extra=1), "counts.extra"),
         (lambda r: r["data"].update(extra=1), "data.extra"),
         (lambda r: r["rows"][1]["budget"].update(inequality="pinsker"), "pinsker"),
-        (lambda r: r.update(classifier="drawn network"), "malformed"),
+        (lambda r: r.update(classifier="drawn network"), "The network's classifier"),
     ],
 )
 def test_a_broken_certificate_is_explained(stored, change, message):
@@ -158,9 +157,7 @@ def test_a_lower_kl_with_matching_arithmetic_is_caught_by_the_weights(stored):
     row = run.rows[0]
     evidence = Evidence(row.counts, row.kl / 2, row.holdout, row.test_error)
     forged = Row.from_evidence(Bounder.of(row.budget), evidence, **vars(row))
-    (stored / "run/certificate.json").write_text(
-        replace(run, rows=(forged, run.rows[1]), **run_headline([forged, run.rows[1]])).to_json()
-    )
+    (stored / "run/certificate.json").write_text(replace(run, rows=(forged, run.rows[1])).to_json())
     verify_alone(read(stored / "run"), stored)
     with pytest.raises(PBPriorError, match="At k = 0, the KL is"):
         verify(stored / "run")

@@ -31,7 +31,7 @@ _TIME = re.compile(
     r"(.* )?(t|ts|time|timestamp|date|datetime|epoch|step|tick|period|second|minute|hour|day|week|"
     r"month|quarter|year|created|at)s?( .*)?"
 )
-_PROBED, _FEWEST_UNITS, _FEWEST_UNNAMED_UNITS = 5000, 8, 20
+_PROBED, _FEWEST_UNITS, _MANY_UNITS = 5000, 8, 20
 
 
 def layout_of(
@@ -155,7 +155,11 @@ def _rises(numbers: np.ndarray) -> bool:
 
 
 def _refuse_if_rising(name: str, column: pd.Series) -> None:
-    if _rises(_numbers(column.iloc[:20])) and _rises(_numbers(_cells(column))):
+    if (
+        len(column) >= 20
+        and _rises(_numbers(column.iloc[:20]))
+        and _rises(_numbers(_cells(column)))
+    ):
         raise PBPriorError(
             f"The column {name} rises or falls with every row, as a time or a row number does. If "
             f"it is a time, give --data.time {name}. If it numbers the rows, give --data.ignore "
@@ -175,10 +179,12 @@ def repeated_units(
             continue
         if _OF_A_UNIT.fullmatch(_words(name)):
             fewest = 2
-        elif _IDENTIFIER.fullmatch(_words(name)):
+        elif (
+            _IDENTIFIER.fullmatch(_words(name))
+            or _has_runs(column, count)
+            or (count >= _MANY_UNITS and _links_rows(name, places))
+        ):
             fewest = _FEWEST_UNITS
-        elif count >= _FEWEST_UNNAMED_UNITS and (_has_runs(column) or _links_rows(name, places)):
-            fewest = _FEWEST_UNNAMED_UNITS
         else:
             continue
         codes = _codes(frame[name])
@@ -191,12 +197,16 @@ def repeated_units(
     return found
 
 
-def _has_runs(column: pd.Series) -> bool:
-    """The rows of each value lie together, and not because the table is sorted by a number."""
+def _has_runs(column: pd.Series, count: int) -> bool:
+    """The rows of each value lie together, and not because the table is sorted by an amount."""
     if not _lie_together(_codes(column)):
         return False
-    steps = np.diff(_numbers(column))
-    return not ((steps >= 0).all() or (steps <= 0).all())
+    numbers = _numbers(column)
+    if np.isnan(numbers).any():  # A few words are a category.
+        return count >= _MANY_UNITS or column.astype(str).str.contains(r"\d").all()
+    steps = set(np.diff(numbers))
+    is_counter = steps <= {0, 1} and (numbers[0] in (0, 1) or count > 120)
+    return is_counter or min(steps) < 0 < max(steps)
 
 
 def _links_rows(name: str, places: dict[str, np.ndarray]) -> bool:
@@ -208,7 +218,7 @@ def _links_rows(name: str, places: dict[str, np.ndarray]) -> bool:
     _, starts, sizes = np.unique(places[name][order], return_index=True, return_counts=True)
     repeated = np.flatnonzero(sizes[:-1] > 1)
     others = [other for other in places if other not in (name, INDEX)]
-    if len(repeated) < _FEWEST_UNNAMED_UNITS or len(others) < 2:
+    if len(repeated) < _MANY_UNITS or len(others) < 2:
         return False
     # One pair of rows for each value, so that a common value does not decide.
     rows = order[np.stack([starts[repeated], starts[repeated] + 1, starts[repeated + 1]])]
