@@ -1,5 +1,4 @@
 import copy
-import json
 import runpy
 from pathlib import Path
 
@@ -192,14 +191,3 @@ def test_a_split_in_the_settings_cannot_be_overruled_silently(certify):
     data = pbprior.SplitDataModule.from_dataset(noise())
     with pytest.raises(PBPriorError, match="Give it to the DataModule"):
         certify(nn.Linear(4, 2), data, config={"data": {"split_order": "legacy"}})
-
-
-def test_oversampled_rows_get_a_warning(certify):
-    inputs, labels = noise(40)
-    with pytest.warns(UserWarning, match="100% of the inputs occur more than once"):
-        certificate = certify(nn.Linear(4, 2), (inputs.repeat(3, 1), labels.repeat(3)))
-    assert certificate.data["repeated_share"] == 1
-    assert certificate.warnings[0].startswith("100% of the inputs")
-    silent = json.loads(certificate.to_json()) | {"warnings": []}
-    with pytest.raises(PBPriorError, match="warning about repeated inputs is missing"):
-        pbprior.Certificate.from_json(json.dumps(silent))

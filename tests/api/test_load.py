@@ -9,8 +9,10 @@ from torch.utils.data import TensorDataset
 
 import pbprior
 from pbprior import PBPriorError, SplitDataModule
+from tests.api.conftest import QUICK
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+INDEPENDENT = QUICK | {"data": {"independent": True}}
 DAYS = np.random.default_rng(0).integers(0, 6, 200)
 
 
@@ -43,7 +45,7 @@ def test_durations_categories_and_spellings_survive_a_csv_file(certify, tmp_path
         frame.assign(y=np.where(DAYS > 2, " >50K", "True")),
         label="y",
         run_dir=tmp_path,
-        data={"independent": True},
+        config=INDEPENDENT,
     )
     network = pbprior.load(tmp_path)
     assert network.classes == [" >50K", "True"]
@@ -55,7 +57,7 @@ def test_durations_categories_and_spellings_survive_a_csv_file(certify, tmp_path
 
 def test_dummy_columns_are_predicted_as_they_went_in(certify, tmp_path):
     frame = pd.get_dummies(pd.DataFrame({"days": DAYS, "odd": (DAYS % 2).astype(str)}))
-    certify(nn.Linear(3, 2), (frame, DAYS > 2), run_dir=tmp_path, data={"independent": True})
+    certify(nn.Linear(3, 2), (frame, DAYS > 2), run_dir=tmp_path, config=INDEPENDENT)
     network = pbprior.load(tmp_path, nn.Linear(3, 2))
     expected = network.module(torch.tensor(frame.to_numpy("f4"))).softmax(1).detach()
     np.testing.assert_allclose(network.probabilities(frame), expected, atol=1e-6)
