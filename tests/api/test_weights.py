@@ -54,7 +54,7 @@ def test_a_trained_trunk_under_a_new_head_gets_a_true_bound(certify):
     data = flips(200, rows=200)
     model = trained(two_layers(), *data)
     model[2] = nn.Linear(64, 2)
-    before, config = copy.deepcopy(model.state_dict()), QUICK | {"prior": {"epochs": 20}}
+    before, config = copy.deepcopy(model.state_dict()), QUICK | {"prior": {"epochs": 20, "min_steps": 0}}
     for given in (model, lambda: model):
         found = certify(given, data, config=config)
         assert found.best.holdout_errors > 0.35 * found.best.n
