@@ -58,6 +58,7 @@ def drawn_anew(
         name: array
         for name, array in arrays.items()
         if not (name in values or isinstance(array, nn.Parameter) or is_constant(array))
+        if name in read or array.ndim > 1  # A vector that only training reads weights the classes.
     }
     values |= {} if build else remade(network, left, seed)
     unknown = [name for name in left if name not in values]
@@ -67,10 +68,11 @@ def drawn_anew(
 def unstored(network: nn.Module, inputs: Inputs) -> Iterator[Fault]:
     """For an instance: the arrays outside its `state_dict` that a new instance may not have."""
     stored = {id(tensor) for tensor in network.state_dict(keep_vars=True).values()}
+    read = read_arrays(network, inputs)
     left = {
         name: array
-        for name, array in _arrays(network, read_arrays(network, inputs)).items()
-        if id(array) not in stored and not is_constant(array)
+        for name, array in _arrays(network, read).items()
+        if name in read and id(array) not in stored and not is_constant(array)
     }
     again = remade(network, left, 0) | initial_values(network, 0) if left else {}
     names = (n for n, x in left.items() if not (n in again and torch.equal(again[n], x.cpu())))
@@ -78,27 +80,25 @@ def unstored(network: nn.Module, inputs: Inputs) -> Iterator[Fault]:
 
 
 def read_arrays(network: nn.Module, inputs: Inputs) -> set[str]:
-    """The arrays in plain attributes that a prediction may read."""
-    if not _plain(network):
-        return set()
-    plain = _plain(trial := copied(network).cpu().eval())
-    watched = set(map(id, plain.values()))
+    """The buffers, and the arrays in plain attributes, that a prediction may read."""
+    trial = copied(network).cpu().eval()
+    held = dict(trial.named_buffers()) | _plain(trial)
+    watched = set(map(id, held.values()))
     with Uses(lambda tensor: id(tensor) in watched) as uses:
-        outputs(trial, inputs)
-    return {n for n, x in plain.items() if id(x) in uses.found or not isinstance(x, Tensor)}
+        if held:
+            outputs(trial, inputs)
+    return {n for n, x in held.items() if id(x) in uses.found or not isinstance(x, Tensor)}
 
 
 def _arrays(network: nn.Module, read: set[str]) -> dict[str, Any]:
-    """Parameters, buffers and those arrays, without our own filters and a loss's class weights."""
+    """Parameters, buffers and those arrays, without our own filters."""
     found = registered(network) | {n: x for n, x in _plain(network).items() if n in read}
 
     def is_exempt(name: str) -> bool:
         owner = network.get_submodule(name.rpartition(".")[0])
         is_ours = type(owner).__module__.startswith("pbprior.networks.")
-        is_fixed = is_ours or isinstance(owner, nn.modules.loss._Loss)
-        return nn.parameter.is_lazy(found[name]) or (
-            is_fixed and not isinstance(found[name], nn.Parameter)
-        )
+        is_filter = is_ours and not isinstance(found[name], nn.Parameter)
+        return is_filter or nn.parameter.is_lazy(found[name])
 
     return {name: array for name, array in found.items() if not is_exempt(name)}
 

@@ -135,11 +135,16 @@ class Job:
         with seeded(seed := self.settings.seed + number):
             return prepared(self.build(seed), self.data.input_spec, self.data.risk.facts)
 
+    @property
+    def keeps_weights(self) -> bool:
+        """With a backbone, `pretrained` is required, and says nothing about the head."""
+        return self.settings.pretrained and not self.data.reading.backbone
+
     @cached_property
     def drawn(self) -> dict[str, Tensor]:
         """The values that replace those of `untrained`, which may have been learned."""
         is_built_in = self.model is None and is_ours(spec_for(self.untrained)["class_path"])
-        if self.settings.pretrained or self.snapshots or is_built_in:
+        if self.keeps_weights or self.snapshots or is_built_in:
             return {}
         build = None if isinstance(self.model, nn.Module) else lambda: self.another(1)
         read = read_arrays(self.untrained, probe(self.data.permitted(self.settings.ks)))

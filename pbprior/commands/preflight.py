@@ -28,7 +28,7 @@ _MANY_RANDOM_WEIGHTS = 5_000_000
 _PRETRAINED = "the pretrained weights{} were trained and chosen without any of these examples."
 _DRAWN = (
     "your model's architecture and constants were chosen without these examples. Its weights were "
-    "drawn anew, since pretrained=True was not given."
+    "drawn anew, since they were not declared pretrained."
 )
 _UNFUSED = "wherever you run your own class, torch.backends.mha.set_fastpath_enabled is False."
 _SAME_CLASS = "you load the weights into the same class, built with the same arguments."
@@ -118,12 +118,14 @@ class Preflight:
     def _weights(self) -> list[str]:
         """What is assumed of the initial weights."""
         job, theirs, trunk = self.job, self.job.snapshots, self.data.reading.backbone
-        if self.settings.pretrained:
-            if theirs and not (theirs.pretrained or theirs.undrawn or trunk):
+        if job.keeps_weights:
+            if theirs and not (theirs.pretrained or theirs.undrawn):
                 note("The weights were drawn anew, since SnapshotCallback lacked pretrained=True.")
-            return [_PRETRAINED.format(f" of {trunk}" * bool(trunk))]
+            return [_PRETRAINED.format("")]
+        assumed = [_PRETRAINED.format(f" of {trunk}")] if trunk else []
+        if theirs and theirs.pretrained:
+            return [*assumed, _PRETRAINED.format("")]
         if theirs:
-            require(not theirs.pretrained, "SnapshotCallback has pretrained=True. Keep it true.")
             require(not theirs.undrawn, theirs.undrawn)
         if job.drawn and self.build:
             note(
@@ -131,4 +133,4 @@ class Preflight:
                 f"{next(iter(job.drawn))}. They were drawn anew. If none of these examples shaped "
                 "them, keep them with pretrained=True (--pretrained true)."
             )
-        return [_DRAWN] if theirs or job.drawn else []
+        return assumed + [_DRAWN] * bool(theirs or job.drawn)

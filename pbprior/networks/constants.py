@@ -31,7 +31,7 @@ def _is_typed(values: Tensor) -> bool:
 def _is_formula(array: Any) -> bool:
     """One value throughout, a mask or bias by distance, or positions and their encodings."""
     values = _without_repeats(array).double().nan_to_num(0, 1e30, -1e30)
-    if values.numel() <= 1:
+    if values.numel() <= 1 or torch.equal(values, torch.arange(len(values)).double()):
         return True
     is_matrix = values.dim() > 1 and min(values.shape[-2:]) >= _SHORTEST - 1
     if is_matrix and torch.equal(values[..., 1:, 1:], values[..., :-1, :-1]):

@@ -16,7 +16,7 @@ from pbprior.compute.forward import ENDING, KEYS
 from pbprior.compute.inputs import example_like
 from pbprior.compute.placing import PLACED, Placing
 
-T = TypeVar("T")
+T = TypeVar("T", bound=nn.Module)
 _KEEPING_VALUES = ("Squeeze", "Unsqueeze", "View", "Select", "Reshape", "Clamp", "Clone", "ToCopy")
 
 
@@ -49,8 +49,10 @@ def prepared(model: nn.Module, inputs: dict[str, Any], risk: RiskFacts = ERROR_F
 
 
 def copied(module: T) -> T:
-    """`deepcopy` refuses a tensor that was computed from weights, as `weight_norm` keeps one."""
-    return copy.deepcopy(module, {id(t): t.detach().clone() for t in _computed(module)})
+    """`deepcopy` refuses a lazy buffer, and a tensor computed from weights, as in `weight_norm`."""
+    lazy = filter(nn.parameter.is_lazy, module.buffers())
+    made: dict[int, Any] = {id(b): nn.UninitializedBuffer(dtype=b.dtype) for b in lazy}
+    return copy.deepcopy(module, made | {id(t): t.detach().clone() for t in _computed(module)})
 
 
 def with_dense_gradients(network: nn.Module) -> nn.Module:

@@ -84,7 +84,7 @@ class Recipe:
             Parts.of(sgd, callbacks),
             data.loaded.form,
             own_steps=sgd.own_steps and has_own_steps(network),
-            pretrained=settings.pretrained,
+            pretrained=settings.pretrained and not data.reading.backbone,
             planned_rows=planned,
             cuda_graphs=settings.cuda_graphs,
             original=original,

@@ -11,10 +11,10 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
-from pbprior import PBPriorError
+from pbprior import PBPriorError, SplitDataModule
 from pbprior.networks import OrientedCNN, Tabular
 from tests.api.conftest import QUICK
-from tests.support import same_tensors, slow_except
+from tests.support import same_tensors, slow_except, write_image_folder
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 AT_START = QUICK | {"ks": [0], "prior": {"kind": "snapshot"}, "posterior": {"steps": 0}}
@@ -54,7 +54,10 @@ def test_a_trained_trunk_under_a_new_head_gets_a_true_bound(certify):
     data = flips(200, rows=200)
     model = trained(two_layers(), *data)
     model[2] = nn.Linear(64, 2)
-    before, config = copy.deepcopy(model.state_dict()), QUICK | {"prior": {"epochs": 20, "min_steps": 0}}
+    before, config = (
+        copy.deepcopy(model.state_dict()),
+        QUICK | {"prior": {"epochs": 20, "min_steps": 0}},
+    )
     for given in (model, lambda: model):
         found = certify(given, data, config=config)
         assert found.best.holdout_errors > 0.35 * found.best.n
@@ -80,6 +83,7 @@ class Everything(nn.Module):
         angles = torch.arange(500.0)[:, None] * torch.exp(-torch.arange(width // 2) * math.log(9))
         self.register_buffer("positions", torch.cat([angles.sin(), angles.cos()], 1))
         self.register_buffer("mask", nn.Transformer.generate_square_subsequent_mask(4))
+        self.register_buffer("class_weights", torch.linspace(1, 2, 9).sqrt())
         self.register_buffer("mean", torch.tensor([0.485, 0.456, 0.406])[:, None])
 
     def forward(self, x):
@@ -112,7 +116,7 @@ def test_the_start_does_not_depend_on_what_an_instance_has_learned(start, name):
 def test_constants_stay_as_they_are(start):
     model = Everything(4)
     found = start(model, flips(3, 4, rows=40))
-    kept = ("token", "temperature", "positions", "mask", "mean", "encoder.norm1.weight")
+    kept = ("token", "temperature", "positions", "mask", "mean", "class_weights")
     assert all(torch.equal(found[name], model.state_dict()[name]) for name in kept)
 
 
@@ -180,6 +184,21 @@ def test_what_cannot_be_drawn_anew_is_refused(certify, start):
     model = RandomFeatures()
     model.matrix.copy_(means)
     assert start(model, data)["matrix"].std() > 3 * means.std()
+
+
+def test_lazy_layers_are_drawn_too(certify):
+    model = nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d(), nn.Linear(4, 2))
+    assert "drawn anew" in str(certify(model, flips(3)))
+
+
+@pytest.mark.slow
+def test_declaring_a_backbone_does_not_keep_the_head(start, backbone, tmp_path_factory):
+    images = np.random.default_rng(0).integers(0, 256, (60, 8, 8, 3), dtype=np.uint8)
+    photos = write_image_folder(tmp_path_factory.mktemp("photos"), images, np.arange(60) % 2)
+    data = SplitDataModule(str(photos), backbone=backbone, image_size=32)
+    head = nn.Linear(*data.input_shape, 2)
+    nn.init.uniform_(head.bias, 7, 8)
+    assert start(head, data, pretrained=True)["bias"].max() < 1
 
 
 def test_half_precision_is_refused(certify):

@@ -234,12 +234,6 @@ def test_the_example_of_a_risk_of_ones_own():
     assert 0.9 * best_unbiased < claim["at_most"] < 1.3 * best_unbiased
 
 
-def trained():
-    model = nn.Sequential(nn.Linear(20, 1))
-    model[0].weight.data = torch.eye(20)[:1]
-    return model
-
-
 @pytest.mark.parametrize(
     ("model", "options", "message"),
     [
@@ -248,7 +242,6 @@ def trained():
         (nn.Linear(20, 1), {"by": np.arange(300)}, "identifiers"),
         (nn.Linear(20, 1), {"by": "sex"}, "no such column"),
         (nn.Linear(20, 1), {"config": {"sgd": {"class_weight": "balanced"}}}, "does not apply"),
-        (trained(), {}, "tells high labels from low ones"),
     ],
 )
 def test_bad_input_is_refused_before_training(model, options, message, tmp_path):
