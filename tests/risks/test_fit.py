@@ -115,7 +115,7 @@ def test_the_limit_and_the_scale_ignore_the_bound_set(monkeypatch):
     frame = TRAIN[:200]
     data = pbprior.SplitDataModule.from_dataset(frame, label="price", risk="absolute_error")
     later = data.reading.shuffle.order(200).numpy()[data.loaded.set_aside :]
-    changed = frame.assign(price=frame.price + 1e5 * np.isin(np.arange(200), later))
+    changed = frame.assign(price=frame.price * (1 + np.isin(np.arange(200), later)))
     assert facts(frame) == facts(changed)
     # The planted fault: the rows of all of S are taken for the leading slice.
     fitted = Risk.fitted
