@@ -73,7 +73,7 @@ def faults(inputs: pd.DataFrame, random: Any) -> dict[str, dict[str, Any]]:
     """Each is in a random column, whether or not it shows there."""
     numbers, texts = inputs.select_dtypes("number"), inputs.select_dtypes(exclude="number")
     one, other = random.choice(numbers.columns, 2, replace=False)
-    found = {
+    found: dict[str, dict[str, Any]] = {
         "an empty column": {random.choice(inputs.columns): np.nan},
         "a column of zeros": {one: 0},
         "times 100": {one: inputs[one] * 100},

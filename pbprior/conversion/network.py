@@ -61,7 +61,8 @@ def _converted(module: program.Program, name: str, **options: Any) -> onnx.Model
 
 def _stable_sort(values: Any, stable: bool = True, dim: int = -1, descending: bool = False) -> Any:
     """torch does not convert it. ONNX's TopK puts the earlier of equal values first."""
-    size = opset20.Gather(opset20.Shape(values), opset20.Constant(value_ints=[dim]))
+    axis: Any = opset20.Constant(value_ints=[dim])
+    size = opset20.Gather(opset20.Shape(values), axis)
     return opset20.TopK(values, size, axis=dim, largest=descending)
 
 

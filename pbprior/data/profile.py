@@ -229,7 +229,7 @@ def _displaced(found: np.ndarray, usual: Summary, units: int) -> str | None:
         odd = values
         if "sizes" not in usual or not _is_rescaled(abs(values), usual, units, is_sorted):
             return None
-    low, *_, high = usual.get("values", usual.get("sizes"))
+    low, *_, high = usual["values" if "values" in usual else "sizes"]
     typical = f", mostly around {usual['values'][2]:.6g}" if "values" in usual else ""
     return (
         f"has values around {np.sort(odd)[len(odd) // 2]:.6g}, and in the run they were from "
@@ -254,7 +254,8 @@ def _reaches(values: np.ndarray, usual: Summary, units: int) -> np.ndarray:
     if "values" in usual:
         low, first, centre, last, high = marks = np.array(usual["values"])
         width = (last - first or high - low) / 3 or 1.0
-        reaches = beyond(*(np.arcsinh((x - centre) / width) for x in (values, marks)), 0.1)
+        tamed, marks = (np.arcsinh((x - centre) / width) for x in (values, marks))
+        reaches = beyond(tamed, marks, 0.1)
     if "sizes" in usual:
         marks = np.interp(_VALUE_LEVELS, _SIZE_LEVELS, np.log(usual["sizes"]))
         reaches = np.maximum(reaches, beyond(np.log(abs(values)), marks, math.log(2)))
