@@ -78,7 +78,7 @@ def test_series_whose_pairing_is_open_are_refused():
             pbprior.evaluate(first, second, group=group)
     right = pbprior.evaluate(ROWS % 2, ROWS % 2).bound
     for first, second in ((later, pd.Series(ROWS % 2)), (repeated, repeated)):
-        assert pbprior.evaluate(first, second).bound == right
+        assert pbprior.evaluate(first, second, independent=True).bound == right
 
 
 @pytest.mark.parametrize("gap", ["", "nan", "NA", "null"])
