@@ -186,6 +186,7 @@ def test_the_count_is_of_the_cells_as_the_file_writes_them(cli, tmp_path, serve)
     frame = frame.assign(y=np.resize(list("abcde"), 1000))
     frame.to_csv(tmp_path / "plans.csv", index=False)
     fit = "fit --config table --data.source plans.csv --data.label y --ks [0.5] --run_dir run"
+    fit += " --data.independent true"
     assert cli(*fit.split(), "--data.categorical=plan", "--prior.epochs=12")[0] == 0
     assert "rate as a share" in cli("export", "--run_dir=run", "--output=out", "--format=onnx")[1]
     certificate = pbprior.load(tmp_path / "out").certificate

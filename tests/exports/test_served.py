@@ -80,7 +80,7 @@ def test_a_conversion_finds_the_repeats_that_the_run_found(tmp_path):
     random = np.random.default_rng(0)
     frame = pd.DataFrame({"x": random.normal(size=1400), "town": random.choice(["a", "b"], 1400)})
     frame.loc[0, "town"] = "a long name, which pads the texts of its batch alone"
-    frame = pd.concat([frame, frame.tail(200)]).assign(y=lambda rows: rows.x > 0)
+    frame = pd.concat([frame, frame.tail(200)], ignore_index=True).assign(y=lambda rows: rows.x > 0)
     run(tmp_path, None, frame, label="y")
     found = pbprior.export(tmp_path / "run", tmp_path / "out", format="onnx", dataset=frame)
     assert found.measured.assessment.distinct
