@@ -81,12 +81,16 @@ def unstored(network: nn.Module, inputs: Inputs) -> Iterator[Fault]:
 
 def read_arrays(network: nn.Module, inputs: Inputs) -> set[str]:
     """The buffers, and the arrays in plain attributes, that a prediction may read."""
+    if not (_plain(network) or list(network.buffers())):
+        return set()
     trial = copied(network).cpu().eval()
     held = dict(trial.named_buffers()) | _plain(trial)
     watched = set(map(id, held.values()))
-    with Uses(lambda tensor: id(tensor) in watched) as uses:
-        if held:
+    try:
+        with Uses(lambda tensor: id(tensor) in watched) as uses:
             outputs(trial, inputs)
+    except Exception:  # Another check names a network that does not run.
+        return set(held)
     return {n for n, x in held.items() if id(x) in uses.found or not isinstance(x, Tensor)}
 
 

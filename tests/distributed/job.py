@@ -82,10 +82,17 @@ def unseeded_models(ranks):
     """As in a script that each rank runs: a buffer can be shared, a plain attribute cannot."""
     inputs = torch.randn(200, 4, generator=torch.Generator().manual_seed(0))
     data, found = (inputs, torch.arange(200) % 2), []
-    torch.manual_seed(ranks.rank)
-    buffered, plain = Projects(4, 2), Projects(4, 2)
-    buffered.register_buffer("projection", torch.randn(4, 4), persistent=False)
-    plain.projection = torch.randn(4, 4)
+
+    def plain():
+        model, stream = Projects(4, 2), torch.Generator().manual_seed(ranks.rank)
+        model.projection = torch.randn(4, 4, generator=stream)
+        return model
+
+    def buffered():
+        model = plain()
+        model.register_buffer("projection", vars(model).pop("projection"), persistent=False)
+        return model
+
     config = QUICK | {"trainer": QUICK["trainer"] | {"devices": 2}}
     for model in (buffered, plain):
         try:
