@@ -51,7 +51,7 @@ def prepared(model: nn.Module, inputs: dict[str, Any], risk: RiskFacts = ERROR_F
 def copied(module: T) -> T:
     """`deepcopy` refuses a lazy buffer, and a tensor computed from weights, as in `weight_norm`."""
     lazy = filter(nn.parameter.is_lazy, module.buffers())
-    made: dict[int, Any] = {id(b): nn.UninitializedBuffer(dtype=b.dtype) for b in lazy}
+    made: dict[int, Any] = {id(b): nn.UninitializedBuffer() for b in lazy}
     return copy.deepcopy(module, made | {id(t): t.detach().clone() for t in _computed(module)})
 
 
