@@ -67,7 +67,7 @@ def model(run):
         ("assets", NEW.assets * 100, 3000),
         ("assets", NEW.assets / 100, 100),
         ("rent", np.nan, 3000),
-        ("town", NEW.town.str.upper(), 10),
+        ("town", NEW.town.str[0], 10),
         ("town", None, 5),
         ("opened", "1970-01-02", 20),
     ],
