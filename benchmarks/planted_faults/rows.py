@@ -6,8 +6,9 @@ from typing import Any
 from benchmarks.planted_faults.planting import Real, fault, skipped
 from pbprior.bounds.ledger import Bounder
 from pbprior.bounds.sample import Sample
-from pbprior.data.groups import refuse_copied_class, refuse_units
-from pbprior.data.readers.tables.dependence import in_order_of_time
+from pbprior.data.groups import refuse_oversampling
+from pbprior.data.readers.tables.identifiers import units
+from pbprior.data.readers.tables.times import in_order
 
 _ROWS = "data/test_rows.py::"
 
@@ -32,7 +33,7 @@ def _(real: Real, bounder: Bounder, *terms: Any) -> Any:
 
 @fault(
     "A table in order of a date is shuffled",
-    in_order_of_time,
+    in_order,
     f"{_ROWS}test_a_table_in_order_of_time_is_split_by_it",
 )
 def _(real: Real, frame: Any) -> list[str]:
@@ -41,11 +42,15 @@ def _(real: Real, frame: Any) -> list[str]:
 
 skipped(
     "An oversampled class is certified",
-    refuse_copied_class,
+    refuse_oversampling,
     f"{_ROWS}test_an_oversampled_class_needs_a_declaration",
 )
-skipped(
+
+
+@fault(
     "An identifier of repeated units is passed over",
-    refuse_units,
+    units,
     f"{_ROWS}test_an_identifier_is_found_however_the_table_arrives",
 )
+def _(real: Real, *_: Any, **__: Any) -> list[Any]:
+    return []

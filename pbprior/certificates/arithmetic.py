@@ -30,6 +30,7 @@ from pbprior.certificates.conditions import (
     outside_code,
     promise,
     run_headline,
+    served_files,
 )
 from pbprior.certificates.findings import ROUNDING, Findings
 from pbprior.certificates.records import EvaluationRecord, ExportRecord, Record, Row, RunRecord
@@ -178,9 +179,8 @@ def _check_export(network: ExportRecord, findings: Findings) -> None:
         findings.trusted.append("Where the fixed network came from (origin).")
     headline = export_headline(run, network.origin, measured, gap, network.conversion)
     _check_headline(network, headline, findings)
-    served = {files.ONNX} if network.conversion else {files.WEIGHTS, files.PROGRAM}
     findings.expect(
-        served - {files.PROGRAM} <= set(network.served) <= served,
+        network.served in ((), served_files(network.rule, run.risk, bool(network.conversion))),
         "The served files are not those of this form of export.",
     )
 

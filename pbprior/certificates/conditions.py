@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from pbprior.base import files
 from pbprior.base.plugins import is_outside
 from pbprior.bounds.assessment import Assessment, units_needed
 from pbprior.bounds.claims import Claim, in_units, risk_at_most, risk_bound, risk_claim, weakest
@@ -88,6 +89,12 @@ def export_headline(
         "rule": measured.assessment.rule if measured.assessment else None,
         "assumptions": run.assumptions + ((_FRESH_INPUTS,) if gap else ()) + converted,
     }
+
+
+def served_files(rule: object, risk: RiskFacts, is_converted: bool) -> tuple[str, ...]:
+    """The weights alone are the certified classifier only without a rule, costs or a scale."""
+    is_plain = not rule and risk["kind"] != "cost" and (risk["centre"], risk["spread"]) == (0, 1)
+    return (files.ONNX,) if is_converted else (*[files.WEIGHTS] * is_plain, files.PROGRAM)
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,10 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from pbprior.base import files
 from pbprior.bounds.claims import in_units, risk_claim
 from pbprior.bounds.deployable import Deployable
 from pbprior.bounds.losses import ERROR_FACTS
-from pbprior.certificates.conditions import run_headline
+from pbprior.certificates.conditions import run_headline, served_files
 from pbprior.certificates.records import FORMAT, Row
 from pbprior.certificates.tuning import RECORD_FAMILIES
 from pbprior.errors import require
@@ -133,10 +132,12 @@ def _from_3(stored: Json) -> Json:
     now, kind = facts_from_3(stored), kind_of(stored)
     now["bound"] = in_units(stored["bound"], stored["risk"]["limit"])["at_most"]
     if kind == "export":
-        # Its model.pt2 gave plain scores, whatever the rule or the costs.
-        is_plain = stored["rule"] is None and stored["risk"]["kind"] != "cost"
-        served = [files.WEIGHTS, *[files.PROGRAM] * is_plain]
-        now["served"] = [files.ONNX] if stored["conversion"] else served
+        # Its model.pt2 applied neither a rule nor the costs.
+        lacks_rule = (stored["rule"] or stored["risk"]["kind"] == "cost") and not stored[
+            "conversion"
+        ]
+        terms = stored["rule"], stored["risk"], bool(stored["conversion"])
+        now["served"] = () if lacks_rule else served_files(*terms)
         now["run"] = _from_3(stored["run"])
     elif kind == "run":
         parts = json.dumps([stored["rows"], stored["deployable"]])

@@ -19,7 +19,7 @@ from pbprior.bounds.losses import ERROR_FACTS
 from pbprior.certificates import trust
 from pbprior.certificates.findings import Findings
 from pbprior.certificates.records import EvaluationRecord, ExportRecord, Row, RunRecord
-from pbprior.errors import PBPriorError
+from pbprior.errors import PBPriorError, require
 
 Stored = dict[str, dict[str, Any]]
 """The dtype, shape and bytes of each tensor in a file."""
@@ -87,6 +87,11 @@ def check_model(path: Path, findings: Findings) -> None:
             "This certificate names no model's file, so --model has nothing to compare with. "
             "Verify an export, or an evaluation that was given --model."
         )
+    require(
+        bool(known),
+        "No file of this export applies its rule, costs or scale by itself. Answer with pbprior "
+        "predict or pbprior.load, or export the run again.",
+    )
     found = files.sha256_of(path)
     findings.expect(
         found in known.values(), f"{path} is not the {' or '.join(known)} that was certified."

@@ -22,7 +22,7 @@ from pbprior.data import orders
 from pbprior.data.conforming import conformed
 from pbprior.data.examples import Batch, Examples, Source, Subset
 from pbprior.data.fingerprints import Fingerprints, fingerprints_of, repeated_share
-from pbprior.data.groups import INDEPENDENT, Units, refuse_copied_class, refuse_units, repeats_among
+from pbprior.data.groups import INDEPENDENT, Units, refuse_oversampling, repeats_among
 from pbprior.data.random_labels import with_random_labels
 from pbprior.data.readers.datamodules import loaders_of
 from pbprior.data.readers.datasets import Collate
@@ -232,14 +232,10 @@ class SplitDataModule(LightningDataModule):
             return
         layout, labels = self.loaded.layout, self.examples.labels.numpy()
         names = list(self.loaded.classes) if self.reading.labels == "class" else []
-        refuse_copied_class(self.repeats, labels, names, _DECLARE, layout.told_apart)
-        refuse_units(
-            layout.units,
-            lambda name: (
-                f"Give --data.group {name} (in Python, group=). If they are unrelated, give "
-                f"--data.ignore {name}, or to keep the column, {_DECLARE}."
-            ),
-        )
+        hashes = self.fingerprints["exact"].numpy()
+        refuse_oversampling(hashes, self.repeats, labels, names, _DECLARE, layout.told_apart)
+        for unit in layout.units:
+            raise unit.refusal("--data.group", _DECLARE)
 
     @property
     def input_spec(self) -> dict[str, Any]:
@@ -315,7 +311,9 @@ class SplitDataModule(LightningDataModule):
             "name": self.loaded.name,
             "classes": list(self.loaded.classes),
             "label": self.loaded.label,
-            "group": None if self.loaded.groups is None else self.reading.group or "group",
+            "group": None
+            if self.loaded.groups is None
+            else self.reading.group or self.loaded.layout.group or "group",
             "set_aside": len(self.units) - self.m,
             "sha256": self.sha256,
             "rows": len(self.examples),

@@ -42,7 +42,8 @@ class DataSettings:
             the same seed shares. With null, the built-in data sets take it, and all other data is
             hashed.
         group: The column of a table, or the array of an npz file, that names each row's patient,
-            customer or speaker. A group then counts as one example, also in data.limit.
+            customer or speaker. For a folder of images, folder or name. A group then counts as one
+            example, also in data.limit.
         sheet: The sheet of an xlsx file, if several have the label.
         date_order: Whether 01/02/2026 has the day or the month first, if the file leaves it open.
         case_sensitive: Keep classes, groups and subgroups apart that differ only in letter case.

@@ -6,9 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from pbprior.base.files import ONNX, PROGRAM, WEIGHTS
 from pbprior.bounds.deployable import Candidate, Disagreement
-from pbprior.certificates.conditions import export_headline, lasting, with_warnings
+from pbprior.certificates.conditions import export_headline, lasting, served_files, with_warnings
 from pbprior.certificates.records import (
     FORMAT,
     Conversion,
@@ -53,6 +52,8 @@ def describe(
         run=run,
         files=files,
         conversion=conversion,
-        served=(ONNX,) if conversion else (WEIGHTS, PROGRAM),
+        served=served_files(
+            measured.assessment and measured.assessment.rule, run.risk, bool(conversion)
+        ),
     )
     return with_warnings(record)

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 from scipy.stats import beta
 from torch import nn
 
@@ -113,10 +114,17 @@ def test_an_oversampled_class_needs_a_declaration(serial):
     frame = pd.concat([frame[frame.y == "no"], *[frame[frame.y == "yes"][:10]] * 8])
     frame = frame.sample(frac=1, random_state=0, ignore_index=True)
     if serial:
-        frame["ref"] = frame.index if serial == "numbers" else [f"r{i}x" for i in frame.index]
+        numbers = np.random.default_rng(0).permutation(2 * len(frame))[: len(frame)]
+        frame["ref"] = numbers if serial == "numbers" else [f"r{i}x" for i in numbers]
     with pytest.raises(PBPriorError, match=r"70 of the 80 rows of the class yes .*independent"):
         certified(frame)
     module_of(frame, independent=True)
+
+
+def test_an_oversampled_part_of_every_class_needs_a_declaration():
+    frame = table(1000)
+    with pytest.raises(PBPriorError, match="60 inputs are each repeated several times"):
+        module_of(pd.concat([frame, *[frame[:60]] * 5], ignore_index=True))
 
 
 def test_copies_within_a_group_are_no_repeats():
@@ -135,7 +143,40 @@ def test_an_identifier_of_repeated_units_needs_an_answer(name, written):
         module_of(frame)
     assert module_of(frame, group=name).m == 50
     assert name in inputs_of(module_of(frame, independent=True))
-    assert f"value of {name} are independent" in " ".join(module_of(frame, ignore=name).assumptions)
+    assert module_of(frame, ignore=name).describe()["group"] == name
+
+
+def test_ignoring_an_identifier_of_unlike_rows_declares_them_independent():
+    data = module_of(table(300).assign(user_id=np.arange(300) % 40), ignore="user_id")
+    assert (data.m, "value of user_id are independent" in data.assumptions[-1]) == (270, True)
+
+
+@pytest.mark.parametrize("ignore", [(), "file"])
+def test_a_unit_at_the_start_of_a_rows_name_needs_an_answer(ignore):
+    frame, who = visits()
+    frame["file"] = [f"patient{unit}_visit{row}.mp3" for row, unit in enumerate(who)]
+    with pytest.raises(PBPriorError, match=r"patient\d+_visit0.mp3 seems to begin .* 60 units"):
+        module_of(frame, ignore=ignore)
+    assert module_of(frame, ignore=ignore, group=who).m == 50
+
+
+def test_rows_that_share_their_fine_values_need_an_answer():
+    frame = table(60).iloc[visits()[1]].reset_index(drop=True)
+    with pytest.raises(PBPriorError, match="x0 looks like"):
+        module_of(frame.assign(loaded=np.random.default_rng(0).normal(size=300)))
+
+
+@pytest.mark.parametrize(("group", "path"), [("folder", "p{}/{}.png"), ("name", "p{}_slice{}.png")])
+def test_images_of_one_unit_need_an_answer(group, path, tmp_path):
+    rng = np.random.default_rng(0)
+    for unit, number in np.ndindex(24, 3):
+        file = tmp_path / "ab"[unit % 2] / path.format(unit, number)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(rng.integers(0, 256, (4, 4, 3), np.uint8)).save(file)
+    with pytest.raises(PBPriorError, match=f"24 units .*--data.group {group}"):
+        SplitDataModule(tmp_path).require_independent()
+    (grouped := SplitDataModule(tmp_path, group=group)).require_independent()
+    assert grouped.m == 24
 
 
 @pytest.mark.parametrize("form", ["pair", "index", "levels", "dict", "parquet", "npz"])
@@ -183,6 +224,10 @@ def test_honest_columns_are_taken_for_no_identifier():
     frame["weight"] = frame.age + rng.normal(size=2000)
     frame["product"] = [f"p{i}" for i in rng.integers(0, 150, 2000)]
     frame["device"], frame["per_customer"] = rng.choice(["ios", "web"], 2000), frame.x2.round(1)
+    frame["years_employed"], frame["time"] = (
+        frame.age // 2,
+        [f"{h}:30" for h in rng.integers(0, 24, 2000)],
+    )
     frame["born"] = pd.Timestamp(0) + pd.to_timedelta(rng.integers(0, 900, 2000), "D")
     for column in ("age", "y", "device", "per_customer"):
         data = module_of(frame.sort_values(column, kind="stable"))
@@ -199,26 +244,39 @@ def test_a_row_number_is_no_input(name, numbers):
         SplitDataModule.from_dataset((frame.drop(columns="y"), frame.y))
 
 
-def test_a_column_that_rises_with_every_row_needs_an_answer():
-    frame = table(300).sort_values("x1")
-    with pytest.raises(PBPriorError, match=r"x1 rises .*data.time x1.*data.ignore x1.*time none"):
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("depth", np.arange(300) ** 1.5),
+        ("week", np.arange(300) // 9),
+        ("hour", np.arange(300) % 24),
+        ("t", np.arange(300)),
+        ("time", [f"{minute // 60}:{minute % 60:02}" for minute in range(300)]),
+        ("date", pd.date_range("2024", periods=300).strftime("%d%b%Y")),
+        ("date_of_birth", pd.date_range("1980", periods=300)),
+    ],
+)
+def test_a_column_that_may_be_a_time_needs_an_answer(name, values):
+    frame = table(300).assign(**{name: values})
+    with pytest.raises(PBPriorError, match=rf"{name} may put .*data.time {name}.*time none"):
         module_of(frame)
-    assert "x1" in inputs_of(module_of(frame, time="none"))
-    assert "x1" not in inputs_of(module_of(frame, time="x1"))
+    assert "do not drift, as declared" in module_of(frame, time="none").assumptions[-1]
+    if name != "date":
+        assert name not in inputs_of(module_of(frame, time=name))
 
 
 DAYS = np.arange(420) // 7
 DATES = pd.Timestamp("2024-01-01") + pd.to_timedelta(DAYS, "D")
 LATE = np.where(np.arange(420) % 50 == 49, DAYS - 3, DAYS)
-PANEL = np.arange(420) % 60
+PANEL, MIXED = np.arange(420) % 60, np.random.default_rng(0).permutation(420)
 IN_ORDER = {
     "dates": (DAYS, lambda frame: frame.assign(when=DATES)),
     "texts": (DAYS, lambda frame: frame.assign(when=DATES.strftime("%d/%m/%Y"))),
     "latest first": (DAYS[::-1], lambda frame: frame.assign(when=DATES[::-1])),
     "index": (DAYS, lambda frame: frame.set_axis(DATES)),
     "unix": (DAYS, lambda frame: frame.assign(when=1_700_000_000 + 86400 * DAYS)),
-    "named": (DAYS, lambda frame: frame.assign(week=DAYS)),
-    "late entries": (LATE, lambda frame: frame.assign(day=LATE)),
+    "late entries": (LATE, lambda frame: frame.assign(day=DATES[7 * LATE])),
+    "shuffled": (DAYS[MIXED], lambda frame: frame.assign(when=DATES).iloc[MIXED]),
     "panel": (PANEL, lambda frame: frame.assign(when=DATES[7 * PANEL])),
 }
 
@@ -236,7 +294,7 @@ def test_a_table_in_order_of_time_is_split_by_it(form, k):
 
 def test_time_can_be_named_or_declared_not_to_matter():
     frame = table(420).assign(when=DATES)
-    shuffled = frame.sample(frac=1, random_state=0)
+    shuffled = frame.sample(frac=1, random_state=0, ignore_index=True)
     assert module_of(shuffled).reading.times is None
     assert module_of(shuffled, time="WHEN").describe([0.5])["time"]["since"] == ["2024-02-03"]
     assert module_of(frame, ignore="when").reading.times

@@ -8,7 +8,9 @@ import torch
 
 from pbprior.base.notes import note
 from pbprior.data.examples import Source
+from pbprior.data.groups import Layout, Unit, stem_of
 from pbprior.data.readers import labels as labelling
+from pbprior.data.readers.groups import group_numbers
 from pbprior.data.readers.image_features import image_source
 from pbprior.data.readers.image_files import SUFFIXES, ImageFiles, find_images, is_image, visible
 from pbprior.data.reading import Reading
@@ -28,8 +30,40 @@ def load(folder: Path, reading: Reading) -> Source:
         for _, names in listings
     ]
     parts = [ImageFiles(paths, y) for (paths, _), y in zip(listings, labels, strict=True)]
-    source = image_source(folder.resolve().name, parts, classes, reading)
-    return replace(source, assumptions=(labelling.DECLARED_BY_THE_DATA,))
+    units = _units(listings[0][0], _parts(folder)[0])
+    require(
+        reading.group in (None, *units),
+        f"data.group is {reading.group}. For images, give folder, for the folders inside a class, "
+        "or name, for a file's name without its last number.",
+    )
+    groups = None
+    if reading.group:
+        groups = group_numbers(
+            units[reading.group], len(parts[0]), "The group", None, reading.spelling
+        )
+    source = image_source(folder.resolve().name, parts, classes, replace(reading, groups=groups))
+    sizes = {kind: len(set(names)) for kind, names in units.items() if groups is None}
+    # Some data sets repeat the class in a folder's or a file's name.
+    found = [
+        Unit(kind, n, kind="images'")
+        for kind, n in counts.items()
+        if max(7, 2 * len(classes)) < n <= 0.9 * len(parts[0])
+    ]
+    assumed = (labelling.DECLARED_BY_THE_DATA,)
+    return replace(source, assumptions=assumed, groups=groups, layout=Layout(units=tuple(found)))
+
+
+def _units(paths: list[Path], folder: Path) -> dict[str, list[str]]:
+    """The two ways in which a path may name an image's patient, video or product."""
+    inner = [path.relative_to(folder).parts[1:] for path in paths]
+    stems = [stem_of(path.name) for path in paths]
+    return {
+        "folder": [
+            parts[0] if len(parts) > 1 else str(path)
+            for parts, path in zip(inner, paths, strict=True)
+        ],
+        "name": [stem or str(path) for stem, path in zip(stems, paths, strict=True)],
+    }
 
 
 def _subfolders(folder: Path) -> list[Path]:

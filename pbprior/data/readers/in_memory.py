@@ -90,8 +90,9 @@ def source_in_memory(
     subgroups = None
     if by is not None:
         subgroups = subgroups_of(by, len(train), reading.by or "subgroup", None, reading.spelling)
+    layout, group = (layout, group) if layout else _layout_of_keys(train, group, reading)
     source = Source(name, train, tests, classes, preprocessing, groups=group, subgroups=subgroups)
-    source = replace(source, layout=layout or _layout_of_keys(train, group, reading))
+    source = replace(source, layout=layout)
     if reading.labels == "flags":
         return replace(source, form=form)
     if reading.labels == "number":  # Its scale and its limit come from the leading slice.
@@ -119,7 +120,7 @@ def _inputs_of(frame: Any, group: Any, reading: Reading) -> tuple[Any, Any, Layo
         if group is None
         else group_numbers(group, len(frame), "The group", None, reading.spelling)
     )
-    layout = tables.layout_of(table, reading, groups, (), ignored, levels)
+    layout, groups = tables.layout_of(table, reading, groups, (), ignored, levels)
     # The user's network expects its columns, so none is dropped.
     for name in [*layout.row_numbers, *(n for n in map(str, frame) if n.startswith("Unnamed: "))]:
         raise PBPriorError(
@@ -129,7 +130,9 @@ def _inputs_of(frame: Any, group: Any, reading: Reading) -> tuple[Any, Any, Layo
     return frame.loc[:, [clean(str(name)) not in ignored for name in frame]], groups, layout
 
 
-def _layout_of_keys(examples: Examples, groups: np.ndarray | None, reading: Reading) -> Layout:
+def _layout_of_keys(
+    examples: Examples, groups: np.ndarray | None, reading: Reading
+) -> tuple[Layout, Any]:
     """Of inputs that are dicts, the keys with one number for each example are like columns."""
     first = examples.inputs(torch.tensor([0]))
     parts = first.items() if isinstance(first, dict) else ()
@@ -141,10 +144,10 @@ def _layout_of_keys(examples: Examples, groups: np.ndarray | None, reading: Read
 
 def layout_of_arrays(
     columns: dict[str, np.ndarray], groups: np.ndarray | None, reading: Reading
-) -> Layout:
-    """Each array has a value for each example."""
+) -> tuple[Layout, Any]:
+    """And the groups. Each array has a value for each example."""
     if not columns and reading.time_column in (None, NO_TIME):
-        return Layout()
+        return Layout(), groups
     import pandas as pd
 
     from pbprior.data.readers.tables import source as tables

@@ -54,7 +54,7 @@ def load(path: Path, reading: Reading) -> Source:
         groups = group_numbers(given, len(inputs[0]), what, None, reading.spelling)
     used = [name for pair in parts for name in pair]
     beside = {n: a for n, a in arrays.items() if n not in used and a.shape == inputs[0].shape[:1]}
-    layout = layout_of_arrays(beside, groups, reading)
+    layout, groups = layout_of_arrays(beside, groups, reading)
     preprocessing |= {"time": layout.times.column} if layout.times else {}
     reading = replace(reading, times=layout.times)
     if reading.standardise and inputs[0].ndim == 2:

@@ -15,11 +15,11 @@ from pbprior.base.notes import collecting, note
 from pbprior.bounds.rates import INVALID
 from pbprior.bounds.rules import class_named
 from pbprior.bounds.sample import Sample
-from pbprior.data.groups import INDEPENDENT, refuse_copied_class, refuse_units
+from pbprior.data.groups import INDEPENDENT, refuse_oversampling, repeats_among
 from pbprior.data.readers import labels as labelling
 from pbprior.data.readers import names, targets
 from pbprior.data.readers.groups import group_numbers, subgroups_of
-from pbprior.data.readers.tables import cells, dependence, files, values
+from pbprior.data.readers.tables import cells, dependence, files, identifiers, times, values
 from pbprior.data.readers.tables.shape import Request
 from pbprior.errors import PBPriorError, require
 from pbprior.risks import ERROR_RISK, Risk
@@ -54,22 +54,20 @@ class Columns:
         if frame is None:
             frame = pd.DataFrame(index=range(len(sample.labels)))
             frame = dependence.with_index(frame, getattr(self.labels, "index", None))
-        assumed = [
-            f"new examples are like those of the whole period that the column {name} covers."
-            for name in dependence.in_order_of_time(frame.drop(columns=list(self.answers)))[:1]
-        ]
+        assumed = dependence.whole_period(frame.drop(columns=list(self.answers)))
         if is_declared:
             return sample, [*assumed, INDEPENDENT]
         # A copy has the group of its original, which counts once.
-        repeats = dependence.copies(frame, self.answers) if sample.groups is None else None
-        if repeats is not None:
+        hashes = identifiers.copies(frame, self.answers) if sample.groups is None else None
+        if hashes is not None:
+            repeats = repeats_among(hashes, np.arange(len(hashes)))
             classes = list(sample.classes) if sample.labels.ndim == 1 else []
-            refuse_copied_class(repeats, sample.labels, classes, option)
-        refuse_units(
-            dependence.repeated_units(frame, sample.groups, self.answers),
-            lambda name: f"Give --group {name} (group=), or if they are unrelated, {option}.",
-        )
-        return replace(sample, repeats=repeats), assumed
+            refuse_oversampling(hashes, repeats, sample.labels, classes, option)
+            sample = replace(sample, repeats=repeats)
+        exempt = {*self.answers, *filter(times.is_named, frame)}
+        for unit in identifiers.units(frame, sample.groups, exempt=exempt):
+            raise unit.refusal("--group", option)
+        return sample, assumed
 
     def sample(self, risk: Risk = ERROR_RISK, covering: bool = False) -> Sample:
         """The columns as a Sample, whose losses are not yet computed."""

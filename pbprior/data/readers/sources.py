@@ -46,7 +46,7 @@ def load_source(source: str, reading: Reading) -> Source:
         reading.allow_only(source)
         return _load_idx_folder(path, f"IDX files in {path.resolve().name}")
     if path.is_dir():
-        reading.allow_only(source, *_OF_IMAGES, "standardise", *_OF_NAMES)
+        reading.allow_only(source, *_OF_IMAGES, "standardise", "group", *_OF_NAMES)
         return image_folder.load(path, reading)
     if not path.is_file():
         raise PBPriorError(

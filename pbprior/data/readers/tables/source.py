@@ -11,11 +11,11 @@ import torch
 
 from pbprior.base.notes import note
 from pbprior.data.examples import Examples, Source
-from pbprior.data.groups import Layout
+from pbprior.data.groups import Layout, Unit
 from pbprior.data.readers.groups import group_numbers, subgroups_of
 from pbprior.data.readers.labels import DECLARED_BY_THE_DATA, classes_to_learn, numbered
 from pbprior.data.readers.names import named
-from pbprior.data.readers.tables import columns, dependence, encoding, files, values
+from pbprior.data.readers.tables import columns, dependence, encoding, files, identifiers, values
 from pbprior.data.readers.tables.shape import INDEX, Request
 from pbprior.data.readers.targets import flags_of, numbers_of
 from pbprior.data.reading import Reading
@@ -77,7 +77,7 @@ def load(
         ignored.append(group)
     elif groups is not None:
         groups = group_numbers(groups, len(frame), "The group", None, spelling)
-    layout = layout_of(table, reading, groups, titles, ignored, levels)
+    layout, groups = layout_of(table, reading, groups, titles, ignored, levels)
     shuffle = replace(reading.shuffle, groups=groups, times=layout.times)
     leading, preprocessing = shuffle.leading_slice(len(frame)).numpy(), reading.stored
 
@@ -93,6 +93,7 @@ def load(
         preprocessing = {"kind": "table", "reader": READER, "decimal": decimal}
         preprocessing |= {"columns": fitted, "names": list(names)}
         preprocessing |= {"time": layout.times.column} if layout.times else {}
+        preprocessing |= {"group": layout.group} if layout.group else {}
         lost = features.drop(columns=names)
         layout = replace(layout, told_apart=any(lost[n].nunique() > 0.9 * len(lost) for n in lost))
     fitted, decimal = preprocessing["columns"], preprocessing["decimal"]
@@ -135,14 +136,38 @@ def layout_of(
     labels: Sequence[str] = (),
     ignored: Sequence[str] = (),
     aside: Sequence[str] = (),
-) -> Layout:
-    """The columns `aside` are no inputs, although the user did not ask to ignore them."""
+) -> tuple[Layout, np.ndarray | None]:
+    """And the groups. The columns `aside` are no inputs, although the user does not ignore them."""
     time = reading.time_column
     if time and time != NO_TIME:
         (time,) = table.find("data.time", [time])
     require(time not in labels, "data.time is the label. Name the column of dates.")
     frame = table.frame.drop(columns=list(labels))
-    return dependence.layout_of(frame, time, groups, ignored, aside, reading.date_order)
+    layout = dependence.layout_of(frame, time, groups, ignored, aside, reading.date_order)
+
+    # Leaving an identifier out does not part rows that are plainly alike, so they stay together.
+    alike = sorted((u.count, u.column) for u in _dropped(layout, ignored) if u.are_alike)
+    group = alike[0][1] if alike and groups is None and not reading.independent else None
+    if group := group if reading.stored is None else reading.stored.get("group"):
+        note(f"Rows with one value of {group} are alike, so they count as one group.")
+        groups = group_numbers(
+            frame[group], len(frame), f"The column {group}", "point", reading.spelling
+        )
+        layout = replace(
+            layout, units=tuple(identifiers.units(frame, groups, (*ignored, *aside), layout.dates))
+        )
+    assumed = [
+        f"rows with one value of {unit.column} are independent, as declared by ignoring it."
+        for unit in _dropped(layout, ignored)
+    ]
+    units = tuple(unit for unit in layout.units if unit not in _dropped(layout, ignored))
+    return replace(
+        layout, units=units, assumptions=(*layout.assumptions, *assumed), group=group
+    ), groups
+
+
+def _dropped(layout: Layout, ignored: Sequence[str]) -> list[Unit]:
+    return [unit for unit in layout.units if unit.column in ignored and not unit.example]
 
 
 def _labels(
