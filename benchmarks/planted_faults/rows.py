@@ -6,7 +6,7 @@ from typing import Any
 from benchmarks.planted_faults.planting import Real, fault, skipped
 from pbprior.bounds.ledger import Bounder
 from pbprior.bounds.sample import Sample
-from pbprior.data.groups import refuse_oversampling
+from pbprior.data.groups import require_no_doubt
 from pbprior.data.readers.tables.identifiers import units
 from pbprior.data.readers.tables.times import in_order
 
@@ -42,7 +42,7 @@ def _(real: Real, frame: Any) -> list[str]:
 
 skipped(
     "An oversampled class is certified",
-    refuse_oversampling,
+    require_no_doubt,
     f"{_ROWS}test_an_oversampled_class_needs_a_declaration",
 )
 

@@ -139,6 +139,8 @@ def _from_3(stored: Json) -> Json:
         terms = stored["rule"], stored["risk"], bool(stored["conversion"])
         now["served"] = () if lacks_rule else served_files(*terms)
         now["run"] = _from_3(stored["run"])
+        added = [doubt for doubt in now["run"]["doubts"] if doubt not in stored["run"]["warnings"]]
+        now |= {key: [*now[key], *added] for key in ("warnings", "doubts")}
     elif kind == "run":
         parts = json.dumps([stored["rows"], stored["deployable"]])
         try:
@@ -159,7 +161,8 @@ def facts_from_3(stored: Json) -> Json:
     now["doubts"] = [w for w in stored["warnings"] if w not in stored["remarks"]]
     if kind_of(stored) == "run":
         now["data"] = stored["data"] | {"time": None}
-        now["doubts"] = list(dict.fromkeys(now["doubts"] + _about_repeats(stored["data"])))
+        for key in ("warnings", "doubts"):
+            now[key] = list(dict.fromkeys([*now[key], *_about_repeats(stored["data"])]))
     return now
 
 
@@ -169,7 +172,7 @@ def _about_repeats(data: Json) -> list[str]:
         f"{data['repeated_share']:.0%} of the inputs occur more than once. If rows were copied or "
         "oversampled, they are not independent and the bound is false: remove the copies."
     )
-    return [message] if data["repeated_share"] > 0.25 else []
+    return [message] if data["repeated_share"] > 0.05 else []
 
 
 # Each step is listed with a key that it adds, so that a newer file cannot pass for an older one.

@@ -1,13 +1,14 @@
 """The independent units of the data, its rows or its groups, and what ties them together."""
 
 import re
+import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from pbprior.errors import PBPriorError, require
+from pbprior.errors import require
 
-_MOST_REPEATS, _FEW_REPEATS = 0.4, 5
 INDEPENDENT = "the rows, or their groups, were drawn independently, as their user declared."
 
 
@@ -38,18 +39,21 @@ class Unit:
     are_alike: bool = False
     example: str | None = None
     kind: str = "column"
+    is_input: bool = False
 
-    def refusal(self, group: str, others: str) -> PBPriorError:
-        """`group` is the option that names groups, and `others` are the remaining remedies."""
-        found = f"The {self.kind} {self.column} looks like the identifier of"
-        remedy = f"Give {group} {self.column} (in Python, group=)."
+    def doubt(self, group: str) -> str:
+        """`group` is the option that names groups."""
+        units = f"{self.count:,} units with several rows each"
         if self.example:
-            found = f"In {self.column}, {self.example} seems to begin with the name of one of"
-            remedy = f"Put that name in a column of its own, and give it as {group}."
-        return PBPriorError(
-            f"{found} {self.count:,} units with several rows each. If those rows are related, a "
-            f"bound that counts them one by one is false. {remedy} If they are unrelated, give "
-            f"{others}."
+            return (
+                f"In {self.column}, {self.example} seems to begin with the name of one of {units}. "
+                f"Put that name in a column of its own, and give it as {group}."
+            )
+        name, few = shlex.quote(self.column), ", once there are at least 20" * (self.count < 20)
+        category = f" If new rows will have the same values, give --data.categorical {name}."
+        return (
+            f"The {self.kind} {self.column} looks like the identifier of {units}. Give {group} "
+            f"{name} (in Python, group=){few}.{category * self.is_input}"
         )
 
 
@@ -78,44 +82,13 @@ class Layout:
     group: str | None = None
 
 
-def repeats_among(hashes: np.ndarray, units: np.ndarray) -> np.ndarray:
-    """Which rows have the hash of a row of an earlier unit. The units are in order."""
-    _, firsts, places = np.unique(hashes, return_index=True, return_inverse=True)
-    return units[firsts][places] != units
-
-
-def refuse_oversampling(
-    hashes: np.ndarray,
-    repeats: np.ndarray,
-    labels: np.ndarray,
-    names: list[str],
-    option: str,
-    told_apart: bool = False,
-) -> None:
-    """Oversampled rows nearly vanish from the distinct ones, so both counts miss their errors.
-
-    Rows that are `told_apart` are no plain copies, so only an excess over the other classes counts.
-    """
-    labels = labels if names else np.zeros(len(repeats), int)  # Other labels are one class.
-    counts, sizes = np.bincount(labels, repeats), np.bincount(labels)
-    shares = counts / sizes.clip(1)
-    excess = shares - told_apart * shares[sizes > _FEW_REPEATS].min(initial=1)
-    remedy = (
-        "If they are copies, as after oversampling or a join, no bound can be true: remove them. "
-        f"If they were drawn independently, declare that with {option}."
-    )
-    for label in np.flatnonzero((excess >= _MOST_REPEATS) & (counts >= _FEW_REPEATS)):
-        whose = f" of the class {names[label]}" if names else ""
-        raise PBPriorError(
-            f"{int(counts[label]):,} of the {sizes[label]:,} rows{whose} repeat another row's "
-            f"inputs. {remedy}"
-        )
-    # Chance repeats more inputs once than several times.
-    again = np.unique(hashes[repeats], return_counts=True)[1]
-    several, once = int((again > 1).sum()), int((again == 1).sum())
+def require_no_doubt(doubts: Sequence[str], option: str) -> None:
+    """All are named at once, since one declaration answers them all."""
     require(
-        told_apart or several <= max(2 * once + _FEW_REPEATS, (~repeats).sum() / 200),
-        f"{several:,} inputs are each repeated several times, and only {once:,} once. {remedy}",
+        not doubts,
+        "A bound is false if it counts related rows one by one, and these may be related:"
+        + "".join(f"\n- {doubt}" for doubt in doubts[:10])
+        + f"\nIf all the rows were drawn independently, declare that with {option}.",
     )
 
 

@@ -14,15 +14,16 @@ import numpy as np
 import torch
 from lightning import LightningDataModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import Tensor
 
 from pbprior.base.notes import collecting
 from pbprior.bounds.losses import Subgroups
 from pbprior.compute.inputs import spec_of, tensors
-from pbprior.data import orders
+from pbprior.data import orders, oversampling
 from pbprior.data.conforming import conformed
 from pbprior.data.examples import Batch, Examples, Source, Subset
 from pbprior.data.fingerprints import Fingerprints, fingerprints_of, repeated_share
-from pbprior.data.groups import INDEPENDENT, Units, refuse_oversampling, repeats_among
+from pbprior.data.groups import INDEPENDENT, Units, require_no_doubt
 from pbprior.data.random_labels import with_random_labels
 from pbprior.data.readers.datamodules import loaders_of
 from pbprior.data.readers.datasets import Collate
@@ -214,7 +215,9 @@ class SplitDataModule(LightningDataModule):
     @cached_property
     def repeats(self) -> np.ndarray:
         """Which rows of `examples` have the inputs of an earlier row, outside their own group."""
-        return repeats_among(self.fingerprints["exact"].numpy(), self.units.numbers_from(0))
+        return oversampling.repeats_among(
+            self.fingerprints["exact"].numpy(), self.units.numbers_from(0)
+        )
 
     def distinct(self, k: float) -> int | None:
         """How many examples of the bound set are no repeats, if others may be copies."""
@@ -231,11 +234,15 @@ class SplitDataModule(LightningDataModule):
         if self.reading.independent:
             return
         layout, labels = self.loaded.layout, self.examples.labels.numpy()
-        names = list(self.loaded.classes) if self.reading.labels == "class" else []
+        classes = list(self.loaded.classes) if self.reading.labels == "class" else []
         hashes = self.fingerprints["exact"].numpy()
-        refuse_oversampling(hashes, self.repeats, labels, names, _DECLARE, layout.told_apart)
-        for unit in layout.units:
-            raise unit.refusal("--data.group", _DECLARE)
+        doubts = oversampling.copied(hashes, self.repeats, labels, classes, layout.told_apart)
+        first = self.examples.identity(torch.tensor([0]))
+        if classes and isinstance(first, Tensor) and first.dim() == 2:
+            some = torch.arange(min(len(labels), oversampling.most_rows(first.size(1))))
+            rows = self.examples.identity(some).double().clamp(max=1e30).numpy()
+            doubts += oversampling.interpolated(rows, labels[some.numpy()], classes)
+        require_no_doubt(doubts + [unit.doubt("--data.group") for unit in layout.units], _DECLARE)
 
     @property
     def input_spec(self) -> dict[str, Any]:
@@ -265,8 +272,9 @@ class SplitDataModule(LightningDataModule):
         cut = min(times.searchsorted(times[cut - 1], "right"), times.searchsorted(times[-1]))
         require(
             cut >= set_aside,
-            f"Nearly all rows have the last value of {self.reading.times.column}, so they cannot "
-            "be split in time. Give --data.time a finer column, or none.",
+            f"Nearly all {'rows have' if self.loaded.groups is None else 'groups begin at'} one "
+            f"value of {self.reading.times.column}, so they cannot be split in time. Give "
+            "--data.time a finer column, or none.",
         )
         return int(cut)
 

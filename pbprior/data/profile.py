@@ -27,7 +27,7 @@ _SIZE_LEVELS = (0, 0.01, 0.03, 0.1, 0.5, 0.9, 0.97, 0.99, 1)
 _MOST_CELLS, _MOST_ROWS, _MOST_COLUMNS, _MOST_RARE = 4_000_000, 50_000, 200, 500
 _FEWEST_VALUES, _FEWEST_ODD, _PLENTY = 20, 5, 20
 # How far beyond the run's range, in lengths of its tail, and how many distinct values there.
-_REACHES = ((2.0, 3), (1.0, 5), (0.5, 10))
+_REACHES = ((2.0, 3), (1.0, 5), (0.5, 10), (0.0, 100))
 _LARGEST, _UNIT_FACTOR = "largest value", 20
 
 
@@ -45,15 +45,15 @@ def unfamiliar(examples: Examples, preprocessing: dict[str, Any]) -> str | None:
     profile = preprocessing.get("profile") or _implied(preprocessing)
     dates = {column["name"] for column in preprocessing.get("columns", ()) if "date" in column}
     dates.add(preprocessing.get("time"))
-    faults, deciles = [], {}
+    faults, deciles, is_grouped = [], {}, profile["units"] < min(profile["rows"], 20_000)
     for name, found in _columns(examples, preprocessing) if profile["columns"] else ():
         if (usual := profile["columns"].get(name)) is None:
             continue
         if name in dates and "values" in usual:  # Time moves on, so later dates are expected.
-            _, _, middle, _, last = usual["values"]
+            (_, _, middle, _, last), usual = usual["values"], usual | {"commonest": 1.0}
             found = np.where((last < found) & (found < _UNIT_FACTOR * abs(last)), middle, found)
         fault = _lacking(found, usual, len(examples), profile["rows"])
-        if fault := fault or _displaced(found, usual, profile["units"]):
+        if fault := fault or _displaced(found, usual, profile["units"], is_grouped):
             faults.append(f"{name} {fault}")
         elif "values" in usual and np.isfinite(found).sum() >= _PLENTY:
             deciles[name] = np.nanquantile(found, _VALUE_LEVELS[1:-1])
@@ -123,11 +123,18 @@ def _summary(name: str, found: np.ndarray) -> Summary:
         return shares | {"rare": sorted(map(_hashed, rare))}
     values = found[np.isfinite(found)]
     summary: Summary = {"gaps": _share(np.isnan(found)), "zeros": _share(found == 0)}
+    summary["commonest"] = _share(_commonest(found))
     if len(sizes := abs(values[values != 0])) >= _FEWEST_VALUES:
         summary |= {"sizes": _quantiles(sizes, _SIZE_LEVELS), "whole": not (sizes % 1).any()}
         if not name.endswith(f"({_LARGEST})"):  # It is 1 in nearly every image.
             summary["values"] = _quantiles(values, _VALUE_LEVELS)
     return summary
+
+
+def _commonest(found: np.ndarray) -> np.ndarray:
+    """Which rows have the commonest number."""
+    values, counts = np.unique(found[np.isfinite(found)], return_counts=True)
+    return found == (values[counts.argmax()] if len(values) else np.nan)
 
 
 def _share(flags: np.ndarray) -> float:
@@ -165,7 +172,7 @@ def _implied(preprocessing: dict[str, Any]) -> dict[str, Any]:
 
 
 def _lacking(found: np.ndarray, usual: Summary, rows: int, seen: int) -> str | None:
-    """Gaps, zeros or unknown categories, in a batch of `rows` after a run with `seen` rows."""
+    """Gaps, a constant or unknown categories, in a batch of `rows` after a run with `seen` rows."""
     if found.dtype == object:
         rare = set(usual["rare"])
         is_unknown = np.array([bool(text) and _hashed(text) not in rare for text in found])
@@ -174,12 +181,13 @@ def _lacking(found: np.ndarray, usual: Summary, rows: int, seen: int) -> str | N
         kinds += [("unknown", is_unknown, f"has unknown values, such as {examples},")]
     else:
         kinds = [("gaps", np.isnan(found), "is empty"), ("zeros", found == 0, "is 0")]
+        kinds += [("commonest", _commonest(found), "has one value")]
     for kind, flags, words in kinds:
         share, before = flags.mean(), usual.get(kind, 1.0)
         count = round(share * rows)
         # A filter may pick such rows out of more data than the run had, but not out of far more.
         picked = 30 * before * seen
-        if kind == "zeros":  # They are ordinary values, so a class may have many.
+        if kind in ("zeros", "commonest"):  # They are ordinary values, so a class may have many.
             is_odd = share > 0.9 and count >= 2 * _FEWEST_ODD + picked
         elif kind == "gaps" and share == 1:
             is_odd = count >= _FEWEST_ODD + picked / 10
@@ -208,7 +216,7 @@ def _are_many(odd: float, among: int, rows: int) -> bool:
     return odd > rows / 2 or odd >= max(_PLENTY, among / 3)
 
 
-def _displaced(found: np.ndarray, usual: Summary, units: int) -> str | None:
+def _displaced(found: np.ndarray, usual: Summary, units: int, is_grouped: bool) -> str | None:
     """Numbers in other units, or those of another column."""
     if not {"values", "sizes"} & usual.keys():
         return None
@@ -219,7 +227,8 @@ def _displaced(found: np.ndarray, usual: Summary, units: int) -> str | None:
     # The end of a sorted table lies beyond the range of any smaller one, so it gets more room.
     steps = np.diff(values)
     is_sorted = (steps >= 0).all() or (steps <= 0).all()
-    for reach, fewest in _REACHES[:1] if is_sorted else _REACHES:
+    # One new group may lie just beyond it with all its rows.
+    for reach, fewest in _REACHES[: 1 if is_sorted else 3 if is_grouped else 4]:
         odd = values[reaches > reach]
         # Rows of one patient share their values, so near the range only distinct values count.
         enough = len(np.unique(odd)) >= fewest or (reach > 1 and len(odd) >= _PLENTY)

@@ -116,7 +116,7 @@ def test_an_oversampled_class_needs_a_declaration(serial):
     if serial:
         numbers = np.random.default_rng(0).permutation(2 * len(frame))[: len(frame)]
         frame["ref"] = numbers if serial == "numbers" else [f"r{i}x" for i in numbers]
-    with pytest.raises(PBPriorError, match=r"70 of the 80 rows of the class yes .*independent"):
+    with pytest.raises(PBPriorError, match=r"70 of the 80 rows of the class yes .*\n.*independent"):
         certified(frame)
     module_of(frame, independent=True)
 
@@ -125,6 +125,32 @@ def test_an_oversampled_part_of_every_class_needs_a_declaration():
     frame = table(1000)
     with pytest.raises(PBPriorError, match="60 inputs are each repeated several times"):
         module_of(pd.concat([frame, *[frame[:60]] * 5], ignore_index=True))
+
+
+def test_rows_from_smote_need_a_declaration():
+    rng, frame = np.random.default_rng(0), table(600, width=8)
+    rare = frame[frame.y == "yes"].drop(columns="y").to_numpy()[:30]
+    nearest, parents = ((rare[:, None] - rare) ** 2).sum(2).argsort(1), rng.integers(0, 30, 200)
+    ways = rare[nearest[parents, rng.integers(1, 6, 200)]] - rare[parents]
+    made = pd.DataFrame([*rare, *(rare[parents] + rng.random((200, 1)) * ways)]).add_prefix("x")
+    with pytest.raises(PBPriorError, match=r"the class yes lie on a line .* SMOTE"):
+        module_of(pd.concat([frame[frame.y == "no"], made.assign(y="yes")], ignore_index=True))
+
+
+def test_every_doubt_is_named_and_a_category_answers_only_its_own():
+    frame, who = visits()
+    frame = frame.assign(country_id=np.arange(300) % 12, patient_id=who)
+    with pytest.raises(PBPriorError, match=r"country_id looks like.*\n.*patient_id looks like"):
+        module_of(frame.astype({"patient_id": "category"}))
+    with pytest.raises(PBPriorError, match="patient_id looks like"):
+        module_of(frame, categorical="country_id")
+    data = module_of(frame, categorical="country_id", group="patient_id")
+    assert "the same units of country_id" in data.assumptions[-1]
+
+
+def test_long_recordings_are_units_too():
+    with pytest.raises(PBPriorError, match="subject_id looks like the identifier of 3 units"):
+        module_of(table(15_300).assign(subject_id=np.arange(15_300) // 5100))
 
 
 def test_copies_within_a_group_are_no_repeats():
@@ -179,7 +205,9 @@ def test_images_of_one_unit_need_an_answer(group, path, tmp_path):
     assert grouped.m == 24
 
 
-@pytest.mark.parametrize("form", ["pair", "index", "levels", "dict", "parquet", "npz"])
+@pytest.mark.parametrize(
+    "form", ["pair", "index", "levels", "dict", "items", "labels", "parquet", "npz"]
+)
 def test_an_identifier_is_found_however_the_table_arrives(form, tmp_path):
     frame, who = visits()
     x, named = frame.drop(columns="y"), frame.assign(patient_id=who)
@@ -192,6 +220,16 @@ def test_an_identifier_is_found_however_the_table_arrives(form, tmp_path):
         "dict": lambda group=None: SplitDataModule.from_dataset(
             ({"x": x.to_numpy(), "patient_id": who}, frame.y), group=group and who
         ),
+        "items": lambda group=None: SplitDataModule.from_dataset(
+            [
+                {"x": row, "patient_id": f"p{p}", "y": p % 2}
+                for row, p in zip(x.to_numpy(), who, strict=True)
+            ],
+            group=group and who,
+        ),
+        "labels": lambda group=None: SplitDataModule.from_dataset(
+            (x.to_numpy(), named.set_index("patient_id").y), group=group and who
+        ),
         "parquet": lambda **o: SplitDataModule(tmp_path / "a.parquet", label="y", **o),
         "npz": lambda **o: SplitDataModule(tmp_path / "a.npz", **o),
     }[form]
@@ -200,7 +238,7 @@ def test_an_identifier_is_found_however_the_table_arrives(form, tmp_path):
     grouped = read(group="patient_id")
     grouped.require_independent()
     assert len(grouped.units) == 60
-    assert form == "dict" or grouped.input_shape == (4,)
+    assert form in ("dict", "items") or grouped.input_shape == (4,)
 
 
 @pytest.mark.parametrize(
@@ -229,7 +267,8 @@ def test_honest_columns_are_taken_for_no_identifier():
         [f"{h}:30" for h in rng.integers(0, 24, 2000)],
     )
     frame["born"] = pd.Timestamp(0) + pd.to_timedelta(rng.integers(0, 900, 2000), "D")
-    for column in ("age", "y", "device", "per_customer"):
+    frame["score"] = rng.integers(0, 40, 2000)
+    for column in ("age", "score", "y", "device", "per_customer"):
         data = module_of(frame.sort_values(column, kind="stable"))
         assert (data.assumptions[1:], data.loaded.warnings) == ((), ())
 
@@ -311,6 +350,17 @@ def test_dates_in_a_saved_index_with_no_name_split_the_rows_too(suffix, tmp_path
     assert data.describe([0.5])["time"]["since"] == ["2024-02-03"]
 
 
+def test_rows_of_one_date_that_are_alike_are_one_group():
+    frame, who = visits(each=7)
+    data = module_of(frame.iloc[who.argsort()].reset_index(drop=True).assign(when=DATES))
+    assert (len(data.units), data.describe()["group"]) == (60, "when")
+
+
+def test_a_date_that_many_rows_lack_orders_no_split():
+    with pytest.raises(PBPriorError, match="when may put"):
+        module_of(table(420).assign(when=DATES.where(DAYS < 30)))
+
+
 def test_a_group_goes_by_its_first_date():
     who = np.random.default_rng(0).integers(0, 150, 420)
     data = module_of(table(420).assign(when=DATES, patient=who), group="patient")
@@ -340,6 +390,10 @@ def test_evaluate_counts_copies_both_ways_and_asks_about_identifiers(cli, tmp_pa
     frame, who = visits()
     assert "--group patient" in bound(frame.assign(patient=who))
     assert bound(frame.assign(patient=who), "--independent", "true") == bound(frame)
+    assert "marks rows for training" in bound(frame.assign(part=["train", "test"] * 150))
+    drawn = frame.y[:20].sample(300, replace=True, random_state=0)
+    with pytest.raises(PBPriorError, match="repeat another row's"):
+        pbprior.evaluate(drawn, drawn)
     with pytest.raises(PBPriorError, match="patient looks like"):
         pbprior.evaluate(frame.y.set_axis(pd.Index(who, name="patient")), frame.y.tolist())
 

@@ -81,6 +81,21 @@ def class_names(dataset: Any) -> list[str] | None:
     return list(map(str, names)) if are_names and len(set(names)) == len(names) else None
 
 
+def identifiers(dataset: Any) -> dict[str, list[str]]:
+    """The texts of dict items whose keys name an identifier, such as patient_id."""
+    dataset = _unwrapped(dataset) if isinstance(dataset, data.DataLoader) else dataset
+    first = dataset[0] if isinstance(dataset[0], Mapping) else {}
+    if not (keys := [key for key, value in first.items() if isinstance(value, str)]):
+        return {}
+    from pbprior.data.readers.tables.identifiers import is_named  # It imports pandas.
+
+    return {
+        key: [dataset[place][key] for place in range(len(dataset))]
+        for key in keys
+        if is_named(str(key))
+    }
+
+
 def _unwrapped(loader: data.DataLoader) -> Any:
     """pbprior makes its own batches, so the sampler must take every example alike."""
     sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)

@@ -46,7 +46,7 @@ def load(folder: Path, reading: Reading) -> Source:
     # Some data sets repeat the class in a folder's or a file's name.
     found = [
         Unit(kind, n, kind="images'")
-        for kind, n in counts.items()
+        for kind, n in sizes.items()
         if max(7, 2 * len(classes)) < n <= 0.9 * len(parts[0])
     ]
     assumed = (labelling.DECLARED_BY_THE_DATA,)

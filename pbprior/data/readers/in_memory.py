@@ -90,7 +90,8 @@ def source_in_memory(
     subgroups = None
     if by is not None:
         subgroups = subgroups_of(by, len(train), reading.by or "subgroup", None, reading.spelling)
-    layout, group = (layout, group) if layout else _layout_of_keys(train, group, reading)
+    layout, group = (layout, group) if layout else _layout_of_keys(dataset, train, group, reading)
+    preprocessing |= {"time": layout.times.column} if layout.times else {}
     source = Source(name, train, tests, classes, preprocessing, groups=group, subgroups=subgroups)
     source = replace(source, layout=layout)
     if reading.labels == "flags":
@@ -131,28 +132,33 @@ def _inputs_of(frame: Any, group: Any, reading: Reading) -> tuple[Any, Any, Layo
 
 
 def _layout_of_keys(
-    examples: Examples, groups: np.ndarray | None, reading: Reading
+    dataset: Any, examples: Examples, groups: np.ndarray | None, reading: Reading
 ) -> tuple[Layout, Any]:
-    """Of inputs that are dicts, the keys with one number for each example are like columns."""
+    """A dict's keys with one value for each example are like columns, and so is a Series' index."""
     first = examples.inputs(torch.tensor([0]))
     parts = first.items() if isinstance(first, dict) else ()
     keys = [key for key, part in parts if isinstance(part, Tensor) and part.dim() == 1]
     batches = [[batch.inputs[key] for key in keys] for batch in examples.in_order()] if keys else []
     columns = (torch.cat(column).numpy() for column in zip(*batches, strict=True))
-    return layout_of_arrays(dict(zip(keys, columns, strict=True)), groups, reading)
+    found = dict(zip(keys, columns, strict=True))
+    if not _is_pair(dataset):
+        return layout_of_arrays(datasets.identifiers(dataset) | found, groups, reading)
+    index = dataset[1].index if hasattr(dataset[1], "iloc") else None
+    return layout_of_arrays(found, groups, reading, index)
 
 
 def layout_of_arrays(
-    columns: dict[str, np.ndarray], groups: np.ndarray | None, reading: Reading
+    columns: dict[str, Any], groups: np.ndarray | None, reading: Reading, index: Any = None
 ) -> tuple[Layout, Any]:
     """And the groups. Each array has a value for each example."""
-    if not columns and reading.time_column in (None, NO_TIME):
+    if not columns and index is None and reading.time_column in (None, NO_TIME):
         return Layout(), groups
     import pandas as pd
 
     from pbprior.data.readers.tables import source as tables
 
-    table = tables.opened(pd.DataFrame(columns), (), reading)
+    frame = pd.DataFrame(columns, index)
+    table = tables.with_index(tables.opened(frame, (), reading), frame)[0]
     ignored = table.find("data.ignore", reading.ignore)
     return tables.layout_of(table, reading, groups, (), ignored, list(table.frame))
 
@@ -161,8 +167,6 @@ def _table(frame: Any, test: Any, group: Any, by: Any, reading: Reading) -> Sour
     from pbprior.data.readers.tables import source as tables
 
     require(test is None or arrays.is_frame(test), "Give test as a DataFrame too.")
-    declared = [str(name) for name, dtype in frame.dtypes.items() if dtype == "category"]
-    reading = replace(reading, categorical=(*reading.categorical, *declared))
     source = tables.load(frame, reading, test, None if isinstance(group, str) else group, by)
     if reading.labels != "class":
         return source

@@ -15,12 +15,13 @@ from pbprior.base.notes import collecting, note
 from pbprior.bounds.rates import INVALID
 from pbprior.bounds.rules import class_named
 from pbprior.bounds.sample import Sample
-from pbprior.data.groups import INDEPENDENT, refuse_oversampling, repeats_among
+from pbprior.data import oversampling
+from pbprior.data.groups import INDEPENDENT, require_no_doubt
 from pbprior.data.readers import labels as labelling
 from pbprior.data.readers import names, targets
 from pbprior.data.readers.groups import group_numbers, subgroups_of
-from pbprior.data.readers.tables import cells, dependence, files, identifiers, times, values
-from pbprior.data.readers.tables.shape import Request
+from pbprior.data.readers.tables import cells, dependence, files, identifiers, probes, times, values
+from pbprior.data.readers.tables.shape import INDEX, Request
 from pbprior.errors import PBPriorError, require
 from pbprior.risks import ERROR_RISK, Risk
 
@@ -50,24 +51,42 @@ class Columns:
 
     def independent(self, sample: Sample, is_declared: bool) -> tuple[Sample, list[str]]:
         """Refuses related rows, and marks copies. Also returns what is then assumed."""
-        frame, option = self.table, "--independent true (independent=True)"
-        if frame is None:
-            frame = pd.DataFrame(index=range(len(sample.labels)))
-            frame = dependence.with_index(frame, getattr(self.labels, "index", None))
-        assumed = dependence.whole_period(frame.drop(columns=list(self.answers)))
+        frame = self._beside(len(sample.labels))
+        others = frame.drop(columns=list(self.answers))
+        for name in (name for name in others if identifiers.names_splits(others[name])):
+            raise PBPriorError(
+                f"The column {name} marks rows for training and for testing. Give only the rows "
+                "on which the model was neither trained nor chosen."
+            )
+        assumed, doubts = dependence.whole_period(others), []
         if is_declared:
             return sample, [*assumed, INDEPENDENT]
         # A copy has the group of its original, which counts once.
-        hashes = identifiers.copies(frame, self.answers) if sample.groups is None else None
-        if hashes is not None:
-            repeats = repeats_among(hashes, np.arange(len(hashes)))
+        if sample.groups is None and (hashes := self._copies(frame, sample)) is not None:
+            repeats = oversampling.repeats_among(hashes, np.arange(len(hashes)))
             classes = list(sample.classes) if sample.labels.ndim == 1 else []
-            refuse_oversampling(hashes, repeats, sample.labels, classes, option)
+            doubts += oversampling.copied(hashes, repeats, sample.labels, classes)
             sample = replace(sample, repeats=repeats)
         exempt = {*self.answers, *filter(times.is_named, frame)}
-        for unit in identifiers.units(frame, sample.groups, exempt=exempt):
-            raise unit.refusal("--group", option)
+        doubts += [u.doubt("--group") for u in identifiers.units(frame, sample.groups, (), exempt)]
+        require_no_doubt(doubts, "--independent true (in Python, independent=True)")
         return sample, assumed
+
+    def _beside(self, rows: int) -> pd.DataFrame:
+        """The file, or from Python the index of the first Series."""
+        if self.table is not None:
+            return self.table
+        given = (c for c in (self.labels, self.predictions, self.scores) if hasattr(c, "iloc"))
+        index = next((column.index for column in given), None)
+        return dependence.with_index(pd.DataFrame(index=range(rows)), index)
+
+    def _copies(self, frame: pd.DataFrame, sample: Sample) -> np.ndarray | None:
+        """Resampling repeats an index together with its label. Joining two tables does not."""
+        if INDEX in frame and len(frame.columns) - len(self.answers) == 1:
+            codes = probes.codes(frame[INDEX])
+            _, firsts, places = np.unique(codes, return_index=True, return_inverse=True)
+            return codes if (sample.labels[firsts][places] == sample.labels).all() else None
+        return identifiers.copies(frame, self.answers)
 
     def sample(self, risk: Risk = ERROR_RISK, covering: bool = False) -> Sample:
         """The columns as a Sample, whose losses are not yet computed."""

@@ -144,7 +144,7 @@ def checked_numbers(series: pd.Series, column: Column, decimal: str) -> np.ndarr
         )
         raise PBPriorError(
             f"The column {series.name} holds {_holds(column)}, but row {row} has {cell!r}. Mend or "
-            f"empty that cell, {'check --data.decimal, ' * ('date' not in column)}or name the "
+            f"empty that cell, {'check --data.decimal, ' * ('date' not in column)}or in fit name the "
             "column in --data.categorical or --data.ignore."
         )
     return found
@@ -174,7 +174,9 @@ def respellable(column: Column) -> dict[str, str]:
     """By their `_typed` key, the categories that KÖLN or Köln. stand for beyond doubt."""
     keys = {name: _typed(name) for name in column["categories"]} if column.get("any_case") else {}
     counts = Counter(keys.values())
-    return {key: name for name, key in keys.items() if key and counts[key] == 1}
+    known = {key: name for name, key in keys.items() if key and counts[key] == 1}
+    is_truth = known.keys() == {"false", "true"}  # Databases write those as 0 and 1.
+    return known | ({"0": "false", "1": "true"} if is_truth else {})
 
 
 def _typed(name: str) -> str:

@@ -39,7 +39,7 @@ def layout_of(
     assumed = [] if names else _without_time(frame.drop(columns=numbering), time, ordered, inputs)
     unused = (*ignored, *aside, *numbering)
     declared = [name for name in frame if time and (name in ordered or times.is_named(name))]
-    units = identifiers.units(frame, groups, (*unused, *names), {*names, *declared})
+    units = identifiers.units(frame, groups, (*unused, *names), set(declared) - set(names))
     moments = times.read(frame[names[0]], date_order) if names else None
     return Layout(moments, tuple(names), tuple(numbering), tuple(units), tuple(assumed))
 
@@ -77,7 +77,7 @@ def with_index(frame: pd.DataFrame, index: object) -> pd.DataFrame:
     if isinstance(index, pd.RangeIndex) or not isinstance(index, pd.Index):
         return frame
     levels = {
-        INDEX if name is None else str(name): index.get_level_values(level).array
+        f"{INDEX}{level or ''}" if name is None else str(name): index.get_level_values(level).array
         for level, name in enumerate(index.names)
     }
     known = set(map(cells.key, frame))
@@ -88,4 +88,8 @@ def is_suspect(name: str, top: pd.Series) -> bool:
     """Whether the first rows of an unused column are a reason to read the rest."""
     if len(top) == 0 or identifiers.is_named(name) or times.is_named(name):
         return len(top) > 0
-    return probes.are_dates(top) or identifiers.lie_together(probes.codes(top))
+    if probes.are_dates(top) or identifiers.lie_together(probes.codes(top)):
+        return True
+    if top.dtype.kind == "f":  # Fine values that recur may be those of copies.
+        return 20 <= top.nunique() < 0.98 * top.count()
+    return identifiers.names_splits(top)

@@ -1,7 +1,7 @@
 """Columns that name a table's rows, or units with several rows, and rows that are copies."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import numpy as np
 import pandas as pd
@@ -21,9 +21,6 @@ _NAME = re.compile(
 _OF_A_UNIT = re.compile(rf"(.* )?({_UNIT}) ?(id|no|nr|nbr|number)")
 _OF_A_ROW = re.compile(r"(.* )?(index|idx|row|no|nr|number|key)|")
 _FEWEST_UNITS, _MANY_UNITS = 8, 20
-
-Places = dict[str, np.ndarray]
-"""For each column, the rank of each row's number, or the code of its text."""
 
 
 def is_named(name: str) -> bool:
@@ -52,26 +49,40 @@ def units(
 
     Rows that differ only in `unused` columns are repeats, which are dealt with elsewhere.
     """
-    top, found = frame.iloc[: probes.ROWS], []
+    # The first rows show small units, and rows from all over show large ones.
+    parts = [frame.iloc[: probes.ROWS], *[probes.spread(frame)] * (len(frame) > probes.ROWS)]
+    suspects = {n: s for part in parts[::-1] for n, s in _suspects(part, unused, exempt)}
+    owners, found = np.arange(len(frame)) if groups is None else groups, []
+    for name, (are_alike, example) in suspects.items():
+        codes = probes.codes(frame[name].map(stem_of) if example else frame[name])
+        pairs = len(np.unique((codes * len(codes) + owners)[codes >= 0]))
+        # A few clashes of random identifiers move no bound.
+        if pairs - (count := int(codes.max()) + 1) > 0.02 * (owners.max() + 1):
+            found.append(Unit(name, count, are_alike, example))
+    # The units of a wide table show in every column, so the named ones come first.
+    found.sort(key=lambda unit: not is_named(unit.column))
+    return [
+        u
+        for place, u in enumerate(found)
+        if is_named(u.column) or u.count not in [v.count for v in found[:place]]
+    ]
+
+
+def _suspects(
+    top: pd.DataFrame, unused: Collection[str], exempt: Collection[str]
+) -> Iterator[tuple[str, tuple[bool, str | None]]]:
     serial = [n for n, c in top.items() if probes.are_texts(c) and probes.are_distinct(c)]
     places = pd.DataFrame({name: _places(column) for name, column in top.items()})
     inputs = [name for name in top if name not in (*unused, *serial, INDEX)]
     is_first = ~places[inputs].duplicated().to_numpy() if inputs else np.ones(len(top), bool)
     distinct = {name: places[name].to_numpy()[is_first] for name in inputs}
-    for name, column in frame.drop(columns=list(exempt)).items():
+    for name, column in top.drop(columns=list(exempt)).items():
         mine, example = places[name].to_numpy(), None
         if name in serial and not probes.are_dates(column):
             mine, example = probes.codes(top[name].map(stem_of)), str(column.iloc[0])
         are_alike = _are_alike(mine[is_first], [p for n, p in distinct.items() if n != name])
-        if not (are_alike or (example is None and _looks_like_units(name, top[name]))):
-            continue
-        codes = probes.codes(column.map(stem_of) if example else column)
-        owners = np.arange(len(codes)) if groups is None else groups
-        pairs = len(np.unique((codes * len(codes) + owners)[codes >= 0]))
-        # A few clashes of random identifiers move no bound.
-        if pairs - (count := int(codes.max()) + 1) > 0.02 * (owners.max() + 1):
-            found.append(Unit(name, count, are_alike, example))
-    return found
+        if are_alike or (example is None and _looks_like_units(name, column)):
+            yield name, (are_alike, example)
 
 
 def _looks_like_units(name: str, column: pd.Series) -> bool:
@@ -89,8 +100,8 @@ def _looks_like_units(name: str, column: pd.Series) -> bool:
         return count >= _MANY_UNITS or column.astype(str).str.contains(r"\d").all()
     numbers = probes.numbers(column)
     steps = np.diff(numbers[~np.isnan(numbers)])
-    is_counter = set(steps) <= {0, 1} and (numbers[0] in (0, 1) or count > 120)
-    return is_counter or steps.min() < 0 < steps.max()
+    is_planned = np.ptp(np.bincount(codes[codes >= 0])[:-1]) == 0  # No sample has equal counts.
+    return bool(is_planned or steps.min() < 0 < steps.max())
 
 
 def lie_together(codes: np.ndarray) -> bool:
@@ -117,9 +128,17 @@ def _are_alike(places: np.ndarray, others: list[np.ndarray]) -> bool:
 
 
 def _places(column: pd.Series) -> np.ndarray:
+    """The rank of each number, or the code of each text."""
     if probes.are_texts(column) or np.isnan(numbers := probes.numbers(column)).mean() > 0.1:
         return probes.codes(column)
     return pd.Series(numbers).rank().fillna(0).to_numpy()
+
+
+def names_splits(column: pd.Series) -> bool:
+    found = (
+        set(probes.spread(column).astype(str).str.casefold()) if probes.are_texts(column) else set()
+    )
+    return bool(found & {"train", "training"} and found & {"test", "val", "valid", "validation"})
 
 
 def copies(frame: pd.DataFrame, answers: Collection[str]) -> np.ndarray | None:

@@ -17,8 +17,8 @@ def words(name: str) -> str:
     return " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))).casefold()
 
 
-def spread(column: pd.Series) -> pd.Series:
-    return column.iloc[:: 1 + len(column) // ROWS]
+def spread(rows: pd.Series | pd.DataFrame) -> pd.Series | pd.DataFrame:
+    return rows.iloc[:: 1 + len(rows) // ROWS]
 
 
 def cleaned(column: pd.Series) -> pd.Series:

@@ -17,7 +17,7 @@ from pbprior.errors import require
 
 MOST_BYTES, MOST_CELLS, MOST_COLUMNS = 2**30, 100_000_000, 10_000
 HEADER_SEARCH = 50
-INDEX = "(index)"
+INDEX = "_index"
 
 Rows = list[tuple[int, list[Any]]]
 """Each row's line number in the file, and its cells."""

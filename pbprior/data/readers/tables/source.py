@@ -11,11 +11,19 @@ import torch
 
 from pbprior.base.notes import note
 from pbprior.data.examples import Examples, Source
-from pbprior.data.groups import Layout, Unit
+from pbprior.data.groups import Layout
 from pbprior.data.readers.groups import group_numbers, subgroups_of
 from pbprior.data.readers.labels import DECLARED_BY_THE_DATA, classes_to_learn, numbered
 from pbprior.data.readers.names import named
-from pbprior.data.readers.tables import columns, dependence, encoding, files, identifiers, values
+from pbprior.data.readers.tables import (
+    columns,
+    dependence,
+    encoding,
+    files,
+    identifiers,
+    probes,
+    values,
+)
 from pbprior.data.readers.tables.shape import INDEX, Request
 from pbprior.data.readers.targets import flags_of, numbers_of
 from pbprior.data.reading import Reading
@@ -68,7 +76,8 @@ def load(
         (column,) = [reading.by] if by is not None else table.find("by", [reading.by])
         terms = (frame[column], "point") if by is None else (by, None)
         subgroups = subgroups_of(terms[0], len(frame), column, terms[1], spelling)
-    categorical = table.find("data.categorical", reading.categorical)
+    typed = given.select_dtypes("category") if isinstance(given, pd.DataFrame) else ()
+    categorical = table.find("data.categorical", [*reading.categorical, *map(str, typed)])
     ignored = [*titles, *table.find("data.ignore", reading.ignore)]
     if reading.group:
         (group,) = table.find("data.group", [reading.group])
@@ -145,29 +154,42 @@ def layout_of(
     frame = table.frame.drop(columns=list(labels))
     layout = dependence.layout_of(frame, time, groups, ignored, aside, reading.date_order)
 
-    # Leaving an identifier out does not part rows that are plainly alike, so they stay together.
-    alike = sorted((u.count, u.column) for u in _dropped(layout, ignored) if u.are_alike)
-    group = alike[0][1] if alike and groups is None and not reading.independent else None
-    if group := group if reading.stored is None else reading.stored.get("group"):
+    # Rows that are plainly alike stay together, although the column that shows it is no input.
+    dropped = (*ignored, *layout.dates)
+    alike = [u for u in layout.units if u.are_alike and u.column in dropped and not u.example]
+    group = None
+    if reading.stored is not None:
+        group = reading.stored.get("group")
+    elif alike and groups is None and not reading.independent:
+        group = min(alike, key=lambda unit: unit.count).column
+    if group:
         note(f"Rows with one value of {group} are alike, so they count as one group.")
-        groups = group_numbers(
-            frame[group], len(frame), f"The column {group}", "point", reading.spelling
-        )
-        layout = replace(
-            layout, units=tuple(identifiers.units(frame, groups, (*ignored, *aside), layout.dates))
-        )
-    assumed = [
-        f"rows with one value of {unit.column} are independent, as declared by ignoring it."
-        for unit in _dropped(layout, ignored)
-    ]
-    units = tuple(unit for unit in layout.units if unit not in _dropped(layout, ignored))
-    return replace(
-        layout, units=units, assumptions=(*layout.assumptions, *assumed), group=group
+        keys = frame[group] if group not in layout.dates else probes.codes(frame[group])
+        groups = group_numbers(keys, len(frame), f"The column {group}", None, reading.spelling)
+        units = identifiers.units(frame, groups, (*dropped, *aside))
+        layout = replace(layout, units=tuple(units), group=group)
+    return _answered(
+        layout, ignored, aside, table.find("data.categorical", reading.categorical)
     ), groups
 
 
-def _dropped(layout: Layout, ignored: Sequence[str]) -> list[Unit]:
-    return [unit for unit in layout.units if unit.column in ignored and not unit.example]
+def _answered(
+    layout: Layout, ignored: Sequence[str], aside: Sequence[str], categorical: Sequence[str]
+) -> Layout:
+    """Ignoring an identifier, or calling it a category, is a declaration about its units."""
+    units, assumed = [], list(layout.assumptions)
+    for unit in (unit for unit in layout.units if unit.column not in layout.dates):
+        if unit.example or unit.column not in (*ignored, *categorical):
+            units.append(replace(unit, is_input=unit.column not in aside))
+        elif unit.column in ignored:
+            assumed.append(
+                f"rows with one value of {unit.column} are independent, as declared by ignoring it."
+            )
+        else:
+            assumed.append(
+                f"new rows come from the same units of {unit.column}, declared as categories."
+            )
+    return replace(layout, units=tuple(units), assumptions=tuple(assumed))
 
 
 def _labels(

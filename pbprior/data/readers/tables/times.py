@@ -34,6 +34,7 @@ def in_order(frame: pd.DataFrame) -> list[str]:
         for name, column in frame.items()
         if (probes.are_dates(column) or _are_stamps(name, column))
         and not _BIRTH.search(probes.words(name))
+        and _has_few_gaps(column)
     }
     return sorted(filter(closeness.__getitem__, closeness), key=lambda name: -closeness[name])
 
@@ -53,6 +54,10 @@ def may_be_time(name: str, column: pd.Series, is_input: bool) -> bool:
     if np.isnan(_moments(top)).all():  # Its order cannot be read.
         return top.astype(str).str.contains(r"\d").all() and top.astype(str).nunique() >= 8
     return _closeness(column) > 0
+
+
+def _has_few_gaps(column: pd.Series) -> bool:
+    return (probes.codes(probes.spread(column)) < 0).mean() <= 0.02
 
 
 def _rises(column: pd.Series) -> bool:
@@ -104,7 +109,9 @@ def read(column: pd.Series, date_order: str | None) -> Times:
         found = dates.days(column, dates.order_of(column, None, False, date_order))[0]
     else:
         found = _moments(column)
-    if _closeness(column):  # A row with no time lies between its neighbours.
+    if _closeness(column) and _has_few_gaps(
+        column
+    ):  # A row with no time lies between its neighbours.
         found = pd.Series(found).ffill().bfill().to_numpy()
     lacking = column.index[~np.isfinite(found)]
     require(

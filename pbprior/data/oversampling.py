@@ -1,0 +1,74 @@
+"""Rows that were made from other rows: copies, and the interpolations of SMOTE."""
+
+import numpy as np
+
+_MOST_REPEATS, _FEW_REPEATS = 0.4, 5
+_PROBES, _NEIGHBOURS, _MOST_CELLS = 50, 10, 2_000_000
+
+
+def repeats_among(hashes: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """Which rows have the hash of a row of an earlier unit. The units are in order."""
+    _, firsts, places = np.unique(hashes, return_index=True, return_inverse=True)
+    return units[firsts][places] != units
+
+
+def copied(
+    hashes: np.ndarray,
+    repeats: np.ndarray,
+    labels: np.ndarray,
+    classes: list[str],
+    told_apart: bool = False,
+) -> list[str]:
+    """A sentence if so many rows may be copies that both counts would miss their errors.
+
+    Rows that are `told_apart` are no plain copies, so only an excess over the other classes counts.
+    """
+    labels = labels if classes else np.zeros(len(repeats), int)  # Other labels are one class.
+    counts, sizes = np.bincount(labels, repeats), np.bincount(labels)
+    shares = counts / sizes.clip(1)
+    excess = shares - told_apart * shares[sizes > _FEW_REPEATS].min(initial=1)
+    remedy = "If they are copies, as after oversampling or a join, remove them."
+    for label in np.flatnonzero((excess >= _MOST_REPEATS) & (counts >= _FEW_REPEATS)):
+        whose = f" of the class {classes[label]}" if classes else ""
+        found = f"{int(counts[label]):,} of the {sizes[label]:,} rows{whose}"
+        return [f"{found} repeat another row's inputs. {remedy}"]
+    # Chance repeats more inputs once than several times.
+    again = np.unique(hashes[repeats], return_counts=True)[1]
+    several, once = int((again > 1).sum()), int((again == 1).sum())
+    if told_apart or several <= max(2 * once + _FEW_REPEATS, (~repeats).sum() / 200):
+        return []
+    return [f"{several:,} inputs are each repeated several times, and only {once:,} once. {remedy}"]
+
+
+def most_rows(width: int) -> int:
+    """How many rows `interpolated` should be given."""
+    return max(_MOST_CELLS // width, 1000)
+
+
+def interpolated(rows: np.ndarray, labels: np.ndarray, classes: list[str]) -> list[str]:
+    """A sentence if the rows of one class lie on lines through others, and another's do not."""
+    rows = rows[:, np.isfinite(rows).all(0) & (rows % 1 != 0).any(0)]  # Whole numbers form a grid.
+    if rows.shape[1] < 3:
+        return []
+    rows = (rows - rows.mean(0)) / rows.std(0).clip(1e-30)
+    largest = np.argsort(-np.bincount(labels), kind="stable")[:20]
+    parts = {classes[label]: np.unique(rows[labels == label], axis=0) for label in largest}
+    shares = {name: _on_lines(part) for name, part in parts.items() if len(part) >= _PROBES}
+    return [
+        f"About {share:.0%} of the rows of the class {name} lie on a line through two others. If "
+        "they were made up, as by SMOTE, remove them."
+        for name, share in shares.items()
+        if share >= _MOST_REPEATS and min(shares.values()) < 0.05
+    ][:1]
+
+
+def _on_lines(rows: np.ndarray) -> float:
+    probes, found = rows[np.linspace(0, len(rows) - 1, _PROBES).astype(int)], 0
+    distances = (rows**2).sum(1) - 2 * probes @ rows.T
+    for probe, nearest in zip(
+        probes, np.argpartition(distances, _NEIGHBOURS)[:, :_NEIGHBOURS], strict=True
+    ):
+        ways = rows[nearest] - probe
+        ways /= np.linalg.norm(ways, axis=1, keepdims=True).clip(1e-30)
+        found += bool((abs(np.triu(ways @ ways.T, 1)) > 1 - 1e-6).any())
+    return found / _PROBES
