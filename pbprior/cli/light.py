@@ -88,17 +88,18 @@ def flag(text: str) -> bool:
 
 
 def _verify(parser: ArgumentParser, args: Sequence[str]) -> None:
+    add = partial(parser.add_argument, action=_Once)
     parser.add_argument("path", type=Path, help="A certificate.json, or the folder that holds it.")
     for name, failure in {
         "max_error": "the error, or the risk in the label's units, may be higher",
         "max_subgroup_error": "that may be higher in any subgroup",
         "min_coverage": "a claimed coverage may be lower",
     }.items():
-        parser.add_argument(f"--{name}", type=float, help=f"Fail if {failure}.")
-    parser.add_argument("--model", type=Path, help="Fail unless this is the certified file.")
-    parser.add_argument("--risk.kind", dest="kind", help="Fail if it certifies another risk.")
-    parser.add_argument("--min_recall", type=float, help="Fail if a claimed recall may be lower.")
-    parser.add_argument("--max_delta", type=float, help="Fail if δ is higher. By default 0.05.")
+        add(f"--{name}", type=float, help=f"Fail if {failure}.")
+    add("--model", type=Path, help="Fail unless this is the certified file.")
+    add("--risk.kind", dest="kind", help="Fail if it certifies another risk.")
+    add("--min_recall", type=float, help="Fail if a claimed recall may be lower.")
+    add("--max_delta", type=float, help="Fail if δ is higher. By default 0.05.")
     parser.add_argument(
         "--strict",
         type=flag,

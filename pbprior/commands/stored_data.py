@@ -41,7 +41,7 @@ def stored_data(
     data = data.with_source(source).conformed_to(preprocessing["inputs"], preprocessing["classes"])
     require(
         data.sha256 == stored.data["sha256"] and data.m == stored.m,
-        f"The data differs from the {stored.data['name']} that this run certified. Point "
+        f"The data differs from {stored.data['name']}, which this run certified. Point "
         "--data.root or --data.source at the same files. In Python, give the same dataset and "
         "collate_fn, or a SplitDataModule if certify had an array for group or by.",
     )

@@ -65,10 +65,11 @@ def _scaled(graph: Graph, column: Column) -> str:
 def _one_hot(graph: Graph, column: Column, decimal: str) -> str:
     given = graph.input(column["name"], object)
     terms, loose = (decimal, column.get("code", False)), set(respellable(column).values())
-    matches = [
-        graph("RegexFullMatch", given, pattern=spellings(name, *terms, name in loose))
-        for name in column["categories"]
-    ]
+    patterns = {name: spellings(name, *terms, name in loose) for name in column["categories"]}
+    for digit, truth in (("0", "false"), ("1", "true")):
+        if respellable(column).get(digit) == truth:
+            patterns[truth] += f"|{spellings(digit, decimal, False, False)}"
+    matches = [graph("RegexFullMatch", given, pattern=pattern) for pattern in patterns.values()]
     return graph.cast(graph.side_by_side(matches), np.float32)
 
 

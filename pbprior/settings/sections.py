@@ -307,7 +307,8 @@ class Settings:
         ks: The fractions of the data that the priors see. Each one costs a part of delta.
         delta: The total probability that the bound is false.
         seed: Drives the initial weights, training and the draws.
-        pretrained: Declares that the initial weights, or the backbone, were trained on other data.
+        pretrained: Keeps the given weights, or allows a backbone, and declares that none of these
+            examples shaped any of them.
         family_size: Pays for tuning. It is the number of configurations in a family, fixed before
             any result was seen, from which this one was picked. Every δ is divided by it.
         tuning: Any tuning on the bound set that is not strictly paid for, in your own words. The

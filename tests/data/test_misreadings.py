@@ -255,3 +255,11 @@ def test_an_image_of_another_kind_is_not_left_out(tmp_path):
     Image.new("L", (4, 4)).save(folder / "scan", "PNG")
     with pytest.raises(PBPriorError, match="scan is an image of a kind that is not read"):
         SplitDataModule(str(tmp_path)).load()
+
+
+def test_a_rating_called_average_is_no_total(tmp_path):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"rating": rng.choice(["Poor", "Average", "Good"], 800)})
+    frame = frame.assign(**{name: rng.poisson(2, 800) for name in "abcd"}, y=np.arange(800) % 2)
+    frame.to_csv(tmp_path / "t.csv", index=False)
+    assert len(pbprior.SplitDataModule(tmp_path / "t.csv", label="y").examples) == 800

@@ -61,6 +61,7 @@ def model(run):
         ("income", NEW.income / 100, 5),
         ("income", NEW.income.where(NEW.index % 2 == 0, NEW.income * 100), 100),
         ("income", 0, 10),
+        ("income", 40_000, 1000),
         ("age", NEW.age * 12, 5),
         ("age", -999, 20),
         ("age", NEW.income, 3),

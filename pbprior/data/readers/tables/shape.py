@@ -123,7 +123,8 @@ def examples(name: str, frame: pd.DataFrame, names: list[str], request: Request)
     if 2 * sum((frame[i] == word).sum() == len(same) for i, word in words) > len(words):
         note(f"Left out: {len(same):,} copies of {name}'s header, from line {same[0]}.")
         frame = frame.drop(same)
-    if not request.earlier and len(summed := totals.rows(frame)):
+    # New rows each get an answer, or those below would shift.
+    if not (request.earlier or request.keeps_gaps) and len(summed := totals.rows(frame)):
         note(f"Left out: {len(summed):,} rows of totals in {name}, from line {summed[0]}.")
         frame = frame.drop(summed)
     return frame

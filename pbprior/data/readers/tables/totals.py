@@ -37,7 +37,10 @@ def rows(frame: pd.DataFrame) -> pd.Index:
         found = np.any(readings, axis=0)
         amounts, sums, means = amounts + found[0], sums + found[1], means + found[2]
     is_named = (sums > 0) | (2 * means > amounts)
-    return frame.index[suspects][np.where(called[suspects], is_named, 2 * sums > amounts)]
+    # A word that also names other rows is a category, such as the rating Average.
+    is_named &= is_named[called[suspects]].sum() >= 0.8 * called[suspects].sum()
+    is_last = np.array(suspects) == len(frame) - 1
+    return frame.index[suspects][(called[suspects] & is_named) | (is_last & (2 * sums > amounts))]
 
 
 def _stands_out(frame: pd.DataFrame) -> bool:
