@@ -7,14 +7,11 @@ loads the stored tensors. All three must give the same function.
 import copy
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
-from pbprior.checks.holders import attributes, holders
+from pbprior.checks.holders import holders, plain_arrays
 from pbprior.checks.probing import (
     Fault,
     close,
@@ -27,7 +24,7 @@ from pbprior.checks.probing import (
 )
 from pbprior.compute import forward
 from pbprior.compute.inputs import Inputs, each
-from pbprior.compute.uses import Uses, registered
+from pbprior.compute.uses import Uses
 from pbprior.gaussian.layout import Layout
 
 _ELSEWHERE = "a global or class attribute"
@@ -144,15 +141,8 @@ class Witness:
         require_no_faults(self._copy, self.faults())
 
 
-def unregistered_arrays(network: nn.Module) -> dict[int, Any]:
-    """The tensors and arrays in plain attributes, by id."""
-    known = {id(tensor) for tensor in registered(network).values()}
-    leaves = tree_leaves([attributes(module) for module in network.modules()])
-    return {id(x): x for x in leaves if isinstance(x, Tensor | np.ndarray) and id(x) not in known}
-
-
 def _differing_arrays(network: nn.Module, other: nn.Module) -> set[int]:
-    pairs = zip(*(unregistered_arrays(n).values() for n in (network, other)), strict=False)
+    pairs = zip(*(plain_arrays(n).values() for n in (network, other)), strict=False)
     dense = (pair for pair in pairs if not any(getattr(x, "is_sparse", False) for x in pair))
     return {id(mine) for mine, theirs in dense if mine.tolist() != theirs.tolist()}
 

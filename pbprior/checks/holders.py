@@ -1,11 +1,15 @@
-"""Which attribute of a network holds an object. This only names a fault that was already found."""
+"""Which attribute of a network holds an object."""
 
 import gc
 from collections.abc import Collection, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from pbprior.compute.uses import registered
 
 _REGISTRIES = ("_modules", "_parameters", "_buffers")
 _MOST_OBJECTS = 100_000
@@ -14,6 +18,19 @@ _MOST_OBJECTS = 100_000
 def attributes(module: nn.Module) -> dict[str, Any]:
     """Its plain attributes: everything but its submodules, parameters and buffers."""
     return {name: value for name, value in vars(module).items() if name not in _REGISTRIES}
+
+
+def plain_arrays(network: nn.Module) -> dict[str, Any]:
+    """The tensors and arrays in plain attributes. Those in a list or a dict are numbered."""
+    known, found = set(map(id, registered(network).values())), {}
+    for prefix, module in network.named_modules():
+        for attribute, value in attributes(module).items():
+            for place, leaf in enumerate(tree_leaves(value)):
+                is_numbers = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf"
+                if is_numbers or (isinstance(leaf, Tensor) and id(leaf) not in known):
+                    name = attribute if leaf is value else f"{attribute}[{place}]"
+                    found[f"{prefix}.{name}".lstrip(".")] = leaf
+    return found
 
 
 def holders(network: nn.Module, targets: Collection[int]) -> Iterator[tuple[str, str]]:

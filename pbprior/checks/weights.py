@@ -1,21 +1,19 @@
-"""Without `pretrained`, a run starts from no value that could have been learned."""
+"""Without `pretrained`, a run starts from no weights that could have been learned."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
-from pbprior.checks.holders import attributes
+from pbprior.checks.holders import plain_arrays
 from pbprior.checks.probing import Fault, outputs
-from pbprior.compute.generators import seeded
-from pbprior.compute.inputs import Inputs
-from pbprior.compute.origins import Origin, Origins
-from pbprior.compute.uses import Uses, registered
-from pbprior.networks.constants import is_constant, is_untouched
-from pbprior.networks.initial import initial_values, remade
+from pbprior.compute.constants import is_constant, is_untouched, is_whole
+from pbprior.compute.generators import generator, seeded
+from pbprior.compute.inputs import Inputs, tensors
+from pbprior.compute.origins import Origin, Origins, storage_of
+from pbprior.compute.uses import registered
+from pbprior.networks.initial import initial_values, remade, shuffled
 from pbprior.networks.preparing import copied
 
 _DECLARE = "If none of these examples shaped it, declare that with pretrained=True."
@@ -30,6 +28,11 @@ _UNKNOWN = (
 _UNSTORED = (
     "{} is not in the state_dict, so the stored weights may not give the certified network. Store "
     "it with register_buffer. If your arguments fix it, pass a function that builds the model."
+)
+_FOREIGN = "numbers from a global, a list or NumPy"
+_NOT_HELD = (
+    "a prediction takes {}, which may have been learned or fitted. Compute or draw them with "
+    "torch, in the model. If none of these examples shaped them, declare that with pretrained=True."
 )
 _MOST_LISTED, _BY_CHANCE = 5, 4
 
@@ -48,8 +51,9 @@ def drawn_anew(
         for name, values in network.named_parameters()
         if not (values.requires_grad or is_untouched(values))
     ]
+    mixed: dict[str, Tensor] = {}
     if build:
-        arrays = _taken_in(arrays, build)
+        arrays, mixed = _taken_in(arrays, build, seed)
     else:
         arrays |= _memories(network)
     values = initial_values(network, seed) if arrays else {}
@@ -62,7 +66,9 @@ def drawn_anew(
     }
     values |= {} if build else remade(network, left, seed)
     unknown = [name for name in left if name not in values]
-    return values, [*_faults(frozen, _FROZEN), *_faults(unknown, _UNKNOWN)]
+    faults = [*_faults(frozen, _FROZEN), *_faults(unknown, _UNKNOWN)]
+    foreign = (name for name in read if name.endswith(_FOREIGN))
+    return values | mixed, faults or list(_faults(foreign, _NOT_HELD))
 
 
 def unstored(network: nn.Module, inputs: Inputs) -> Iterator[Fault]:
@@ -80,23 +86,24 @@ def unstored(network: nn.Module, inputs: Inputs) -> Iterator[Fault]:
 
 
 def read_arrays(network: nn.Module, inputs: Inputs) -> set[str]:
-    """The buffers, and the arrays in plain attributes, that a prediction may read."""
-    if not (_plain(network) or list(network.buffers())):
-        return set()
+    """The tensors and arrays that a prediction may read. `_FOREIGN` stands for those not held."""
     trial = copied(network).cpu().eval()
-    held = dict(trial.named_buffers()) | _plain(trial)
-    watched = set(map(id, held.values()))
+    held = registered(trial) | plain_arrays(trial)
+    places = {n: storage_of(x) for n, x in held.items() if isinstance(x, Tensor)}
     try:
-        with Uses(lambda tensor: id(tensor) in watched) as uses:
+        with Origins() as origins:
             outputs(trial, inputs)
     except Exception:  # Another check names a network that does not run.
         return set(held)
-    return {n for n, x in held.items() if id(x) in uses.found or not isinstance(x, Tensor)}
+    read = {name for name in held if name not in places or places[name] in origins.taken}
+    known = {*places.values(), *map(storage_of, tensors(inputs))}
+    others = (x for storage, x in origins.taken.items() if storage not in known)
+    return read if all(is_constant(x) or is_whole(x) for x in others) else read | {_FOREIGN}
 
 
 def _arrays(network: nn.Module, read: set[str]) -> dict[str, Any]:
     """Parameters, buffers and those arrays, without our own filters."""
-    found = registered(network) | {n: x for n, x in _plain(network).items() if n in read}
+    found = registered(network) | {n: x for n, x in plain_arrays(network).items() if n in read}
 
     def is_exempt(name: str) -> bool:
         owner = network.get_submodule(name.rpartition(".")[0])
@@ -107,45 +114,47 @@ def _arrays(network: nn.Module, read: set[str]) -> dict[str, Any]:
     return {name: array for name, array in found.items() if not is_exempt(name)}
 
 
-def _plain(network: nn.Module) -> dict[str, Any]:
-    """The tensors and arrays in plain attributes. Those in a list or a dict are numbered."""
-    known, found = set(map(id, registered(network).values())), {}
-    for prefix, module in network.named_modules():
-        for attribute, value in attributes(module).items():
-            for place, leaf in enumerate(tree_leaves(value)):
-                is_numbers = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf"
-                if is_numbers or (isinstance(leaf, Tensor) and id(leaf) not in known):
-                    name = attribute if leaf is value else f"{attribute}[{place}]"
-                    found[f"{prefix}.{name}".lstrip(".")] = leaf
-    return found
-
-
 def _memories(network: nn.Module) -> dict[str, Any]:
     """Batches or weights that a LightningModule may have collected in an earlier fit."""
     return {
         name: array
-        for name, array in (_plain(network) if hasattr(network, "training_step") else {}).items()
+        for name, array in (
+            plain_arrays(network) if hasattr(network, "training_step") else {}
+        ).items()
         if name.endswith("]") and array.ndim > 1 and "." not in name
         if not name.startswith(("_example_input_array", "_hparams"))
     }
 
 
-def _taken_in(arrays: dict[str, Any], build: Callable[[], nn.Module]) -> dict[str, Any]:
-    """Those that `build` loads, copies or fits. It must use another seed than `arrays` had."""
+def _taken_in(
+    arrays: dict[str, Any], build: Callable[[], nn.Module], seed: int
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Those that `build` loads, copies or fits, and in a new order those that NumPy may have drawn.
+
+    These change with the seed, so `build` must use another than `arrays` had. But a fit does too.
+    """
     with seeded(0), Origins() as origins:
         twin = build()
-    others = registered(twin) | _plain(twin)
+    others, taken, mixed = registered(twin) | plain_arrays(twin), {}, {}
+    for name, array in arrays.items():
+        origin = origins.of(others[name]) if name in others else Origin.OUTSIDE
+        if origin == Origin.LISTED and _is_random(array, others[name]):
+            if isinstance(array, nn.Parameter) or not is_whole(array):
+                mixed[name] = shuffled(_dense(array), generator(seed, "shuffled", name))
+        elif origin != Origin.TORCH:
+            taken[name] = array
+    return taken, mixed
 
-    def is_made(array: Any, other: Any) -> bool:
-        if other is None or origins.of(other) != Origin.LISTED:
-            return other is not None and origins.of(other) == Origin.TORCH
-        # NumPy may have drawn it. Then it changes with the seed.
-        mine, theirs = (torch.as_tensor(x).detach().cpu().to_dense() for x in (array, other))
-        if mine.shape != theirs.shape or torch.equal(mine, theirs) or mine.is_complex():
-            return False
-        return len(mine[mine == theirs].unique()) <= _BY_CHANCE
 
-    return {name: x for name, x in arrays.items() if not is_made(x, others.get(name))}
+def _is_random(array: Any, other: Any) -> bool:
+    mine, theirs = _dense(array), _dense(other)
+    if mine.shape != theirs.shape or torch.equal(mine, theirs) or mine.is_complex():
+        return False
+    return len(mine[mine == theirs].unique()) <= _BY_CHANCE
+
+
+def _dense(array: Any) -> Tensor:
+    return torch.as_tensor(array).detach().cpu().to_dense()
 
 
 def _faults(names: Iterable[str], problem: str) -> Iterator[Fault]:

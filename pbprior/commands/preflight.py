@@ -22,14 +22,15 @@ from pbprior.errors import require
 from pbprior.gaussian.layout import Layout
 from pbprior.method.stages import Stages
 from pbprior.method.targets import require_provable
-from pbprior.networks.remembering import is_plain
+from pbprior.networks.remembering import is_built_in, is_plain
 
 _MANY_RANDOM_WEIGHTS = 5_000_000
 _PRETRAINED = "the pretrained weights{} were trained and chosen without any of these examples."
-_DRAWN = (
-    "your model's architecture and constants were chosen without these examples. Its weights were "
-    "drawn anew, since they were not declared pretrained."
+_CHOSEN = (
+    "your model's architecture and constants, such as masks and the columns that it selects, were "
+    "chosen without these examples."
 )
+_DRAWN = "your model's weights were drawn anew, since they were not declared pretrained."
 _UNFUSED = "wherever you run your own class, torch.backends.mha.set_fastpath_enabled is False."
 _SAME_CLASS = "you load the weights into the same class, built with the same arguments."
 _OWN_LOOP = "in its first epoch, your training loop used no data but the batches that it was given."
@@ -130,7 +131,9 @@ class Preflight:
         if job.drawn and self.build:
             note(
                 f"The model's code loads or copies {len(job.drawn)} tensors, first "
-                f"{next(iter(job.drawn))}. They were drawn anew. If none of these examples shaped "
-                "them, keep them with pretrained=True (--pretrained true)."
+                f"{next(iter(job.drawn))}. They were drawn anew, or shuffled if NumPy may have "
+                "drawn them. If none of these examples shaped them, keep them with "
+                "pretrained=True (--pretrained true)."
             )
-        return assumed + [_DRAWN] * bool(theirs or job.drawn)
+        is_theirs = job.model is not None or not is_built_in(self.network)
+        return assumed + [_CHOSEN] * is_theirs + [_DRAWN] * bool(theirs or job.drawn)

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from pbprior.base.seeds import derive
+from pbprior.compute.constants import is_untouched
 from pbprior.compute.generators import seeded
 from pbprior.compute.origins import Origin, Origins
 from pbprior.compute.uses import registered
-from pbprior.networks.constants import is_untouched
 from pbprior.networks.preparing import copied
 from pbprior.networks.remembering import init_args
 
@@ -63,12 +63,19 @@ def remade(network: nn.Module, wanted: Mapping[str, Tensor], seed: int) -> dict[
     return found
 
 
+def shuffled(values: Tensor, stream: torch.Generator) -> Tensor:
+    """Along each axis. A fit is lost, and independent or orthogonal draws stay as likely."""
+    for axis, size in enumerate(values.shape):
+        values = values.index_select(axis, torch.randperm(size, generator=stream))
+    return values
+
+
 @torch.no_grad()
 def assign(network: nn.Module, values: Mapping[str, Tensor]) -> nn.Module:
     """In place, so that ties and optimisers still hold."""
     for name, tensor in registered(network).items():
         if name in values:
-            tensor.copy_(values[name])
+            tensor.copy_(values[name].to_sparse() if tensor.is_sparse else values[name])
             tensor.grad = None
     return network
 

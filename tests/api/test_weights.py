@@ -132,13 +132,63 @@ def test_a_function_keeps_what_it_initialises_and_loses_what_it_loads(start, tmp
         nn.init.uniform_(model[2].bias, 7, 8)
         return model
 
-    with pytest.warns(UserWarning, match=r"loads or copies 2 tensors, first 0\.weight"):
+    with pytest.warns(UserWarning, match=r"loads or copies 3 tensors, first 0\.weight"):
         found = start(loads, data)
     assert found["0.weight"].abs().max() <= 200**-0.5 < trunk["weight"].abs().max()
     assert found["2.weight"].min() >= 5 and found["2.bias"].min() >= 7
     arrays = [part.numpy() for part in data]
     found = start(lambda: trained(two_layers(), *map(torch.tensor, arrays)), data)
     assert found["0.weight"].abs().max() <= 200**-0.5
+
+
+def test_a_fit_that_comes_through_numpy_is_lost_and_a_draw_is_not(certify, start):
+    data = flips(200, rows=200)
+    fit = {name: x.numpy() for name, x in trained(two_layers(), *data).state_dict().items()}
+
+    def perturbs():
+        model = two_layers()
+        model.load_state_dict(
+            {n: torch.tensor(fit[n]) + x / 99 for n, x in model.named_parameters()}
+        )
+        return model
+
+    def writes():
+        model = two_layers()
+        for name, values in model.state_dict().items():
+            values.numpy()[:] = fit[name]
+        return model
+
+    def draws():
+        model = nn.Linear(200, 2)
+        model.weight.data = torch.tensor(np.linalg.qr(np.random.randn(200, 2))[0].T).float()
+        model.bias.data = torch.tensor([0.5, -2.0])
+        return model
+
+    for build in (perturbs, writes):
+        assert certify(build, data, config=AT_START).best.holdout_errors > 70
+    found = start(draws, data)
+    assert torch.allclose(found["weight"] @ found["weight"].T, torch.eye(2), atol=1e-5)
+    assert found["bias"].tolist() == [0.5, -2]
+
+
+def test_a_prediction_takes_only_constants_from_outside_the_model(certify):
+    def after(step):
+        def forward(self, x):
+            return nn.Linear.forward(self, step(x))
+
+        return type("After", (nn.Linear,), {"forward": forward})(2, 2)
+
+    data, matrix = flips(200), torch.randn(200, 2)
+    array, mask, means = matrix.numpy(), matrix > 0, torch.tensor([0.48145466, 0.4578275])
+    for step in (
+        lambda x: x @ matrix,
+        lambda x: x @ torch.tensor(array.tolist()),
+        lambda x: torch.from_numpy(x.numpy() @ array),
+    ):
+        with pytest.raises(PBPriorError, match=r"a global, a list or NumPy.*pretrained=True"):
+            certify(after(step), data)
+    found = certify(after(lambda x: x @ mask.float() - means + x[:, [3, 50]]), data)
+    assert "the columns that it selects" in str(found)
 
 
 def test_a_function_is_seeded_and_must_return_a_module(certify):

@@ -12,12 +12,18 @@ def is_constant(array: Any) -> bool:
     """For a buffer: is it a few numbers, such as the channels' means or a filter, or a formula?"""
     values = _without_repeats(array)
     is_few = values.numel() <= _CHANNELS or _is_typed(values)
-    return (values.is_floating_point() and is_few) or _is_formula(values)
+    return (values.is_floating_point() and is_few) or _is_formula(values) or _is_offsets(values)
 
 
 def is_untouched(parameter: Tensor) -> bool:
     """Is it typed numbers or a formula? A step of training would have left it neither."""
     return _is_typed(parameter) or (parameter.numel() > 1 and _is_formula(parameter))
+
+
+def is_whole(array: Any) -> bool:
+    """Is it whole numbers, as indices and masks are?"""
+    values = _without_repeats(array).double()
+    return torch.equal(values, values.round())
 
 
 def _is_typed(values: Tensor) -> bool:
@@ -38,6 +44,12 @@ def _is_formula(array: Any) -> bool:
         return True
     axes = (axis for axis, size in enumerate(values.shape) if size >= _SHORTEST)
     return any(_are_waves(values.movedim(axis, -1)) for axis in axes)
+
+
+def _is_offsets(values: Tensor) -> bool:
+    """Does it number the offsets between pairs of places, as attention over an image does?"""
+    is_table = values.dtype == torch.long and values.dim() == 2 and len(set(values.shape)) == 1
+    return is_table and len(values.diagonal().unique()) == 1
 
 
 def _are_waves(lines: Tensor) -> bool:
