@@ -83,6 +83,7 @@ class SnapshotCallback(Callback):
         self.looks: dict[float, int] = {}  # How often a posterior was validated at each k.
         self._waiting: dict[float, int] = {}
         self._seen = 0
+        self._drawn: list[tuple[Tensor, Tensor]] = []  # Each parameter, and its new values.
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         data = getattr(trainer, "datamodule", None)
@@ -109,6 +110,12 @@ class SnapshotCallback(Callback):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
+        drawn, self._drawn = self._drawn, []
+        require(
+            all(torch.equal(parameter.cpu(), values) for parameter, values in drawn),
+            "A hook such as on_train_start changed the weights after they were drawn anew. If none "
+            "of these examples shaped them, give SnapshotCallback pretrained=True.",
+        )
         if not self._waiting:
             return
         batch = getattr(trainer.train_dataloader, "latest", batch)  # Before any hook changed it.
@@ -181,7 +188,10 @@ class SnapshotCallback(Callback):
         values, faults = drawn_anew(whole, read, torch.initial_seed())
         self.undrawn = described(whole, faults)
         if not faults:
-            assign(whole, values)
+            parameters = assign(whole, values).named_parameters()
+            self._drawn = [
+                (p, p.detach().to("cpu", copy=True)) for n, p in parameters if n in values
+            ]
             note("SnapshotCallback drew the weights anew. To keep them, give it pretrained=True.")
 
     def _comes_next(self, positions: Tensor) -> bool:

@@ -9,11 +9,12 @@ from types import CellType, FunctionType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer, lr_scheduler
 
 from pbprior.base.plugins import imported
 from pbprior.callbacks.snapshot import require_unused
+from pbprior.compute.constants import is_untouched
 from pbprior.errors import PBPriorError, require
 from pbprior.settings.sections import SGDSettings
 
@@ -60,8 +61,21 @@ class Parts:
         for listed in (nn.Module.parameters, nn.Module.modules) if original is not None else ():
             theirs, ours = list(listed(original)), list(listed(network))  # type: ignore[arg-type]
             places |= zip(map(id, theirs), ours, strict=True) if len(theirs) == len(ours) else ()
-        copies = vars(copy.deepcopy(self, places))
+        copies = vars(copy.deepcopy(self, made := dict(places)))
+        if original is not None:
+            with torch._C.DisableTorchFunction():  # This is not the recipe's use of the original.
+                _replace_weights([made[key] for key in made.keys() - places], original, network)
         return Parts(**{name: _rebound(part, places) for name, part in copies.items()})
+
+
+def _replace_weights(held: list[Any], original: nn.Module, network: nn.Module) -> None:
+    """A part's copy of the original's weights, as in a moving average, becomes the run's."""
+    copies = [x.detach() for x in held if isinstance(x, Tensor) and x.layout == torch.strided]
+    for old, new in zip(original.parameters(), network.parameters(), strict=False):
+        for tensor in copies:
+            is_alike = not nn.parameter.is_lazy(old) and tensor.shape == old.shape == new.shape
+            if is_alike and torch.equal(tensor, old.to(tensor)) and not is_untouched(old):
+                tensor.copy_(new.detach())
 
 
 def _rebound(part: Any, places: dict[int, Any]) -> Any:

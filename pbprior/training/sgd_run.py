@@ -129,6 +129,11 @@ class SGDRun(Callback):
                 trainer, self.skipped_batches // trainer.accumulate_grad_batches
             )
 
+    def on_train_batch_start(self, trainer: Trainer, _: Any, batch: Any, index: int) -> None:
+        # The module's first hooks run after ours.
+        if not (index or self.epochs or self.recipe.pretrained):
+            self._load_start()
+
     def _skip_own_schedule(self, trainer: Trainer, steps: int) -> None:
         for config in trainer.lr_scheduler_configs:
             is_ours = not self.recipe.own_steps and config.name == SGDModule.SCHEDULE

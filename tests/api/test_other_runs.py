@@ -1,5 +1,7 @@
 """Nothing reaches a prior from another stage or run, and no certificate outlives its posterior."""
 
+import copy
+
 import lightning
 import numpy as np
 import pytest
@@ -51,13 +53,33 @@ def test_a_callback_that_brings_an_earlier_run_is_refused(certify, tmp_path):
             certify(Module, flips(200), config=config)
 
 
-@pytest.mark.parametrize("hook", ["setup", "on_fit_start"])
+@pytest.mark.parametrize("hook", ["setup", "on_fit_start", "on_train_start"])
 def test_weights_that_a_hook_loads_reach_no_prior(certify, hook):
     data = flips(200)
     weights = trained(Module(), *data).state_dict()
     loads = type("Loads", (Module,), {hook: lambda self, **_: self.load_state_dict(weights)})
     assert certify(loads, data).best.holdout_errors > 15
     assert certify(loads, data, pretrained=True).best.holdout_errors == 0
+    own = trainer(max_epochs=1, callbacks=[SnapshotCallback([0.5])])
+    if hook == "on_train_start":
+        with pytest.raises(PBPriorError, match="changed the weights"):
+            own.fit(loads(), SplitDataModule.from_dataset(data))
+
+
+class Average(lightning.Callback):
+    def __init__(self, model):
+        self.weights = copy.deepcopy(model.state_dict())
+
+    def on_train_batch_end(self, trainer, module, *_):
+        module.load_state_dict(self.weights)
+
+
+def test_a_callbacks_copy_of_the_trained_weights_reaches_no_prior(certify):
+    data = flips(200)
+    model = trained(Module(), *data)
+    config = QUICK | {"trainer": QUICK["trainer"] | {"callbacks": [Average(model)]}}
+    assert certify(model, data, config=config).best.holdout_errors > 15
+    assert certify(model, data, config=config, pretrained=True).best.holdout_errors == 0
 
 
 def test_a_module_that_kept_the_batches_of_an_earlier_fit_is_refused(certify):
