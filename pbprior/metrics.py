@@ -5,6 +5,7 @@ import traceback
 import warnings
 import zlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -49,9 +50,23 @@ class Totals(Metric):
         return self.sums
 
 
-def _is_sanity_check() -> bool:
-    """Lightning gives a metric no other sign of it."""
-    return any(f.f_code.co_name == "_run_sanity_check" for f, _ in traceback.walk_stack(None))
+def _is_within(module: str, function: str) -> bool:
+    """Lightning and torchmetrics give a metric no other sign of who calls it."""
+    return any(
+        frame.f_code.co_name == function and frame.f_globals.get("__name__", "").endswith(module)
+        for frame, _ in traceback.walk_stack(None)
+    )
+
+
+_is_sanity_check = partial(_is_within, ".trainer.trainer", "_run_sanity_check")
+_is_training = partial(_is_within, ".strategies.strategy", "training_step")
+
+
+class _Taken(dict[str, int]):
+    """The bounds so far. The copies that a MetricTracker makes for its epochs share them."""
+
+    def __deepcopy__(self, memo: Any) -> "_Taken":
+        return self if _is_within(".wrappers.tracker", "increment") else _Taken(self)
 
 
 def _keys(rows: Tensor) -> np.ndarray:
@@ -60,19 +75,22 @@ def _keys(rows: Tensor) -> np.ndarray:
     return (values * np.sqrt(np.arange(values.shape[1]) + math.pi)).sum(1)
 
 
-def _is_fed_again(labels: np.ndarray, scores: np.ndarray) -> bool:
-    """Whether an irregular run of labels recurs, or each of many scores comes r > 1 times."""
-    stream = labels.tobytes()
+def _is_fed_again(labels: np.ndarray, losses: np.ndarray, scores: np.ndarray) -> bool:
+    """Whether a run of labels or losses recurs, or each of many scores comes r > 1 times."""
+    times = np.unique(scores, return_counts=True)[1]
+    are_many = len(times) > max(_NO_CHANCE, 2 * len(np.unique(labels)))
+    return _recurs(labels) or _recurs(losses) or (are_many and np.gcd.reduce(times) > 1)
+
+
+def _recurs(values: np.ndarray) -> bool:
+    """Whether they have a period that is too irregular for chance."""
+    stream = values.tobytes()
     offset = stream.find(stream[: len(stream) // 2], 1)
-    period = labels[: max(offset, 0) // labels.itemsize]
+    period = values[: max(offset, 0) // values.itemsize]
     sizes = np.unique(period, return_counts=True)[1]
     bits = (gammaln(len(period) + 1) - gammaln(sizes + 1).sum()) / math.log(2)
     in_turn = (period > np.roll(period, -1)).sum() <= 1  # Some files list the classes so.
-    times = np.unique(scores, return_counts=True)[1]
-    return bool(
-        (bits > _NO_CHANCE and not in_turn)
-        or (len(times) > max(_NO_CHANCE, 2 * len(np.unique(labels))) and np.gcd.reduce(times) > 1)
-    )
+    return bits > _NO_CHANCE and not in_turn
 
 
 class RiskBound(Metric):
@@ -126,7 +144,7 @@ class RiskBound(Metric):
         arguments = [v for v in vars(self.risk).values() if isinstance(v, int | float | str)]
         self._own = zlib.crc32(repr((self.risk.facts, arguments, threshold)).encode())
         self.add_state("counted_for", torch.tensor(self._own), "max")
-        self._taken = {"looks": 0, "batches": 0}
+        self._taken, self._is_trained_on = _Taken(looks=0, batches=0), False
         self.reset()
 
     def reset(self) -> None:
@@ -139,8 +157,12 @@ class RiskBound(Metric):
         """`preds` has a class, a row of class scores, or one logit or probability for each label.
 
         For a regression it has a number, and for several labels a row of single scores.
-        Examples of the class −100 are padding, and are left out.
+        Examples of the class −100 are padding, and are left out. So are those of a training step.
         """
+        if _is_training():
+            return
+        if getattr(preds, "requires_grad", False):
+            preds.register_hook(lambda _: setattr(self, "_is_trained_on", True))
         preds, labels = self._examples(preds, target)
         if not len(labels):
             return
@@ -172,7 +194,7 @@ class RiskBound(Metric):
         # Not in place, which a state that was made in inference mode forbids.
         self.losses = self.losses + torch.stack(counts).to(self.device)
         self.ranges = self.ranges + ranges.to(self.device)
-        self._fed.append(np.stack([_keys(labels), _keys(preds)]))
+        self._fed.append(np.stack([_keys(labels), _keys(levels), _keys(preds)]))
 
     def _examples(self, preds: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         """On the CPU, checked, and without padding. Only rows of several values stay rows."""
@@ -214,7 +236,8 @@ class RiskBound(Metric):
         losses, ranges = self.losses, self.ranges
         self.update(preds, target)
         counts = self._reading(self.losses - losses, self.ranges - ranges)
-        delta = 0.0 if counts is None or _is_sanity_check() else self._spend("batches")
+        is_idle = counts is None or not counts.any() or self._is_trained_on or _is_sanity_check()
+        delta = 0.0 if is_idle else self._spend("batches")
         self._forward_cache = self._bound(counts, delta)
         return self._forward_cache
 
@@ -227,6 +250,11 @@ class RiskBound(Metric):
         if not n or _is_sanity_check():
             self._last_look = (n, 0.0) if n else None
             return self._bound(None, 0.0)
+        require(
+            not self._is_trained_on,
+            "A gradient was taken through predictions that RiskBound was given, so the model may "
+            "have trained on those examples. Give a new RiskBound only held-out ones.",
+        )
         require(
             int(self.counted_for) == self._own,
             "RiskBound holds the counts of another risk. Leave it out of compute_groups.",

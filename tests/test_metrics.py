@@ -13,7 +13,7 @@ from matplotlib import pyplot
 from scipy.stats import beta
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
-from torchmetrics import MetricCollection
+from torchmetrics import MetricCollection, MetricTracker
 from torchmetrics.classification import MulticlassAccuracy
 
 import pbprior
@@ -109,6 +109,24 @@ def test_a_copy_remembers_the_looks(copied):
         look(copied(metric))
 
 
+def test_a_trackers_epochs_share_the_looks():
+    tracker, found = MetricTracker(MetricCollection([RiskBound(looks=2)]), maximize=False), []
+    for _ in range(3):
+        tracker.increment()
+        tracker.update(ANSWERS, LABELS)
+        found.append(tracker.compute()["RiskBound"].item())
+    assert found == [exact(0.025), exact(0.025), exact(5e-11 / 2)]
+    assert tracker.best_metric()["RiskBound"] == exact(0.025)
+
+
+def test_predictions_that_were_trained_on_are_refused():
+    metric, scores = RiskBound(looks=2), SCORES.clone().requires_grad_()
+    assert look(metric, scores) == exact(0.025)
+    nn.functional.cross_entropy(scores, LABELS).backward()
+    with pytest.raises(PBPriorError, match="trained on"):
+        look(metric, scores)
+
+
 def test_examples_that_follow_a_look_need_a_reset():
     look(metric := RiskBound(looks=5))
     metric.update(ANSWERS.flip(0), LABELS.flip(0))
@@ -121,8 +139,9 @@ def test_examples_that_follow_a_look_need_a_reset():
     [
         [(ANSWERS, LABELS), (LABELS, LABELS)],
         [(SCORES, LABELS), (SCORES.flip(0), LABELS.flip(0)), (SCORES.roll(9, 0), LABELS.roll(9))],
+        [(LABELS, LABELS.sort().values)] * 3,
     ],
-    ids=["another model", "another order"],
+    ids=["another model", "another order", "sorted labels"],
 )
 def test_a_set_that_is_fed_again_before_a_look_is_refused(passes):
     metric = RiskBound()
@@ -145,6 +164,7 @@ class Validated(LightningModule):
         self.metrics = MetricCollection([RiskBound(looks=looks), MulticlassAccuracy(2)])
 
     def training_step(self, batch):
+        assert self.metrics["RiskBound"](*batch) == 1  # And these examples are not counted.
         return self.weight.sum()
 
     def validation_step(self, batch):
