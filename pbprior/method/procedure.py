@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from pbprior.bounds.deployable import Candidate, Deployable, DeployableAccountant
 from pbprior.bounds.ledger import Accountant, LedgerEntry
 from pbprior.certificates.records import Row
+from pbprior.data.module import SplitDataModule
 from pbprior.method.stages import FullRun, Stages
+from pbprior.settings.sections import Settings
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,13 @@ class Result:
     deployable: Deployable
 
 
+def single_accountant(data: SplitDataModule, settings: Settings) -> DeployableAccountant:
+    covers_fixed = data.loaded.groups is None and data.risk.kind == "error"
+    return DeployableAccountant(
+        settings.delta, len(settings.ks), settings.family_size, settings.named, covers_fixed
+    )
+
+
 def certify(stages: Stages) -> Result:
     settings, data = stages.settings, stages.data
     inequality, values = settings.bound.formula, settings.bound.trade_offs
@@ -24,10 +33,7 @@ def certify(stages: Stages) -> Result:
     gibbs = Accountant(
         settings.delta, settings.monte_carlo.share, settings.ks, settings.family_size
     )
-    covers_fixed = data.loaded.groups is None and data.risk.kind == "error"
-    singles = DeployableAccountant(
-        settings.delta, len(settings.ks), settings.family_size, settings.named, covers_fixed
-    )
+    singles = single_accountant(data, settings)
 
     # Each prior depends on S_k alone, and is finished before the user's code gets a later example.
     priors = [stages.build_prior(k, stages.snapshot(k), data.prior_set(k)) for k in settings.ks]

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from pbprior.bounds.deployable import DeployableAccountant
 from pbprior.bounds.sample import Sample
 from pbprior.bounds.thresholds import Scale, aimed, log_odds_grid
 from pbprior.certificates.conditions import target_message
 from pbprior.data.module import SplitDataModule
 from pbprior.errors import PBPriorError
+from pbprior.method.procedure import single_accountant
 from pbprior.settings.sections import Settings
 
 _SURE = 100.0
@@ -24,11 +24,9 @@ def require_provable(data: SplitDataModule, settings: Settings) -> None:
         classes, labels = ("",), np.zeros(len(labels), int)
     scores = np.where((labels == positive) | (positive is None), _SURE, -_SURE)
     subgroups = data.subgroups and data.subgroups.of_rows(slice(data.prior_size(k), None))
-    covers_fixed = groups is None and data.risk.kind == "error"
-    terms = settings.delta, len(settings.ks), settings.family_size, settings.named, covers_fixed
     repeats = None if data.reading.independent else data.repeats[data.prior_size(k) :]
     sample = Sample(classes, labels, labels, scores, groups, subgroups, repeats=repeats)
     scale = Scale(log_odds_grid(positive is None, len(classes)))
-    best = aimed(sample, target, ("error",), DeployableAccountant(*terms).part(), scale)
+    best = aimed(sample, target, ("error",), single_accountant(data, settings).part(), scale)
     if not best.meets_target:
         raise PBPriorError(f"{target_message(best)} That holds for any model, so none was trained.")
