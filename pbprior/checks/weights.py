@@ -16,14 +16,14 @@ from pbprior.compute.uses import registered
 from pbprior.networks.initial import initial_values, remade, shuffled
 from pbprior.networks.preparing import copied
 
-_DECLARE = "If none of these examples shaped it, declare that with pretrained=True."
-_FROZEN = (
-    "its {} is frozen, so it may be pretrained. "
-    f"{_DECLARE} Otherwise unfreeze it, or make it a buffer."
+_DECLARE = (
+    "Or give pretrained=True, which keeps ALL the model's weights and declares that these examples "
+    "shaped none of them. If you have trained it on these, build a new one first."
 )
+_FROZEN = "its {} is frozen, so it may be pretrained. Unfreeze it, or make it a buffer. " + _DECLARE
 _UNKNOWN = (
-    "{} may have been learned or fitted, and cannot be drawn anew. If torch computes or draws it, "
-    f"pass a function that builds the model. {_DECLARE}"
+    "{} may have been learned or fitted, and cannot be drawn anew. Compute or draw it with torch, "
+    f"in a function that builds the model. {_DECLARE}"
 )
 _UNSTORED = (
     "{} is not in the state_dict, so the stored weights may not give the certified network. Store "
@@ -32,7 +32,7 @@ _UNSTORED = (
 _FOREIGN = "numbers from a global, a list or NumPy"
 _NOT_HELD = (
     "a prediction takes {}, which may have been learned or fitted. Compute or draw them with "
-    "torch, in the model. If none of these examples shaped them, declare that with pretrained=True."
+    f"torch, in the model. {_DECLARE}"
 )
 _MOST_LISTED, _BY_CHANCE = 5, 4
 
@@ -95,10 +95,11 @@ def read_arrays(network: nn.Module, inputs: Inputs) -> set[str]:
             outputs(trial, inputs)
     except Exception:  # Another check names a network that does not run.
         return set(held)
-    read = {name for name in held if name not in places or places[name] in origins.taken}
     known = {*places.values(), *map(storage_of, tensors(inputs))}
-    others = (x for storage, x in origins.taken.items() if storage not in known)
-    return read if all(is_constant(x) or is_whole(x) for x in others) else read | {_FOREIGN}
+    others = [x for place, x in origins.taken.items() if place not in known and not is_constant(x)]
+    # Which of NumPy's arrays the others came from cannot be seen.
+    read = {n for n in held if (places[n] in origins.taken if n in places else others)}
+    return read if all(map(is_whole, others)) else read | {_FOREIGN}
 
 
 def _arrays(network: nn.Module, read: set[str]) -> dict[str, Any]:

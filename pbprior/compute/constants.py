@@ -11,8 +11,9 @@ _CHANNELS, _TYPED, _SHORTEST = 4, 32, 4
 def is_constant(array: Any) -> bool:
     """For a buffer: is it a few numbers, such as the channels' means or a filter, or a formula?"""
     values = _without_repeats(array)
-    is_few = values.numel() <= _CHANNELS or _is_typed(values)
-    return (values.is_floating_point() and is_few) or _is_formula(values) or _is_offsets(values)
+    # Higher whole numbers may be a choice among many columns.
+    is_list = _is_typed(values) and (values.is_floating_point() or bool((values <= _TYPED).all()))
+    return values.numel() <= _CHANNELS or is_list or _is_formula(values) or _is_offsets(values)
 
 
 def is_untouched(parameter: Tensor) -> bool:

@@ -83,11 +83,13 @@ class Everything(nn.Module):
         angles = torch.arange(500.0)[:, None] * torch.exp(-torch.arange(width // 2) * math.log(9))
         self.register_buffer("positions", torch.cat([angles.sin(), angles.cos()], 1))
         self.register_buffer("mask", nn.Transformer.generate_square_subsequent_mask(4))
+        self.register_buffer("order", torch.tensor([1, 0, 3, 2]))
+        self.history = np.random.rand(20)
         self.register_buffer("class_weights", torch.linspace(1, 2, 9).sqrt())
         self.register_buffer("mean", torch.tensor([0.485, 0.456, 0.406])[:, None])
 
     def forward(self, x):
-        x = self.rnn((x - self.mean) @ self.mixing)[0]
+        x = self.rnn((x[..., self.order] - self.mean) @ self.mixing)[0]
         x = torch.cat([x, self.token.expand(len(x), -1, -1)], 1) + self.positions[:4]
         x = self.norm(self.encoder(x, self.mask)[:, -1])
         return self.head(self.tied(self.first(x))) / self.temperature
@@ -228,7 +230,7 @@ def test_what_cannot_be_drawn_anew_is_refused(certify, start):
         (pruned, "weight_mask may have been learned"),
         (frozen, "its weight is frozen"),
     ):
-        with pytest.raises(PBPriorError, match=f"{cause}.*pretrained=True"):
+        with pytest.raises(PBPriorError, match=f"{cause}.*pretrained=True, which keeps ALL"):
             certify(model, data)
     assert certify(lambda: Projects(torch.randn(200, 2)), data).best.n == 50
     model = RandomFeatures()
