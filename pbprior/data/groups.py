@@ -71,6 +71,7 @@ class Layout:
         row_numbers: The columns that only tell one row from another.
         told_apart: Rows with equal inputs differ in a column that is no input.
         group: The column that names the groups, if the user did not name it.
+        is_declared: The user has answered for a column that ties neighbouring rows together.
     """
 
     times: Times | None = None
@@ -80,6 +81,7 @@ class Layout:
     assumptions: tuple[str, ...] = ()
     told_apart: bool = False
     group: str | None = None
+    is_declared: bool = False
 
 
 def require_no_doubt(doubts: Sequence[str], option: str) -> None:

@@ -14,16 +14,15 @@ import numpy as np
 import torch
 from lightning import LightningDataModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from torch import Tensor
 
 from pbprior.base.notes import collecting
 from pbprior.bounds.losses import Subgroups
 from pbprior.compute.inputs import spec_of, tensors
-from pbprior.data import orders, oversampling
+from pbprior.data import independence, orders, oversampling
 from pbprior.data.conforming import conformed
 from pbprior.data.examples import Batch, Examples, Source, Subset
 from pbprior.data.fingerprints import Fingerprints, fingerprints_of, repeated_share
-from pbprior.data.groups import INDEPENDENT, Units, require_no_doubt
+from pbprior.data.groups import INDEPENDENT, Units
 from pbprior.data.random_labels import with_random_labels
 from pbprior.data.readers.datamodules import loaders_of
 from pbprior.data.readers.datasets import Collate
@@ -36,7 +35,6 @@ from pbprior.errors import PBPriorError, require
 from pbprior.risks import Risk, RiskSettings
 from pbprior.settings.data import IN_MEMORY, DataSettings, SplitOrder
 
-_DECLARE = '--data.independent true (in Python, config={"data": {"independent": True}})'
 _UNSHARED = (
     "no rows were sampled, ordered or changed with NumPy's or pandas' random seed {}, which the "
     "legacy split order shares."
@@ -231,18 +229,9 @@ class SplitDataModule(LightningDataModule):
 
     def require_independent(self) -> None:
         """Refuses rows that may depend on each other in a way that no count allows for."""
-        if self.reading.independent:
-            return
-        layout, labels = self.loaded.layout, self.examples.labels.numpy()
-        classes = list(self.loaded.classes) if self.reading.labels == "class" else []
-        hashes = self.fingerprints["exact"].numpy()
-        doubts = oversampling.copied(hashes, self.repeats, labels, classes, layout.told_apart)
-        first = self.examples.identity(torch.tensor([0]))
-        if classes and isinstance(first, Tensor) and first.dim() == 2:
-            some = torch.arange(min(len(labels), oversampling.most_rows(first.size(1))))
-            rows = self.examples.identity(some).double().clamp(max=1e30).numpy()
-            doubts += oversampling.interpolated(rows, labels[some.numpy()], classes)
-        require_no_doubt(doubts + [unit.doubt("--data.group") for unit in layout.units], _DECLARE)
+        if not self.reading.independent:
+            hashes, has_classes = self.fingerprints["exact"].numpy(), self.reading.labels == "class"
+            independence.require(self.loaded, self.examples, hashes, self.repeats, has_classes)
 
     @property
     def input_spec(self) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import numpy as np
 
 _MOST_REPEATS, _FEW_REPEATS = 0.4, 5
-_PROBES, _NEIGHBOURS, _MOST_CELLS = 50, 10, 2_000_000
+_PROBES, _NEIGHBOURS = 50, 10
 
 
 def repeats_among(hashes: np.ndarray, units: np.ndarray) -> np.ndarray:
@@ -38,11 +38,6 @@ def copied(
     if told_apart or several <= max(2 * once + _FEW_REPEATS, (~repeats).sum() / 200):
         return []
     return [f"{several:,} inputs are each repeated several times, and only {once:,} once. {remedy}"]
-
-
-def most_rows(width: int) -> int:
-    """How many rows `interpolated` should be given."""
-    return max(_MOST_CELLS // width, 1000)
 
 
 def interpolated(rows: np.ndarray, labels: np.ndarray, classes: list[str]) -> list[str]:

@@ -29,7 +29,8 @@ class RiskSettings:
             init_args.
         k: For top_k, how many classes an answer may name.
         costs: For cost: {label: {answer: cost}}, or {label: cost of any wrong answer}, or a matrix
-            with a row for each label, in their sorted order. A right answer costs 0 unless it is given.
+            with a row for each label, in their sorted order. A right answer costs 0 unless it is
+            given.
         limit: For absolute_error, in the label's units. Larger misses count as this. With null,
             the range of the labels that are set aside for preprocessing.
         tolerance: For outside_tolerance, the largest miss that is fine.

@@ -148,6 +148,30 @@ def test_every_doubt_is_named_and_a_category_answers_only_its_own():
     assert "the same units of country_id" in data.assumptions[-1]
 
 
+def test_rows_that_are_like_their_neighbours_need_an_answer():
+    frame, who = visits()
+    frame, who = frame.iloc[who.argsort()].reset_index(drop=True), np.sort(who)
+    with pytest.raises(PBPriorError, match="much like the next"):
+        module_of(frame)
+    assert module_of(frame, group=who).m == 50
+
+
+def test_windows_that_overlap_need_an_answer():
+    series = np.random.default_rng(0).normal(size=(900, 2))
+    windows = np.lib.stride_tricks.sliding_window_view(series, 6, axis=0)
+    labels = np.arange(len(windows)) // 6 % 2
+    with pytest.raises(PBPriorError, match="windows of a series that overlap"):
+        SplitDataModule.from_dataset((windows[::2], labels[::2])).require_independent()
+    SplitDataModule.from_dataset((windows[::6], labels[::6])).require_independent()
+
+
+def test_an_identifier_inside_an_array_needs_an_answer():
+    frame, who = visits()
+    pair = frame.drop(columns="y").assign(who=who).to_numpy(), frame.y.to_numpy()
+    with pytest.raises(PBPriorError, match="column 4 of the array"):
+        SplitDataModule.from_dataset(pair).require_independent()
+
+
 def test_long_recordings_are_units_too():
     with pytest.raises(PBPriorError, match="subject_id looks like the identifier of 3 units"):
         module_of(table(15_300).assign(subject_id=np.arange(15_300) // 5100))
@@ -192,7 +216,10 @@ def test_rows_that_share_their_fine_values_need_an_answer():
         module_of(frame.assign(loaded=np.random.default_rng(0).normal(size=300)))
 
 
-@pytest.mark.parametrize(("group", "path"), [("folder", "p{}/{}.png"), ("name", "p{}_slice{}.png")])
+@pytest.mark.parametrize(
+    ("group", "path"),
+    [("folder", "p{}/{}.png"), ("name", "p{}_slice{}.png"), ("name", "p{}.rf.a{}b7c9.png")],
+)
 def test_images_of_one_unit_need_an_answer(group, path, tmp_path):
     rng = np.random.default_rng(0)
     for unit, number in np.ndindex(24, 3):
@@ -290,6 +317,7 @@ def test_a_row_number_is_no_input(name, numbers):
         ("week", np.arange(300) // 9),
         ("hour", np.arange(300) % 24),
         ("t", np.arange(300)),
+        ("clock", 2 * np.arange(300)),
         ("time", [f"{minute // 60}:{minute % 60:02}" for minute in range(300)]),
         ("date", pd.date_range("2024", periods=300).strftime("%d%b%Y")),
         ("date_of_birth", pd.date_range("1980", periods=300)),
@@ -350,9 +378,10 @@ def test_dates_in_a_saved_index_with_no_name_split_the_rows_too(suffix, tmp_path
     assert data.describe([0.5])["time"]["since"] == ["2024-02-03"]
 
 
-def test_rows_of_one_date_that_are_alike_are_one_group():
-    frame, who = visits(each=7)
-    data = module_of(frame.iloc[who.argsort()].reset_index(drop=True).assign(when=DATES))
+@pytest.mark.parametrize("minutes", [0, 1])
+def test_rows_of_one_date_that_are_alike_are_one_group(minutes):
+    (frame, who), when = visits(each=7), DATES + pd.to_timedelta(minutes * np.arange(420), "min")
+    data = module_of(frame.iloc[who.argsort()].reset_index(drop=True).assign(when=when))
     assert (len(data.units), data.describe()["group"]) == (60, "when")
 
 

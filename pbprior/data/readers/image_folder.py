@@ -1,5 +1,6 @@
 """A folder of images, with one folder for each class."""
 
+import re
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -34,7 +35,7 @@ def load(folder: Path, reading: Reading) -> Source:
     require(
         reading.group in (None, *units),
         f"data.group is {reading.group}. For images, give folder, for the folders inside a class, "
-        "or name, for a file's name without its last number.",
+        "or name, for the start of a file's name.",
     )
     groups = None
     if reading.group:
@@ -56,7 +57,11 @@ def load(folder: Path, reading: Reading) -> Source:
 def _units(paths: list[Path], folder: Path) -> dict[str, list[str]]:
     """The two ways in which a path may name an image's patient, video or product."""
     inner = [path.relative_to(folder).parts[1:] for path in paths]
-    stems = [stem_of(path.name) for path in paths]
+    # Up to the last number, or the first. A camera's date names no unit.
+    starts = [re.sub(r"(?<=\d)\D.*", "", path.name) for path in paths]
+    forms = [[stem_of(path.name) for path in paths], starts]
+    stems = max(forms, key=lambda names: len(set(names)) * (len(set(names)) <= 0.9 * len(paths)))
+    stems = [re.sub(r".*(19|20)\d\d-?[01]\d-?[0-3]\d.*", "", stem) for stem in stems]
     return {
         "folder": [
             parts[0] if len(parts) > 1 else str(path)

@@ -81,11 +81,17 @@ class Columns:
         return dependence.with_index(pd.DataFrame(index=range(rows)), index)
 
     def _copies(self, frame: pd.DataFrame, sample: Sample) -> np.ndarray | None:
-        """Resampling repeats an index together with its label. Joining two tables does not."""
-        if INDEX in frame and len(frame.columns) - len(self.answers) == 1:
-            codes = probes.codes(frame[INDEX])
-            _, firsts, places = np.unique(codes, return_index=True, return_inverse=True)
-            return codes if (sample.labels[firsts][places] == sample.labels).all() else None
+        """Resampling repeats an index or a file's name, each time with the same label."""
+        for name, column in frame.drop(columns=list(self.answers)).items():
+            is_name = probes.are_texts(column) and probes.spread(column).nunique() >= 20
+            if is_name or name == INDEX:
+                codes = probes.codes(column)
+                _, firsts, places = np.unique(codes, return_index=True, return_inverse=True)
+                is_kept = (sample.labels[firsts][places] == sample.labels).all()
+                if is_kept and len(firsts) < len(codes) and len(firsts) > 2 * len(sample.classes):
+                    return pd.util.hash_pandas_object(
+                        frame.apply(probes.codes), index=False
+                    ).to_numpy()
         return identifiers.copies(frame, self.answers)
 
     def sample(self, risk: Risk = ERROR_RISK, covering: bool = False) -> Sample:

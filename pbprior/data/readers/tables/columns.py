@@ -144,8 +144,8 @@ def checked_numbers(series: pd.Series, column: Column, decimal: str) -> np.ndarr
         )
         raise PBPriorError(
             f"The column {series.name} holds {_holds(column)}, but row {row} has {cell!r}. Mend or "
-            f"empty that cell, {'check --data.decimal, ' * ('date' not in column)}or in fit name the "
-            "column in --data.categorical or --data.ignore."
+            f"empty that cell, {'check --data.decimal, ' * ('date' not in column)}or in fit name "
+            "the column in --data.categorical or --data.ignore."
         )
     return found
 

@@ -39,9 +39,11 @@ def layout_of(
     assumed = [] if names else _without_time(frame.drop(columns=numbering), time, ordered, inputs)
     unused = (*ignored, *aside, *numbering)
     declared = [name for name in frame if time and (name in ordered or times.is_named(name))]
-    units = identifiers.units(frame, groups, (*unused, *names), set(declared) - set(names))
     moments = times.read(frame[names[0]], date_order) if names else None
-    return Layout(moments, tuple(names), tuple(numbering), tuple(units), tuple(assumed))
+    frame = frame.assign(**{moments.column: times.days_of(moments)}) if moments else frame
+    units = identifiers.units(frame, groups, (*unused, *names), set(declared) - set(names))
+    found = tuple(names), tuple(numbering), tuple(units), tuple(assumed)
+    return Layout(moments, *found, is_declared=bool(time and assumed))
 
 
 def _without_time(

@@ -35,7 +35,11 @@ def numbers_rows(name: str, column: pd.Series) -> bool:
     if is_named(name) or probes.are_texts(top):
         return is_named(name)
     # So many whole numbers from so small a range would often clash, if they were amounts.
-    is_dense = np.ptp(probes.numbers(top)) < len(top) ** 2 / 20 and top.is_unique
+    numbers = probes.numbers(top)
+    is_dense = np.ptp(numbers) < len(top) ** 2 / 20 and top.is_unique
+    steps = np.diff(numbers)
+    if (steps > 0).all() or (steps < 0).all():  # Other steps than 1 may be those of a clock.
+        is_dense = (abs(steps) == 1).mean() > 0.5
     return bool(is_dense or _OF_A_ROW.fullmatch(probes.words(name)))
 
 
@@ -80,7 +84,9 @@ def _suspects(
         mine, example = places[name].to_numpy(), None
         if name in serial and not probes.are_dates(column):
             mine, example = probes.codes(top[name].map(stem_of)), str(column.iloc[0])
-        are_alike = _are_alike(mine[is_first], [p for n, p in distinct.items() if n != name])
+        fewest = _FEWEST_UNITS if name in unused or lie_together(mine) else _MANY_UNITS
+        others = [each for other, each in distinct.items() if other != name]
+        are_alike = _are_alike(mine[is_first], others, fewest)
         if are_alike or (example is None and _looks_like_units(name, column)):
             yield name, (are_alike, example)
 
@@ -109,7 +115,7 @@ def lie_together(codes: np.ndarray) -> bool:
     return count < len(codes) and np.count_nonzero(np.diff(codes)) == count - 1
 
 
-def _are_alike(places: np.ndarray, others: list[np.ndarray]) -> bool:
+def _are_alike(places: np.ndarray, others: list[np.ndarray], fewest: int) -> bool:
     """Whether two rows with one value are much more alike than rows with neighbouring values.
 
     The neighbours set an identifier apart from an amount, such as an age.
@@ -117,10 +123,14 @@ def _are_alike(places: np.ndarray, others: list[np.ndarray]) -> bool:
     order = np.argsort(places, kind="stable")
     _, starts, sizes = np.unique(places[order], return_index=True, return_counts=True)
     repeated = np.flatnonzero(sizes[:-1] > 1)
-    if len(repeated) < _MANY_UNITS or len(others) < 2:
+    if len(repeated) < fewest or len(others) < 2:
         return False
-    # One pair of rows for each value, so that a common value does not decide.
-    rows = order[np.stack([starts[repeated], starts[repeated] + 1, starts[repeated + 1]])]
+    # As many pairs of rows for each value, so that a common value does not decide.
+    repeated = repeated.repeat(min(1 + 100 // len(repeated), int(np.median(sizes[repeated])) - 1))
+    draw, size = np.random.default_rng(0).integers, sizes[repeated]
+    first = draw(size)
+    same, other = (first + draw(1, size)) % size, draw(sizes[repeated + 1])
+    rows = order[starts[np.stack([repeated, repeated, repeated + 1])] + [first, same, other]]
     first, same, other = np.stack([each[rows] for each in others[:: 1 + len(others) // 30]], 1)
     strangers = abs(first - np.roll(other, len(repeated) // 3, 1)).mean(1, keepdims=True)
     gains = ((abs(first - other) - abs(first - same)) / strangers.clip(0.1)).mean(0)

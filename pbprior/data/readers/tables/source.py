@@ -12,7 +12,7 @@ import torch
 from pbprior.base.notes import note
 from pbprior.data.examples import Examples, Source
 from pbprior.data.groups import Layout
-from pbprior.data.readers.groups import group_numbers, subgroups_of
+from pbprior.data.readers.groups import FEWEST_GROUPS, group_numbers, subgroups_of
 from pbprior.data.readers.labels import DECLARED_BY_THE_DATA, classes_to_learn, numbered
 from pbprior.data.readers.names import named
 from pbprior.data.readers.tables import (
@@ -21,7 +21,7 @@ from pbprior.data.readers.tables import (
     encoding,
     files,
     identifiers,
-    probes,
+    times,
     values,
 )
 from pbprior.data.readers.tables.shape import INDEX, Request
@@ -155,8 +155,9 @@ def layout_of(
     layout = dependence.layout_of(frame, time, groups, ignored, aside, reading.date_order)
 
     # Rows that are plainly alike stay together, although the column that shows it is no input.
-    dropped = (*ignored, *layout.dates)
+    dropped = (*ignored, *layout.dates[:1])
     alike = [u for u in layout.units if u.are_alike and u.column in dropped and not u.example]
+    alike = [unit for unit in alike if unit.count >= FEWEST_GROUPS]
     group = None
     if reading.stored is not None:
         group = reading.stored.get("group")
@@ -164,9 +165,11 @@ def layout_of(
         group = min(alike, key=lambda unit: unit.count).column
     if group:
         note(f"Rows with one value of {group} are alike, so they count as one group.")
-        keys = frame[group] if group not in layout.dates else probes.codes(frame[group])
+        keys = frame[group]
+        if layout.times and group == layout.times.column:
+            keys = np.unique(times.days_of(layout.times), return_inverse=True)[1]
         groups = group_numbers(keys, len(frame), f"The column {group}", None, reading.spelling)
-        units = identifiers.units(frame, groups, (*dropped, *aside))
+        units = identifiers.units(frame, groups, (*dropped, *aside), layout.dates)
         layout = replace(layout, units=tuple(units), group=group)
     return _answered(
         layout, ignored, aside, table.find("data.categorical", reading.categorical)
@@ -178,9 +181,11 @@ def _answered(
 ) -> Layout:
     """Ignoring an identifier, or calling it a category, is a declaration about its units."""
     units, assumed = [], list(layout.assumptions)
-    for unit in (unit for unit in layout.units if unit.column not in layout.dates):
+    for unit in (
+        unit for unit in layout.units if unit.are_alike or unit.column not in layout.dates
+    ):
         if unit.example or unit.column not in (*ignored, *categorical):
-            units.append(replace(unit, is_input=unit.column not in aside))
+            units.append(replace(unit, is_input=unit.column not in (*aside, *layout.dates)))
         elif unit.column in ignored:
             assumed.append(
                 f"rows with one value of {unit.column} are independent, as declared by ignoring it."
@@ -189,7 +194,8 @@ def _answered(
             assumed.append(
                 f"new rows come from the same units of {unit.column}, declared as categories."
             )
-    return replace(layout, units=tuple(units), assumptions=tuple(assumed))
+    is_declared = layout.is_declared or len(assumed) > len(layout.assumptions)
+    return replace(layout, units=tuple(units), assumptions=tuple(assumed), is_declared=is_declared)
 
 
 def _labels(

@@ -11,8 +11,9 @@ from pbprior.data.readers.tables.shape import INDEX
 from pbprior.errors import require
 
 _NAME = re.compile(
-    r"(?!.*\bper\b)(.* )?(t|ts|time|timestamp|date|datetime|epoch|step|tick|period|minute|hour|day|"
-    r"week|month|quarter|year|created|at)( (index|idx|no|nr|num|number|id|utc|s|ms))?"
+    r"(?!.*\bper\b)(.* )?(t|ts|dt|time|stamp|timestamp|date|datetime|datum|elapsed|epoch|step|tick|"
+    r"period|second|minute|hour|day|week|month|quarter|year|created)( .*)?|.* at|"
+    r"(second|minute|hour|day|week|month|year)s"
 )
 _BIRTH = re.compile(r"birth|born|\bdob\b")
 _FEWEST_ROWS = 20
@@ -52,7 +53,9 @@ def may_be_time(name: str, column: pd.Series, is_input: bool) -> bool:
     if not is_named(name):
         return is_input and _rises(column.iloc[:_FEWEST_ROWS]) and _rises(column)
     if np.isnan(_moments(top)).all():  # Its order cannot be read.
-        return top.astype(str).str.contains(r"\d").all() and top.astype(str).nunique() >= 8
+        codes = probes.codes(top)
+        is_like_time = probes.are_distinct(top) or identifiers.lie_together(codes)
+        return is_like_time and codes.max() >= 7 and top.astype(str).str.contains(r"\d").all()
     return _closeness(column) > 0
 
 
@@ -121,3 +124,11 @@ def read(column: pd.Series, date_order: str | None) -> Times:
         "give --data.time another column.",
     )
     return Times(str(column.name), found, are_dates)
+
+
+def days_of(times: Times) -> np.ndarray:
+    """Each row's day, or its time if that is in unknown units."""
+    if times.are_dates:
+        return np.floor(times.values)
+    units = [86400 * 1000**j for j in range(4) if 5e8 <= times.values.min() / 1000**j <= 4e9]
+    return times.values // units[0] if units else times.values
