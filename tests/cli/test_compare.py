@@ -57,7 +57,7 @@ def test_splits_are_grouped_and_data_sets_are_kept_apart(quick, cli, tmp_path):
     code, out, _ = cli("compare", *(f"./{name}" for name in changes))
     assert code == 0
     assert out.count("Picking the best of these") == out.count("of these 3 costs") == 1
-    bounds = [RunFolder(tmp_path / name).certificate().bound for name in changes]
+    bounds = [RunFolder(tmp_path / name).certificate().best.bound for name in changes]
     table = pd.read_csv(tmp_path / "comparison/comparison.csv")
     assert list(table.runs) == ["split-{0,1,2}", f"'{odd}"]
     assert table.data.nunique() == 2

@@ -58,8 +58,8 @@ def test_one_data_set_is_never_taken_for_another(tmp_path):
     with pytest.raises(PBPriorError, match="source sample does not read it"):
         load_source("sample", str(tmp_path))
     write_idx_folder(tmp_path, (IMAGES, LABELS[::-1]), PAIR)
-    with pytest.raises(PBPriorError, match=r"differ from the published MNIST.*--data\.source"):
-        load_source("mnist", str(tmp_path))
+    with pytest.warns(UserWarning, match="differ from the published MNIST"):
+        assert "not the published MNIST" in load_source("mnist", str(tmp_path)).name
 
 
 @pytest.mark.parametrize(

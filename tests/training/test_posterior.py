@@ -218,5 +218,7 @@ def test_training_ends_early_only_if_q_stays_at_the_prior(
     taken = []
     monkeypatch.setattr(PosteriorModule, "on_train_end", lambda module: taken.append(module.steps))
     ks = [0.5] if stops else [0]
-    row = fit(digits, tmp_path, ks=ks, posterior={"steps": 300, **posterior}).best
+    row = fit(
+        digits, tmp_path, ks=ks, sgd={"learning_rate": 0.05}, posterior={"steps": 300, **posterior}
+    ).best
     assert (200 <= taken[0] < 300 and row.kl < 1) if stops else taken == [300]

@@ -16,7 +16,7 @@ from tests.verification.make_fixture import FIT
 from tests.verification.test_verify import edited
 
 RULES = {
-    "abstains": "--target.answered_error 0.3",
+    "abstains": "--target.answered_error 0.3 --data.independent true",
     "groups": "--data.group who --target.positive big --target.recall 0.5 --claims [precision]",
 }
 EVALUATIONS = {

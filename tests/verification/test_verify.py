@@ -19,7 +19,7 @@ from tests.support import slow_except
 SCHEMA = Path(__file__).parents[2] / "docs/certificate.schema.json"
 # No arithmetic depends on these, or on an option that was not chosen.
 DESCRIPTIVE = {"data", "sgd", "seeds", "signature", "options", "also_in_training_data"}
-DESCRIPTIVE |= {"confusion", "test_error", "distance_to_sgd", "prior_distance_to_sgd"}
+DESCRIPTIVE |= {"confusion", "distinct", "test_error", "distance_to_sgd", "prior_distance_to_sgd"}
 
 
 def read(folder):

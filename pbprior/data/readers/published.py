@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from pbprior.base.notes import note
 from pbprior.data.examples import Images, Source
 from pbprior.data.readers import idx
 from pbprior.data.readers.image_features import image_source
@@ -50,7 +51,7 @@ def is_built_in(train_hashes: list[str]) -> bool:
     return tuple(digest[:16] for digest in train_hashes) in known
 
 
-def load_idx_data_set(source: str, root: Path, earlier: bool = False) -> Source:
+def load_idx_data_set(source: str, root: Path) -> Source:
     wanted = IDX_DATA_SETS[source]
     raw = root / wanted.torchvision_class / "raw"
     folder = next((f for f in (raw, root / "raw", root) if idx.holds_any(f)), None)
@@ -71,11 +72,7 @@ def load_idx_data_set(source: str, root: Path, earlier: bool = False) -> Source:
             f"Pass --data.source {name}, or point --data.root at {wanted.title}.",
         )
     name = f"IDX files in {folder} (not the published {wanted.title})"
-    require(
-        earlier,
-        f"The files in {folder} differ from the published {wanted.title}. Delete them to download "
-        f"it again, or certify them as your own data with --data.source {folder}.",
-    )
+    note(f"The files differ from the published {wanted.title}. The certificate is for them.")
     return Source(name, train, test, DIGITS, built_in=is_built_in(train_hashes))
 
 

@@ -36,7 +36,7 @@ def load_source(source: str, reading: Reading) -> Source:
         require(not folder.is_file(), f"data.root is the file {folder}. Give its folder.")
         if source == "cifar10":
             return published.load_cifar10(folder, reading)
-        return published.load_idx_data_set(source, folder, reading.earlier)
+        return published.load_idx_data_set(source, folder)
     if source == "sample":
         reading.allow_only(source)
         return _load_idx_folder(Path(sample.__file__).parent, "MNIST sample")

@@ -147,6 +147,7 @@ def layout_of(
     aside: Sequence[str] = (),
 ) -> tuple[Layout, np.ndarray | None]:
     """And the groups. The columns `aside` are no inputs, although the user does not ignore them."""
+    replace(reading.shuffle, groups=groups).require_enough(len(table.frame))
     time = reading.time_column
     if time and time != NO_TIME:
         (time,) = table.find("data.time", [time])
