@@ -48,7 +48,8 @@ def kinds(today, tmp_path_factory):
     for name, options in EVALUATIONS.items():
         given = {"recall": scores, "answers": abs(scores - 0.5)}.get(name)
         options = options | {"output": folder / name, "model": model if name == "plain" else None}
-        pbprior.evaluate(labels, 1 * (scores > 0.5), scores=given, **options)
+        answers = None if name == "recall" else 1 * (scores > 0.5)
+        pbprior.evaluate(labels, answers, scores=given, **options)
     return folder
 
 
