@@ -280,12 +280,13 @@ class RiskBound(Metric):
         require(
             self._last_look[0] == n,
             "RiskBound was updated after compute(), and cannot tell whether those examples are "
-            "new. Call reset() after each compute(), and give looks the number of bounds.",
+            "new. Call reset() after each compute(), and give looks the number of bounds. "
+            "In Lightning, give each loader a RiskBound of its own.",
         )
         require(
             self._last_look[1] > 0,
             "RiskBound has spent all of delta on its one look. To compute N bounds, such as one "
-            "for each epoch, give looks=N.",
+            "for each epoch, give looks=N. A learning-rate finder may validate too.",
         )
         return self._bound(counts, self._last_look[1])
 

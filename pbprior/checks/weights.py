@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from pbprior.checks.holders import plain_arrays
 from pbprior.checks.probing import Fault, outputs
-from pbprior.compute.constants import is_constant, is_untouched, is_whole
+from pbprior.compute.constants import is_constant, is_selection, is_untouched
 from pbprior.compute.generators import generator, seeded
 from pbprior.compute.inputs import Inputs, tensors
 from pbprior.compute.origins import Origin, Origins, storage_of
-from pbprior.compute.uses import registered
+from pbprior.compute.uses import Uses, registered
 from pbprior.networks.initial import initial_values, remade, shuffled
 from pbprior.networks.preparing import copied
 
@@ -91,7 +91,7 @@ def read_arrays(network: nn.Module, inputs: Inputs) -> set[str]:
     held = registered(trial) | plain_arrays(trial)
     places = {n: storage_of(x) for n, x in held.items() if isinstance(x, Tensor)}
     try:
-        with Origins() as origins:
+        with Origins() as origins, Uses(lambda _: False) as uses:
             outputs(trial, inputs)
     except Exception:  # Another check names a network that does not run.
         return set(held)
@@ -99,7 +99,9 @@ def read_arrays(network: nn.Module, inputs: Inputs) -> set[str]:
     others = [x for place, x in origins.taken.items() if place not in known and not is_constant(x)]
     # Which of NumPy's arrays the others came from cannot be seen.
     read = {n for n in held if (places[n] in origins.taken if n in places else others)}
-    return read if all(map(is_whole, others)) else read | {_FOREIGN}
+    # What comes back after floats have left torch may be another model's answers.
+    is_plain = all(is_selection(x) and not uses.floats_left_torch for x in others)
+    return read if is_plain else read | {_FOREIGN}
 
 
 def _arrays(network: nn.Module, read: set[str]) -> dict[str, Any]:
@@ -140,8 +142,7 @@ def _taken_in(
     for name, array in arrays.items():
         origin = origins.of(others[name]) if name in others else Origin.OUTSIDE
         if origin == Origin.LISTED and _is_random(array, others[name]):
-            if isinstance(array, nn.Parameter) or not is_whole(array):
-                mixed[name] = shuffled(_dense(array), generator(seed, "shuffled", name))
+            mixed[name] = shuffled(_dense(array), generator(seed, "shuffled", name))
         elif origin != Origin.TORCH:
             taken[name] = array
     return taken, mixed

@@ -21,10 +21,11 @@ def is_untouched(parameter: Tensor) -> bool:
     return _is_typed(parameter) or (parameter.numel() > 1 and _is_formula(parameter))
 
 
-def is_whole(array: Any) -> bool:
-    """Is it whole numbers, as indices and masks are?"""
-    values = _without_repeats(array).double()
-    return torch.equal(values, values.round())
+def is_selection(array: Any) -> bool:
+    """Is it a list of indices, or a mask of 0 and one other value?"""
+    values = _without_repeats(array)
+    is_list = values.dim() == 1 and not values.is_floating_point()
+    return is_list or len(values[values != 0].unique()) <= 1
 
 
 def _is_typed(values: Tensor) -> bool:

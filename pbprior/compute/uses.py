@@ -29,6 +29,7 @@ class Uses(TorchFunctionMode):
         super().__init__()
         self.watched = watched
         self.found: dict[int, Tensor] = {}
+        self.floats_left_torch = False
 
     @classmethod
     def of(cls, network: nn.Module) -> "Uses":
@@ -47,6 +48,8 @@ class Uses(TorchFunctionMode):
     ) -> Any:
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
+        if name in ("numpy", "__array__", "tolist"):
+            self.floats_left_torch |= args[0].is_floating_point()
         is_property = name == "__get__" and not isinstance(result, Tensor)
         if not (is_property or isinstance(result, METADATA) or _READS_NO_VALUES.fullmatch(name)):
             read = args[:1] if name in _READS_ONLY_ITS_FIRST else (args, kwargs)

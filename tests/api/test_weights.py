@@ -185,7 +185,8 @@ def test_a_prediction_takes_only_constants_from_outside_the_model(certify):
     for step in (
         lambda x: x @ matrix,
         lambda x: x @ torch.tensor(array.tolist()),
-        lambda x: torch.from_numpy(x.numpy() @ array),
+        lambda x: x @ torch.tensor((9 * array).astype(int)).float(),
+        lambda x: torch.from_numpy(x.numpy() @ array > 0).float(),
     ):
         with pytest.raises(PBPriorError, match=r"a global, a list or NumPy.*pretrained=True"):
             certify(after(step), data)
