@@ -35,9 +35,13 @@ def copied(
     # Chance repeats more inputs once than several times.
     again = np.unique(hashes[repeats], return_counts=True)[1]
     several, once = int((again > 1).sum()), int((again == 1).sum())
-    if told_apart or several <= max(2 * once + _FEW_REPEATS, (~repeats).sum() / 200):
+    distinct = int((~repeats).sum())
+    is_bump = several > max(2 * once + _FEW_REPEATS, distinct / 200)
+    # An input that occurs four times is nearly always in S_k, and so is never counted as distinct.
+    are_hidden = (again >= 3).sum() > max(20, 0.03 * distinct)
+    if told_apart or not (is_bump or are_hidden):
         return []
-    return [f"{several:,} inputs are each repeated several times, and only {once:,} once. {remedy}"]
+    return [f"{several:,} inputs are each repeated several times, and {once:,} once. {remedy}"]
 
 
 def interpolated(rows: np.ndarray, labels: np.ndarray, classes: list[str]) -> list[str]:

@@ -127,6 +127,12 @@ def test_an_oversampled_part_of_every_class_needs_a_declaration():
         module_of(pd.concat([frame, *[frame[:60]] * 5], ignore_index=True))
 
 
+def test_a_join_that_copies_some_rows_many_times_needs_a_declaration():
+    copies = np.repeat([6, 2, 1], [50, 100, 850])
+    with pytest.raises(PBPriorError, match="50 inputs are each repeated several times"):
+        module_of(table(1000).iloc[np.arange(1000).repeat(copies)].reset_index(drop=True))
+
+
 def test_rows_from_smote_need_a_declaration():
     rng, frame = np.random.default_rng(0), table(600, width=8)
     rare = frame[frame.y == "yes"].drop(columns="y").to_numpy()[:30]
@@ -385,6 +391,15 @@ def test_rows_of_one_date_that_are_alike_are_one_group(minutes):
     assert (len(data.units), data.describe()["group"]) == (60, "when")
 
 
+def test_days_of_very_different_sizes_do_not_become_groups_unasked():
+    day = np.arange(60).repeat(np.where(np.arange(60) % 10, 3, 90))
+    frame = table(60).iloc[day].reset_index(drop=True).assign(when=DATES[7 * day])
+    frame.iloc[:, :4] += 0.1 * np.random.default_rng(0).normal(size=(len(day), 4))
+    with pytest.raises(PBPriorError, match=r"--data\.group when"):
+        module_of(frame)
+    assert len(module_of(frame, group="when").units) == 60
+
+
 def test_a_date_that_many_rows_lack_orders_no_split():
     with pytest.raises(PBPriorError, match="when may put"):
         module_of(table(420).assign(when=DATES.where(DAYS < 30)))
@@ -419,6 +434,9 @@ def test_evaluate_counts_copies_both_ways_and_asks_about_identifiers(cli, tmp_pa
     frame, who = visits()
     assert "--group patient" in bound(frame.assign(patient=who))
     assert bound(frame.assign(patient=who), "--independent", "true") == bound(frame)
+    days = table(420).assign(day=DATES)
+    assert bound(days) == bound(table(420))
+    assert "--group day" in bound(days.assign(x0=np.where((days.y == "yes") == DAYS % 2, 1, -1)))
     assert "marks rows for training" in bound(frame.assign(part=["train", "test"] * 150))
     drawn = frame.y[:20].sample(300, replace=True, random_state=0)
     with pytest.raises(PBPriorError, match="repeat another row's"):
@@ -439,3 +457,14 @@ def test_the_bound_is_in_the_labels_units_and_about_the_network_that_ships(tmp_p
     assert (found.classifier, found.k) == (shipped.classifier, shipped.k)
     assert found.rows[0].bound <= 1
     assert pbprior.evaluate(frame.y, frame.y + 200, risk=risk).bound > 200
+
+
+@pytest.mark.parametrize("path", ["{}.png", "img_{}.png", "IMG_202401{0}_1200{0}.png"])
+def test_images_that_are_merely_numbered_are_independent(path, tmp_path):
+    rng = np.random.default_rng(0)
+    for label, number in np.ndindex(2, 15):
+        (tmp_path / "ab"[label]).mkdir(exist_ok=True)
+        image = Image.fromarray(rng.integers(0, 256, (4, 4, 3), np.uint8))
+        image.save(tmp_path / "ab"[label] / path.format(10 + number))
+    (data := SplitDataModule(tmp_path)).require_independent()
+    assert data.m == 30

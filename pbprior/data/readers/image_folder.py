@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from pbprior.base.notes import note
@@ -43,12 +44,13 @@ def load(folder: Path, reading: Reading) -> Source:
             units[reading.group], len(parts[0]), "The group", None, reading.spelling
         )
     source = image_source(folder.resolve().name, parts, classes, replace(reading, groups=groups))
-    sizes = {kind: len(set(names)) for kind, names in units.items() if groups is None}
+    # Within a class, since each may number its files from 0.
+    sizes = {k: len(set(zip(listings[0][1], names, strict=True))) for k, names in units.items()}
     # Some data sets repeat the class in a folder's or a file's name.
     found = [
         Unit(kind, n, kind="images'")
         for kind, n in sizes.items()
-        if max(7, 2 * len(classes)) < n <= 0.9 * len(parts[0])
+        if groups is None and max(7, 2 * len(classes)) < n <= 0.9 * len(parts[0])
     ]
     assumed = (labelling.DECLARED_BY_THE_DATA,)
     return replace(source, assumptions=assumed, groups=groups, layout=Layout(units=tuple(found)))
@@ -60,7 +62,8 @@ def _units(paths: list[Path], folder: Path) -> dict[str, list[str]]:
     # Up to the last number, or the first. A camera's date names no unit.
     starts = [re.sub(r"(?<=\d)\D.*", "", path.name) for path in paths]
     forms = [[stem_of(path.name) for path in paths], starts]
-    stems = max(forms, key=lambda names: len(set(names)) * (len(set(names)) <= 0.9 * len(paths)))
+    counts = [len(set(zip((p.parent for p in paths), names, strict=True))) for names in forms]
+    stems = forms[np.argmax([count * (count <= 0.9 * len(paths)) for count in counts])]
     stems = [re.sub(r".*(19|20)\d\d-?[01]\d-?[0-3]\d.*", "", stem) for stem in stems]
     return {
         "folder": [

@@ -69,6 +69,13 @@ class Columns:
             sample = replace(sample, repeats=repeats)
         exempt = {*self.answers, *filter(times.is_named, frame)}
         doubts += [u.doubt("--group") for u in identifiers.units(frame, sample.groups, (), exempt)]
+        if sample.groups is None and sample.answers.shape == sample.labels.shape[:1]:
+            misses = (
+                sample.answers != sample.labels
+                if sample.classes
+                else abs(sample.answers - sample.labels)
+            )
+            doubts += [unit.doubt("--group") for unit in times.days_that_share(misses, others)]
         require_no_doubt(doubts, "--independent true (in Python, independent=True)")
         return sample, assumed
 

@@ -159,6 +159,10 @@ def layout_of(
     dropped = (*ignored, *layout.dates[:1])
     alike = [u for u in layout.units if u.are_alike and u.column in dropped and not u.example]
     alike = [unit for unit in alike if unit.count >= FEWEST_GROUPS]
+    if layout.times:  # Days weigh the same as groups, which is no surprise only if they are even.
+        sizes = np.unique(times.days_of(layout.times), return_counts=True)[1]
+        is_even = sizes.max() <= 5 * np.median(sizes)
+        alike = [unit for unit in alike if is_even or unit.column not in layout.dates]
     group = None
     if reading.stored is not None:
         group = reading.stored.get("group")

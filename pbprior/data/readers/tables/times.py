@@ -1,11 +1,12 @@
 """Columns that put a table's rows in order of time."""
 
 import re
+from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
 
-from pbprior.data.groups import Times
+from pbprior.data.groups import Times, Unit
 from pbprior.data.readers.tables import dates, identifiers, probes
 from pbprior.data.readers.tables.shape import INDEX
 from pbprior.errors import require
@@ -124,6 +125,19 @@ def read(column: pd.Series, date_order: str | None) -> Times:
         "give --data.time another column.",
     )
     return Times(str(column.name), found, are_dates)
+
+
+def days_that_share(losses: np.ndarray, frame: pd.DataFrame) -> Iterator[Unit]:
+    """The columns of dates by which the losses vary far more than those of independent rows."""
+    ranks = pd.Series(losses, dtype=float).rank().fillna(len(losses)).to_numpy()
+    for name in (name for name in frame if probes.are_dates(frame[name])):
+        days = (
+            probes.codes(frame[name].astype(str).str.replace(r"[ T]\d\d?:.*", "", regex=True)) + 1
+        )
+        sizes, sums = np.bincount(days), np.bincount(days, ranks - ranks.mean())
+        count, spread = np.count_nonzero(sizes), (sums**2 / sizes.clip(1)).sum()
+        if count >= 8 and spread > ranks.var() * (2 * count + 10 * count**0.5):
+            yield Unit(name, int(count))
 
 
 def days_of(times: Times) -> np.ndarray:
