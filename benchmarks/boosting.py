@@ -1,7 +1,7 @@
 """The `table` preset's exported bound, beside gradient boosting's from `evaluate`.
 
 Boosting trains on 70% of the rows, which is the preset's larger k. Both make the default claims at
-δ = 0.05. It needs scikit-learn.
+δ = 0.05, and take the rows as independent. It needs scikit-learn.
 
 python -m benchmarks.boosting --data data
 """
@@ -33,7 +33,7 @@ def read(name: str, folder: Path) -> tuple[pd.DataFrame, str]:
 
 
 def ours(frame: pd.DataFrame, label: str, risk: Any, seed: int) -> tuple[float, float]:
-    config = {"data": {"split_seed": seed}}
+    config = {"data": {"split_seed": seed, "independent": True}}
     run = pbprior.certify(None, frame, label=label, risk=risk, config=config, progress=False)
     exported = run.deployable.best()
     return exported.bound, mean_loss(exported)
@@ -45,7 +45,9 @@ def boosting(frame: pd.DataFrame, label: str, risk: Any, seed: int) -> tuple[flo
     kind = HistGradientBoostingRegressor if risk else HistGradientBoostingClassifier
     predictions = kind(random_state=seed).fit(inputs[:cut], labels[:cut]).predict(inputs[cut:])
     found = pbprior.evaluate(labels[cut:], predictions, risk=risk)
-    return found.bound, found.assessment.tallies["risk" if risk else "error"].mean
+    return found.bound / found.risk["limit"], found.assessment.tallies[
+        "risk" if risk else "error"
+    ].mean
 
 
 def main() -> None:

@@ -27,7 +27,8 @@ def promised(table: pd.DataFrame, seed: int) -> list[str]:
         new.to_csv(f"{scratch}/new.csv", index=False)
         for command in (
             f"fit --config table --data.source @/h.csv --data.label h --target.positive yes "
-            f"--target.recall {_RECALL} --seed_everything {seed} --run_dir @/run",
+            f"--target.recall {_RECALL} --seed_everything {seed} --run_dir @/run "
+            "--data.independent true",
             "export --run_dir @/run --output @/model",
             "predict --model_dir @/model --input @/new.csv --output @/answers.csv",
         ):

@@ -58,6 +58,6 @@ def _timed_run(bench: Bench, graphs: bool) -> tuple[dict[str, float], float]:
         start = now()
         PBPriorCLI(["fit", *options, f"--cuda_graphs={str(graphs).lower()}"]).run_command()
         whole = now() - start
-        bound = Certificate.from_json(Path(folder, "certificate.json").read_text()).bound
+        bound = Certificate.from_json(Path(folder, "certificate.json").read_text()).best.bound
     rest = whole - sum(spent.values())
     return {**spent, "reading, checks and report": rest, "all": whole}, bound

@@ -89,16 +89,17 @@ class Columns:
 
     def _copies(self, frame: pd.DataFrame, sample: Sample) -> np.ndarray | None:
         """Resampling repeats an index or a file's name, each time with the same label."""
+
+        def names_examples(column: pd.Series) -> bool:
+            codes, labels = probes.codes(column), sample.labels[: len(column)]
+            _, firsts, places = np.unique(codes, return_index=True, return_inverse=True)
+            is_fine = len(firsts) >= max(20, 2 * len(sample.classes))
+            return is_fine and bool((labels[firsts][places] == labels).all())
+
         for name, column in frame.drop(columns=list(self.answers)).items():
-            is_name = probes.are_texts(column) and probes.spread(column).nunique() >= 20
-            if is_name or name == INDEX:
-                codes = probes.codes(column)
-                _, firsts, places = np.unique(codes, return_index=True, return_inverse=True)
-                is_kept = (sample.labels[firsts][places] == sample.labels).all()
-                if is_kept and len(firsts) < len(codes) and len(firsts) > 2 * len(sample.classes):
-                    return pd.util.hash_pandas_object(
-                        frame.apply(probes.codes), index=False
-                    ).to_numpy()
+            may_name = name == INDEX or probes.are_texts(column)
+            if may_name and names_examples(column.iloc[: probes.ROWS]) and not column.is_unique:
+                return identifiers.hashes_of(frame)
         return identifiers.copies(frame, self.answers)
 
     def sample(self, risk: Risk = ERROR_RISK, covering: bool = False) -> Sample:

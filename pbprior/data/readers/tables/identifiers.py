@@ -162,4 +162,8 @@ def copies(frame: pd.DataFrame, answers: Collection[str]) -> np.ndarray | None:
     by_chance = codes.assign(**{name: generator.permutation(codes[name]) for name in others})
     if codes.duplicated().sum() <= 10 * by_chance.duplicated().sum():
         return None
+    return hashes_of(frame)
+
+
+def hashes_of(frame: pd.DataFrame) -> np.ndarray:
     return pd.util.hash_pandas_object(frame.apply(probes.codes), index=False).to_numpy()
