@@ -33,7 +33,7 @@ def layout_of(
     ]
     if names and not time:
         note(
-            f"The rows are in order of {names[0]}, so the earliest train and the latest are "
+            f"The column {names[0]} orders the rows, so the earliest train and the latest are "
             "counted. If their order does not matter, give data.time none."
         )
     assumed = [] if names else _without_time(frame.drop(columns=numbering), time, ordered, inputs)
