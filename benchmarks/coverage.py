@@ -19,15 +19,15 @@ from scipy.stats import binom
 from torch import Tensor, nn
 
 from pbprior.base.files import CERTIFICATE
-from pbprior.certificates.records import Row
-from pbprior.commands.export import certify_fixed
-from pbprior.compute.generators import seeded
+from pbprior.base.generators import seeded
+from pbprior.certificate.records import Row
+from pbprior.config import Config
 from pbprior.data.examples import Examples, Tensors
 from pbprior.data.module import SplitDataModule
-from pbprior.gaussian.distributions import DiagonalGaussian
+from pbprior.deploy.export import certify_fixed
+from pbprior.priors.gaussian import DiagonalGaussian
 from pbprior.report.text import markdown_table
-from pbprior.settings.config import Config
-from pbprior.storage.run_folder import RunFolder
+from pbprior.run_folder import RunFolder
 from pbprior.storage.stages import StoredStages
 from pbprior.training.trainers import Trainers
 

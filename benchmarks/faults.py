@@ -16,7 +16,7 @@ from typing import Any
 import pytest
 
 from benchmarks.planted_faults import FAULTS
-from pbprior.errors import PBPriorError
+from pbprior.base.errors import PBPriorError
 from pbprior.report.text import markdown_table
 
 TESTS = Path(__file__).parents[1] / "tests"

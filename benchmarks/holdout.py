@@ -18,9 +18,9 @@ from torch.nn import functional
 from benchmarks.results import EXPERIMENTS
 from pbprior.bounds.binomial import clopper_pearson
 from pbprior.commands.job import Job
+from pbprior.config import Config
+from pbprior.presets import read_config
 from pbprior.report.text import ceiling, markdown_table
-from pbprior.settings.config import Config
-from pbprior.settings.presets import read_config
 
 _SHARES, _EPOCHS, _BATCH_SIZE, _DELTA = (0.6, 0.7, 0.8, 0.9), 30, 250, 0.05
 

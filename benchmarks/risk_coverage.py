@@ -24,7 +24,7 @@ from benchmarks.claims_coverage import verdict
 from benchmarks.coverage import Tally
 from pbprior.bounds import claims, sample
 from pbprior.bounds.binomial import clopper_pearson
-from pbprior.commands.evaluate import evaluate
+from pbprior.evaluation import evaluate
 
 DELTA, _UNITS = 0.1, 400
 _SCALES = {"a": 0.6, "b": 0.9, "c": 1.2, "d": 1.5}

@@ -11,17 +11,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from pbprior.base.notes import note
-from pbprior.checks import copies
-from pbprior.checks.probing import described, input_forms, probe, require_no_faults
-from pbprior.checks.weights import drawn_anew, read_arrays
-from pbprior.compute.generators import random_state, seeded
+from pbprior.base.errors import PBPriorError, note, require
+from pbprior.base.generators import random_state, seeded
 from pbprior.data.conforming import conform
 from pbprior.data.examples import Batch
 from pbprior.data.module import SplitDataModule
 from pbprior.data.orders import Steps
 from pbprior.data.readers.datamodules import require_no_transfer_hooks
-from pbprior.errors import PBPriorError, require
+from pbprior.networks.checks import copies
+from pbprior.networks.checks.probing import described, input_forms, probe, require_no_faults
+from pbprior.networks.checks.weights import drawn_anew, read_arrays
 from pbprior.networks.initial import assign
 from pbprior.networks.preparing import copied, prepared
 

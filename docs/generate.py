@@ -10,10 +10,9 @@ from typing import Any
 import docstring_parser
 
 from pbprior import networks
-from pbprior.certificates.reading import RECORDS
+from pbprior.certificate.migrate import RECORDS
 from pbprior.networks.building import FROM_DATA
-from pbprior.settings.data import DataSettings
-from pbprior.settings.sections import SECTIONS, Settings
+from pbprior.settings import SECTIONS, DataSettings, Settings
 
 _HEAD = """# Settings
 

@@ -7,18 +7,18 @@ command line.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from pbprior.errors import PBPriorError
+from pbprior.base.errors import PBPriorError
 
 if TYPE_CHECKING:
     from pbprior.api import audit, certify, export
     from pbprior.bounds.inequality import Inequality
-    from pbprior.commands.evaluate import evaluate
-    from pbprior.commands.predict import load
+    from pbprior.bounds.risks import Risk
     from pbprior.data.module import SplitDataModule
+    from pbprior.deploy.predict import load
+    from pbprior.evaluation import evaluate
+    from pbprior.posterior.module import PosteriorModule
     from pbprior.priors.builder import PriorBuilder
     from pbprior.report.certificate import Certificate
-    from pbprior.risks import Risk
-    from pbprior.training.posterior import PosteriorModule
     from pbprior.training.sgd import SGDModule
 
 __all__ = [
@@ -41,14 +41,14 @@ __all__ = [
 _HOMES = {
     "audit": "pbprior.api",
     "certify": "pbprior.api",
-    "evaluate": "pbprior.commands.evaluate",
+    "evaluate": "pbprior.evaluation",
     "export": "pbprior.api",
-    "load": "pbprior.commands.predict",
+    "load": "pbprior.deploy.predict",
     "Certificate": "pbprior.report.certificate",
     "Inequality": "pbprior.bounds.inequality",
     "PriorBuilder": "pbprior.priors.builder",
-    "PosteriorModule": "pbprior.training.posterior",
-    "Risk": "pbprior.risks",
+    "PosteriorModule": "pbprior.posterior.module",
+    "Risk": "pbprior.bounds.risks",
     "SGDModule": "pbprior.training.sgd",
     "SplitDataModule": "pbprior.data.module",
 }

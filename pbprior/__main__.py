@@ -8,9 +8,8 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from pbprior.base.printing import one_message
+from pbprior.base.errors import PBPriorError, one_message
 from pbprior.cli import overview
-from pbprior.errors import PBPriorError
 
 
 def main(args: Sequence[str] | None = None) -> int:

@@ -6,18 +6,18 @@ from typing import Any
 
 from torch import nn
 
+from pbprior import leak_audit as auditing
 from pbprior.callbacks import SnapshotCallback
-from pbprior.commands import audit as auditing
-from pbprior.commands import export as exporting
 from pbprior.commands.arguments import job_for
-from pbprior.commands.fit import fit
 from pbprior.commands.job import Model
 from pbprior.data.reading import Reading
-from pbprior.method.leaks import Loop
+from pbprior.deploy import export as exporting
+from pbprior.fit import fit
+from pbprior.leak_audit import Loop
 from pbprior.networks.building import spec_for, stored_network
 from pbprior.networks.preparing import prepared
 from pbprior.report.certificate import Certificate, NetworkCertificate
-from pbprior.storage.run_folder import RunFolder
+from pbprior.run_folder import RunFolder
 
 
 def certify(

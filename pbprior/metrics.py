@@ -14,10 +14,10 @@ from scipy.special import gammaln
 from torch import Tensor, distributed
 from torchmetrics import Metric
 
+from pbprior.base.errors import require
 from pbprior.bounds.claims import example_upper, in_units
 from pbprior.bounds.rates import INVALID, Tally
-from pbprior.errors import require
-from pbprior.risks import ERROR_RISK, RiskSettings
+from pbprior.bounds.risks import ERROR_RISK, RiskSettings
 
 __all__ = ["RiskBound"]
 

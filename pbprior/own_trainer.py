@@ -10,28 +10,27 @@ from typing import Any
 import torch
 from pydantic import TypeAdapter
 
+from pbprior.base.errors import PBPriorError, require
 from pbprior.base.plugins import is_outside
 from pbprior.base.seeds import derive
 from pbprior.bounds.deployable import Deployable
 from pbprior.bounds.grids import VarianceGrid
 from pbprior.bounds.ledger import Accountant, Bounder
+from pbprior.bounds.risks import stored_risk
 from pbprior.callbacks import SnapshotCallback
-from pbprior.certificates.conditions import VALIDATION, run_headline, with_warnings
-from pbprior.certificates.records import Row, RunRecord
-from pbprior.certificates.upgrades import facts_from_3
+from pbprior.certificate.issuing import VALIDATION, run_headline, with_warnings
+from pbprior.certificate.migrate import facts_from_3
+from pbprior.certificate.records import Row, RunRecord
 from pbprior.commands.arguments import job_for
 from pbprior.commands.preflight import Preflight
-from pbprior.compute.signature import require_signature, signature
+from pbprior.config import Config
 from pbprior.data.module import SplitDataModule
-from pbprior.errors import PBPriorError, require
-from pbprior.gaussian.prior import Posterior, Prior
 from pbprior.networks.building import spec_for, stored_network
+from pbprior.networks.signature import require_signature, signature
+from pbprior.posterior.module import PosteriorModule, RowTerms
+from pbprior.priors.gaussian import Posterior, Prior
 from pbprior.report.certificate import Certificate
-from pbprior.risks import stored_risk
-from pbprior.settings.config import Config
-from pbprior.storage.run_folder import RunFolder, serialise
-from pbprior.training.certifying import RowTerms
-from pbprior.training.posterior import PosteriorModule
+from pbprior.run_folder import RunFolder, serialise
 
 _COUNTED = (
     f"{VALIDATION} {{look}} of these snapshots at k = {{k:.15g}}. Any number of them is paid "

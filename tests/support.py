@@ -8,13 +8,13 @@ import pytest
 import torch
 from PIL import Image
 
-from pbprior.compute.ranks import SOLO
+from pbprior.base.ranks import SOLO
+from pbprior.config import Config
 from pbprior.data.readers import idx
 from pbprior.data.readers.sources import load_source
 from pbprior.data.reading import Reading
-from pbprior.gaussian.counting import GibbsCounter, in_whole_blocks
-from pbprior.settings.config import Config
-from pbprior.storage.run_folder import RunFolder
+from pbprior.posterior.monte_carlo import GibbsCounter, in_whole_blocks
+from pbprior.run_folder import RunFolder
 from pbprior.storage.stages import StoredStages
 from pbprior.training.trainers import Trainers
 

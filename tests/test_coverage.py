@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from benchmarks.coverage import Problem, experiment
-from pbprior.gaussian.distributions import DiagonalGaussian
+from pbprior.priors.gaussian import DiagonalGaussian
 
 
 def test_the_closed_form_is_the_risk_of_drawing_weights_and_examples():

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from docs.generate import settings_page
-from pbprior.certificates.reading import RECORDS
+from pbprior.certificate.migrate import RECORDS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

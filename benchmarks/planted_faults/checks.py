@@ -4,12 +4,12 @@ from dataclasses import replace
 from typing import Any
 
 from benchmarks.planted_faults.planting import Real, fault, skipped
-from pbprior.certificates.reading import parse
-from pbprior.checks import behaviour, copies, instances, padding
+from pbprior.certificate.migrate import parse
 from pbprior.commands.job import Job
 from pbprior.data.module import SplitDataModule
-from pbprior.gaussian.counting import require_as_loaded
-from pbprior.storage.run_folder import CERTIFICATE, RunFolder
+from pbprior.networks.checks import behaviour, copies, instances, padding
+from pbprior.posterior.monte_carlo import require_as_loaded
+from pbprior.run_folder import CERTIFICATE, RunFolder
 
 _SHARING = "api/test_sharing.py::"
 _NAMED = f"{_SHARING}test_the_attribute_is_named_before_any_training"

@@ -11,20 +11,19 @@ import torch
 from torch import Tensor, distributed
 
 from benchmarks.planted_faults.planting import Real, fault
+from pbprior.base.ranks import SOLO, Ranks
+from pbprior.bounds.risks import ERROR_RISK
 from pbprior.bounds.rules import Rule
-from pbprior.compute.ranks import SOLO, Ranks
 from pbprior.data.augment import augment
 from pbprior.data.examples import Examples, Subset, Tensors
-from pbprior.gaussian.certifier import RowCertifier
-from pbprior.gaussian.counting import GibbsCounter, tally_losses
-from pbprior.gaussian.dense import DenseSampler
-from pbprior.gaussian.distributions import DiagonalGaussian, GaussianPrior, WhitenedKL
-from pbprior.gaussian.estimation import MonteCarlo
-from pbprior.gaussian.gibbs import GibbsClassifier
-from pbprior.method.margins import margin_of
 from pbprior.metrics import RiskBound
-from pbprior.risks import ERROR_RISK
-from pbprior.training.posterior import PosteriorModule
+from pbprior.posterior.certifier import RowCertifier
+from pbprior.posterior.dense import DenseSampler
+from pbprior.posterior.gibbs import GibbsClassifier
+from pbprior.posterior.margins import margin_of
+from pbprior.posterior.module import PosteriorModule
+from pbprior.posterior.monte_carlo import GibbsCounter, MonteCarlo, tally_losses
+from pbprior.priors.gaussian import DiagonalGaussian, GaussianPrior, WhitenedKL
 
 _EVIDENCE = "training/test_evidence.py::"
 _COUNTS = f"{_EVIDENCE}test_the_counts_are_errors_of_the_stored_networks_on_unchanged_inputs"

@@ -8,7 +8,7 @@ from pbprior.bounds.claims import Claimer
 from pbprior.bounds.deployable import DrawnUpper
 from pbprior.bounds.grids import GeometricGrid, Option, combined
 from pbprior.bounds.ledger import Accountant, Bounder
-from pbprior.certificates.records import Row
+from pbprior.certificate.records import Row
 from pbprior.own_trainer import Validations
 
 _LEDGER = "bounds/test_ledger.py::"

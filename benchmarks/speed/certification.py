@@ -18,18 +18,18 @@ from benchmarks.speed.measures import (
     plain_errors,
     seconds,
 )
+from pbprior.base.generators import seeded
 from pbprior.bounds.binomial import kl_inverse
 from pbprior.bounds.monte_carlo import risk_upper_bound
-from pbprior.compute.generators import seeded
 from pbprior.data.examples import Examples
 from pbprior.data.resident import resident
-from pbprior.gaussian.distributions import DiagonalGaussian
-from pbprior.gaussian.estimation import MonteCarlo
-from pbprior.gaussian.gibbs import GibbsClassifier
-from pbprior.gaussian.layout import Layout
 from pbprior.networks.building import stored_network
-from pbprior.settings.sections import MonteCarloSettings
-from pbprior.storage.run_folder import RunFolder
+from pbprior.networks.layout import Layout
+from pbprior.posterior.gibbs import GibbsClassifier
+from pbprior.posterior.monte_carlo import MonteCarlo
+from pbprior.priors.gaussian import DiagonalGaussian
+from pbprior.run_folder import RunFolder
+from pbprior.settings import MonteCarloSettings
 
 _SHARED_DRAWS, _DELTA = 150_000, 0.01
 

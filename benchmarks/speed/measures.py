@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pbprior.compute.generators import seeded
+from pbprior.base.generators import seeded
 from pbprior.data.module import SplitDataModule
 from pbprior.networks import FullyConnected
 

@@ -11,8 +11,8 @@ from unittest import mock
 
 from benchmarks.speed.measures import Bench, Measure, now
 from pbprior.cli.parser import PBPriorCLI
-from pbprior.gaussian.certifier import RowCertifier
 from pbprior.method.stages import Stages
+from pbprior.posterior.certifier import RowCertifier
 from pbprior.report.certificate import Certificate
 from pbprior.training.trainers import Trainers
 

@@ -20,21 +20,20 @@ from benchmarks.speed.measures import (
     plain_epoch,
     plain_errors,
 )
+from pbprior.base.errors import PBPriorError
 from pbprior.bounds.grids import PAPER_GRID
 from pbprior.bounds.inequalities.kl import KL
 from pbprior.bounds.ledger import Accountant
 from pbprior.compute.graphs import WARM_UP, on_side_stream
-from pbprior.errors import PBPriorError
-from pbprior.gaussian.distributions import GaussianPrior
-from pbprior.gaussian.layout import Layout
-from pbprior.gaussian.prior import Prior
 from pbprior.method.stages import Stages
 from pbprior.networks import SmallCNN
-from pbprior.settings.sections import PosteriorSettings, Settings, SGDSettings
+from pbprior.networks.layout import Layout
+from pbprior.posterior.fast import FastPosteriorModule
+from pbprior.posterior.module import RowTerms
+from pbprior.priors.gaussian import GaussianPrior, Prior
+from pbprior.settings import PosteriorSettings, Settings, SGDSettings
 from pbprior.storage.checkpoints import Checkpoints
 from pbprior.storage.resuming import ResumingTrainers
-from pbprior.training.certifying import RowTerms
-from pbprior.training.fast_posterior import FastPosteriorModule
 from pbprior.training.trainers import Trainers
 
 _DEEP, _EPOCHS = (600, 600, 600), 2

@@ -1,10 +1,11 @@
-"""The names of a run's files, and writing one so that it appears whole or not at all."""
+"""The names of a run's files and inputs, and writing a file so that it appears whole."""
 
 import hashlib
 import os
 from pathlib import Path
+from typing import Any
 
-from pbprior.errors import require
+from pbprior.base.errors import require
 
 CONFIG, CERTIFICATE, PREPROCESSING = "config.yaml", "certificate.json", "preprocessing.json"
 REPORT, FINGERPRINTS, SGD = "report.html", "fingerprints.safetensors", "sgd.safetensors"
@@ -51,3 +52,13 @@ def require_unused(path: Path, option: str) -> None:
         not path.exists() or (path.is_dir() and not any(path.iterdir())),
         f"{path} already exists, and results are never overwritten. Give a new {option}.",
     )
+
+
+def leaves(spec: dict[str, Any], name: str = "") -> dict[str, Any]:
+    """The spec of each tensor of the inputs, in order, under its name."""
+    if "dict" not in spec and "tuple" not in spec:
+        return {name or "inputs": spec}
+    parts = spec["dict"].items() if "dict" in spec else enumerate(spec["tuple"])
+    stem = f"{name}." if name else "" if "dict" in spec else "inputs."
+    inner = (leaves(part, f"{stem}{key}") for key, part in parts)
+    return {key: value for found in inner for key, value in found.items()}

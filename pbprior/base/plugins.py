@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
-from pbprior.errors import PBPriorError, require
+from pbprior.base.errors import PBPriorError, require
 
 T = TypeVar("T")
 

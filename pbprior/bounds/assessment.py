@@ -11,8 +11,7 @@ from annotated_types import Ge, MinLen
 
 from pbprior.bounds.binomial import binary_kl
 from pbprior.bounds.claims import Claim, Wanted, shortfall, weakest
-from pbprior.bounds.losses import Summary
-from pbprior.bounds.ranges import Count, Size
+from pbprior.bounds.losses import Count, Size, Summary
 from pbprior.bounds.rates import DOUBTFUL, OTHER, Outcomes, Tally
 from pbprior.bounds.rules import Rule
 

@@ -9,9 +9,9 @@ import math
 
 import numpy as np
 
+from pbprior.base.errors import require
 from pbprior.bounds.binomial import check_sample, round_up
-from pbprior.bounds.ranges import Share, Size
-from pbprior.errors import require
+from pbprior.bounds.losses import Share, Size
 
 Histogram = dict[Share, Size]
 """How often each loss occurs."""

@@ -8,7 +8,7 @@ import math
 
 from scipy.special import betainccinv
 
-from pbprior.errors import PBPriorError, require
+from pbprior.base.errors import PBPriorError, require
 
 # Relative. Far above the rounding error of the formulas below, far below any printed digit.
 _MARGIN = 1e-11

@@ -15,8 +15,7 @@ from typing_extensions import NotRequired, TypedDict
 from pbprior.bounds import rates
 from pbprior.bounds.betting import betting_upper
 from pbprior.bounds.binomial import clopper_pearson, kl_inverse, round_down, round_up
-from pbprior.bounds.losses import ERROR_FACTS, RiskFacts
-from pbprior.bounds.ranges import Count, NonNegative, Positive, Share
+from pbprior.bounds.losses import ERROR_FACTS, Count, NonNegative, Positive, RiskFacts, Share
 from pbprior.bounds.rates import Rate, Tally
 from pbprior.bounds.rules import Rule
 

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from pbprior.base.errors import require
 from pbprior.bounds.assessment import Assessment
 from pbprior.bounds.betting import betting_upper
 from pbprior.bounds.binomial import clopper_pearson, round_down, round_up
@@ -18,10 +19,8 @@ from pbprior.bounds.grids import Option
 from pbprior.bounds.inequalities.catoni import Catoni
 from pbprior.bounds.inequalities.kl import KL
 from pbprior.bounds.ledger import Budget, LedgerEntry
-from pbprior.bounds.losses import ERROR_FACTS
-from pbprior.bounds.ranges import Count, K, Probability, Sha256, Share, Size
+from pbprior.bounds.losses import ERROR_FACTS, Count, K, Probability, Sha256, Share, Size
 from pbprior.bounds.rates import ERROR, RISK, Tally
-from pbprior.errors import require
 
 Named = Literal["gibbs", "prior", "drawn"]
 _EVENTS = {

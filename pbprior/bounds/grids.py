@@ -10,9 +10,9 @@ from typing import Annotated
 
 from annotated_types import MinLen
 
+from pbprior.base.errors import require
 from pbprior.bounds.binomial import round_down
-from pbprior.bounds.ranges import Positive, Weight
-from pbprior.errors import require
+from pbprior.bounds.losses import Positive, Weight
 
 
 def equally_weighted(values: Sequence[float], total: float = 1.0) -> list[tuple[float, float]]:

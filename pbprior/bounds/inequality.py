@@ -4,8 +4,8 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+from pbprior.base.errors import require
 from pbprior.bounds.binomial import check_rate, check_sample
-from pbprior.errors import require
 
 
 class Inequality(ABC):

@@ -4,14 +4,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from pbprior.base.errors import require
 from pbprior.bounds.binomial import round_down, round_up
 from pbprior.bounds.claims import example_upper
 from pbprior.bounds.grids import ListGrid, Option, VarianceGrid
 from pbprior.bounds.inequalities import INEQUALITIES
 from pbprior.bounds.inequality import Inequality
-from pbprior.bounds.ranges import Count, Probability, Size, Weight
+from pbprior.bounds.losses import Count, Probability, Size, Weight
 from pbprior.bounds.rates import Tally
-from pbprior.errors import require
 
 GIBBS_EVENTS = ("PAC-Bayes inequality", "Monte Carlo estimate")
 

@@ -1,12 +1,23 @@
-"""What the mathematics and the records know of a risk, and of subgroups."""
+"""The ranges of the numbers in a record, and what the mathematics knows of a risk."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
+from annotated_types import Ge, Gt, Interval
+from pydantic import StringConstraints
 from typing_extensions import NotRequired, TypedDict
 
-from pbprior.bounds.ranges import Count, NonNegative, Positive, Share, Size
+Count = Annotated[int, Ge(0)]
+Size = Annotated[int, Ge(1)]
+NonNegative = Annotated[float, Ge(0)]
+Positive = Annotated[float, Gt(0)]
+Share = Annotated[float, Interval(ge=0, le=1)]
+Probability = Annotated[float, Interval(gt=0, lt=1)]
+Weight = Annotated[float, Interval(gt=0, le=1)]
+K = Annotated[float, Interval(ge=0, lt=1)]
+Sha256 = Annotated[str, StringConstraints(pattern="^[0-9a-f]{64}$")]
+
 
 LabelKind = Literal["class", "number", "flags"]
 

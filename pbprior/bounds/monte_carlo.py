@@ -5,9 +5,9 @@ from bisect import bisect_left
 from dataclasses import dataclass
 from typing import Literal
 
+from pbprior.base.errors import require
 from pbprior.bounds.binomial import kl_inverse, kl_inverse_lower, round_up
-from pbprior.bounds.ranges import Count, Size
-from pbprior.errors import require
+from pbprior.bounds.losses import Count, Size
 
 Estimator = Literal["plain", "paired"]
 

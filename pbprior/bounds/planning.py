@@ -6,10 +6,10 @@ from bisect import bisect_left
 import numpy as np
 from scipy.special import bdtr, ndtri
 
+from pbprior.base.errors import require
 from pbprior.bounds.betting import betting_upper, histogram_of
 from pbprior.bounds.claims import example_upper
 from pbprior.bounds.rates import Tally
-from pbprior.errors import require
 
 _MOST_EXAMPLES = 10**9
 

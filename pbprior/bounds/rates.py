@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from pbprior.bounds.betting import Histogram, histogram_of
-from pbprior.bounds.ranges import Count, NonNegative
+from pbprior.bounds.losses import Count, NonNegative
 
 Test = Callable[[Any, Any], Any]
 """From answers and labels, as arrays of class numbers in NumPy or torch, to an array of bools."""

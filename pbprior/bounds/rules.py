@@ -7,9 +7,9 @@ from typing import Literal
 
 import numpy as np
 
-from pbprior.bounds.ranges import Count, NonNegative, Probability
+from pbprior.base.errors import PBPriorError, require
+from pbprior.bounds.losses import Count, NonNegative, Probability
 from pbprior.bounds.rates import ABSTAINED, DOUBTFUL, OTHER
-from pbprior.errors import PBPriorError, require
 
 Score = Literal["given", "log_odds", "outputs", "log_probability", "miss"]
 _AIMS = ("recall", "answered_error", "coverage")

@@ -2,9 +2,9 @@
 
 import json
 
+from pbprior.base.errors import require
 from pbprior.cli.light import is_listed, names_in, twice
-from pbprior.errors import require
-from pbprior.settings.presets import TEXT_LISTS, read_config
+from pbprior.presets import TEXT_LISTS, read_config
 
 _CONFIG = ("--config", "-c")
 _LISTS = ("ks", "claims", "prior.variances", "posterior.parameters", *TEXT_LISTS)

@@ -13,17 +13,17 @@ from jsonargparse import ArgumentParser, Namespace
 from rich.console import Console
 from safetensors import SafetensorError
 
-from pbprior.base.printing import one_line
-from pbprior.commands import audit, compare, export, fit, validate
+from pbprior import compare, fit, leak_audit, validate
+from pbprior.base.errors import PBPriorError, one_line, require
 from pbprior.commands.job import Job
+from pbprior.config import Config
 from pbprior.data.reading import Reading
-from pbprior.errors import PBPriorError, require
+from pbprior.deploy import export
 from pbprior.networks.building import stored_network, with_weights
 from pbprior.report import comparison_tables, text
 from pbprior.report.certificate import shown
-from pbprior.settings.config import Config
+from pbprior.run_folder import RunFolder
 from pbprior.storage.reserving import default_folder
-from pbprior.storage.run_folder import RunFolder
 from pbprior.training.trainers import Trainers
 
 
@@ -60,7 +60,7 @@ def run_validate(config: Namespace, _: ArgumentParser) -> None:
 
 def run_audit(config: Namespace, parser: ArgumentParser) -> None:
     job = _job(config, parser)
-    found = audit.audit(job)
+    found = leak_audit.audit(job)
     if job.trainers.ranks.is_first:
         print(found)
 

@@ -10,9 +10,8 @@ from typing import Any, NoReturn
 
 import yaml
 
-from pbprior.base.printing import one_line
+from pbprior.base.errors import one_line, require
 from pbprior.cli.overview import COMMANDS
-from pbprior.errors import require
 
 _CHANCES, _COUNTED = (0.5, 0.8, 0.95), ("error", "top_k", "outside_tolerance")
 
@@ -109,8 +108,8 @@ def _verify(parser: ArgumentParser, args: Sequence[str]) -> None:
         help="Be a gate with no other option. Every gate also fails on a tuning note.",
     )
     given = parser.parse_args(args)
-    from pbprior.certificates.gate import Gate
-    from pbprior.certificates.verification import verify
+    from pbprior.certificate.gate import Gate
+    from pbprior.certificate.verification import verify
     from pbprior.report import text
 
     gate = Gate(**{field.name: getattr(given, field.name) for field in fields(Gate)})
@@ -160,13 +159,13 @@ def _evaluate(parser: ArgumentParser, args: Sequence[str]) -> None:
     parser.add_argument("--data.case_sensitive", dest="cases", type=flag, help="As in fit.")
     parser.add_argument("--data.verbatim", dest="verbatim", type=flag, help="As in fit.")
     given = parser.parse_args(args)
+    from pbprior.bounds.risks import RiskSettings
     from pbprior.bounds.rules import Target
-    from pbprior.commands.evaluate import evaluate_columns
     from pbprior.data.readers import predictions
     from pbprior.data.readers.names import Spelling
     from pbprior.data.readers.tables.shape import Request
-    from pbprior.risks import RiskSettings
-    from pbprior.settings.sections import Settings
+    from pbprior.evaluation import evaluate_columns
+    from pbprior.settings import Settings
 
     claims = [name.strip("'\" ") for name in given.claims.strip("[]").split(",")]
     settings = Settings(delta=given.delta, claims=claims, target=Target(**_under("target.", given)))

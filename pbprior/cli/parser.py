@@ -13,17 +13,15 @@ from omegaconf.errors import OmegaConfBaseException
 from torch import nn
 
 from pbprior import networks
-from pbprior.base.printing import one_message
+from pbprior.base.errors import PBPriorError, one_message
 from pbprior.cli import handlers
 from pbprior.cli.arguments import normalised
 from pbprior.cli.overview import COMMANDS
-from pbprior.commands.export import Choice, Format
-from pbprior.errors import PBPriorError
+from pbprior.config import NETWORK, TRAINER_DEFAULTS
+from pbprior.deploy.export import Choice, Format
 from pbprior.networks.building import FROM_DATA
-from pbprior.settings.config import NETWORK, TRAINER_DEFAULTS
-from pbprior.settings.data import OF_NEW_ROWS, DataSettings
-from pbprior.settings.presets import presets
-from pbprior.settings.sections import SECTIONS, Settings
+from pbprior.presets import presets
+from pbprior.settings import OF_NEW_ROWS, SECTIONS, DataSettings, Settings
 from pbprior.training.launch import naming_lost_ranks
 
 _OWN_NETWORK = "The import path of the stored network's class, if it is your own."

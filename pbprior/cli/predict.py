@@ -5,10 +5,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from pbprior.base.errors import require
 from pbprior.cli.light import Parser, add_table_options, flag, or_null
 from pbprior.cli.overview import COMMANDS
-from pbprior.errors import require
-from pbprior.settings.data import OF_NEW_ROWS
+from pbprior.settings import OF_NEW_ROWS
 
 
 def run(args: Sequence[str]) -> None:
@@ -37,9 +37,9 @@ def run(args: Sequence[str]) -> None:
     require(isinstance(given.init_args, dict | None), 'Give --init_args as {"name": value}.')
 
     from pbprior.base.files import write_whole
-    from pbprior.commands.predict import opened
     from pbprior.data.reading import Reading
-    from pbprior.storage.run_folder import RunFolder
+    from pbprior.deploy.predict import opened
+    from pbprior.run_folder import RunFolder
 
     network = opened(RunFolder(given.model_dir.expanduser()), given.network, given.init_args)
     options = {name: getattr(given, name) for name in OF_NEW_ROWS}

@@ -8,16 +8,16 @@ from typing import Any
 
 from torch import nn
 
+from pbprior.base.errors import PBPriorError
+from pbprior.base.generators import seeded
+from pbprior.bounds.risks import Risk
 from pbprior.bounds.rules import Target
-from pbprior.checks.probing import input_forms, outputs, probe
-from pbprior.compute.generators import seeded
 from pbprior.data.conforming import conform
 from pbprior.data.examples import Examples
 from pbprior.data.module import SplitDataModule
-from pbprior.errors import PBPriorError
+from pbprior.networks.checks.probing import input_forms, outputs, probe
 from pbprior.networks.preparing import prepared
-from pbprior.risks import Risk
-from pbprior.settings.sections import LAST_LAYER
+from pbprior.settings import LAST_LAYER
 from pbprior.training.head import last_layer
 
 

@@ -7,17 +7,16 @@ from typing import Any
 
 from torch.nn.parameter import is_lazy
 
+from pbprior.base.errors import require
+from pbprior.bounds.risks import RiskSettings
 from pbprior.callbacks import SnapshotCallback
 from pbprior.commands.job import Job, Model, load
+from pbprior.config import Config, Given, Values, merged
 from pbprior.data.module import SplitDataModule
 from pbprior.data.readers.arrays import is_frame
 from pbprior.data.readers.datamodules import loaders_of
 from pbprior.data.readers.groups import name_of_subgroups
-from pbprior.errors import require
-from pbprior.risks import RiskSettings
-from pbprior.settings.config import Config
-from pbprior.settings.data import IN_MEMORY
-from pbprior.settings.merging import Given, Values, merged
+from pbprior.settings import IN_MEMORY
 
 _LARGE = 1_000_000
 _OF_FILES = ("root", "standardise", "image_size", "backbone", "features", "cache")

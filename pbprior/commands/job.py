@@ -10,23 +10,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pbprior.base.errors import require
+from pbprior.base.generators import seeded
 from pbprior.callbacks import SnapshotCallback
-from pbprior.checks.probing import probe, require_no_faults
-from pbprior.checks.weights import drawn_anew, read_arrays
 from pbprior.commands import own_loop
 from pbprior.commands.adapting import adapted, name_positive
-from pbprior.compute.generators import seeded
+from pbprior.config import Config
 from pbprior.data.module import SplitDataModule
 from pbprior.data.readers.datamodules import require_no_transfer_hooks
 from pbprior.data.readers.sources import absolute_paths, download
-from pbprior.errors import require
 from pbprior.networks.building import GIVE_MODEL, build_network, built, is_ours, spec_for
+from pbprior.networks.checks.probing import probe, require_no_faults
+from pbprior.networks.checks.weights import drawn_anew, read_arrays
 from pbprior.networks.initial import assign
 from pbprior.networks.preparing import prepared
-from pbprior.priors import PRIORS
-from pbprior.settings.config import Config
+from pbprior.priors.builder import PRIORS
+from pbprior.run_folder import RunFolder
 from pbprior.storage.resuming import ResumingTrainers
-from pbprior.storage.run_folder import RunFolder
 from pbprior.storage.stages import StoredStages
 from pbprior.training.own_module import has_own_steps
 from pbprior.training.trainers import Trainers

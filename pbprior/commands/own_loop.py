@@ -6,13 +6,13 @@ from dataclasses import replace
 
 from torch import nn
 
+from pbprior.base.errors import PBPriorError, require
+from pbprior.base.ranks import Ranks
 from pbprior.callbacks import SnapshotCallback
-from pbprior.compute.ranks import Ranks
 from pbprior.data.module import SplitDataModule
-from pbprior.errors import PBPriorError, require
 from pbprior.method.stages import FullRun
 from pbprior.networks.building import with_weights
-from pbprior.settings.sections import Settings
+from pbprior.settings import Settings
 
 
 def continues(settings: Settings) -> bool:

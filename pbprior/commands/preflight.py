@@ -7,22 +7,21 @@ from contextlib import nullcontext
 import torch
 from torch import nn
 
-from pbprior.base.notes import collecting, note
-from pbprior.checks.architecture import require_certifiable, require_suited_outputs
-from pbprior.checks.instances import needs_unfused
-from pbprior.checks.padding import require_padding_free_under_noise, safely_random
-from pbprior.checks.probing import probe
+from pbprior.base.errors import collecting, note, require
 from pbprior.commands.adapting import with_last_layer
 from pbprior.commands.job import Job
 from pbprior.commands.own_loop import continues
-from pbprior.compute.signature import signature
-from pbprior.compute.uses import Uses
 from pbprior.data.examples import Subset
-from pbprior.errors import require
-from pbprior.gaussian.layout import Layout
 from pbprior.method.stages import Stages
 from pbprior.method.targets import require_provable
+from pbprior.networks.checks.architecture import require_certifiable, require_suited_outputs
+from pbprior.networks.checks.instances import needs_unfused
+from pbprior.networks.checks.padding import require_padding_free_under_noise, safely_random
+from pbprior.networks.checks.probing import probe
+from pbprior.networks.layout import Layout
 from pbprior.networks.remembering import is_built_in, is_plain
+from pbprior.networks.signature import signature
+from pbprior.networks.tracing import Uses
 
 _MANY_RANDOM_WEIGHTS = 5_000_000
 _PRETRAINED = "the pretrained weights{} were trained and chosen without any of these examples."

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from pbprior.compute.inputs import Inputs, each, tensors
+from pbprior.base.tensors import Inputs, each, tensors
 
 WARM_UP = 3
 _READS_BACK = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pbprior.errors import require
-from pbprior.settings.sections import AugmentSettings
+from pbprior.base.errors import require
+from pbprior.settings import AugmentSettings
 
 
 def augment(images: Tensor, settings: AugmentSettings) -> Tensor:

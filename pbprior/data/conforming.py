@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pbprior.compute.inputs import Inputs, spec_of
+from pbprior.base.errors import require
+from pbprior.base.tensors import Inputs, spec_of
 from pbprior.data.examples import Examples, Source
-from pbprior.errors import require
 
 
 def conformed(source: Source, spec: dict[str, Any], classes: Sequence[str]) -> Source:

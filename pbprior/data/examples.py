@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pbprior.base.tensors import Inputs, each, take, tensors
 from pbprior.bounds.losses import Subgroups
-from pbprior.compute.inputs import Inputs, each, take, tensors
+from pbprior.bounds.risks import ERROR_RISK, Risk
 from pbprior.data.groups import Layout
-from pbprior.risks import ERROR_RISK, Risk
 
 LABEL_KEYS = ("label", "labels", "target", "y")
 

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pbprior.certificates.records import UnlabelledFacts
-from pbprior.compute.inputs import Inputs, tensors
+from pbprior.base.errors import require
+from pbprior.base.tensors import Inputs, tensors
+from pbprior.certificate.records import UnlabelledFacts
 from pbprior.data.examples import Examples
-from pbprior.errors import require
 
 Fingerprints = dict[str, Tensor]
 """`exact` has a 64-bit hash of each input. Rows of floats also get `coarse`, rounded to `step`."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pbprior.errors import require
+from pbprior.base.errors import require
 
 INDEPENDENT = "the rows, or their groups, were drawn independently, as their user declared."
 

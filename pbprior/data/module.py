@@ -15,9 +15,10 @@ import torch
 from lightning import LightningDataModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from pbprior.base.notes import collecting
+from pbprior.base.errors import PBPriorError, collecting, require
+from pbprior.base.tensors import spec_of, tensors
 from pbprior.bounds.losses import Subgroups
-from pbprior.compute.inputs import spec_of, tensors
+from pbprior.bounds.risks import Risk, RiskSettings
 from pbprior.data import independence, orders, oversampling
 from pbprior.data.conforming import conformed
 from pbprior.data.examples import Batch, Examples, Source, Subset
@@ -31,9 +32,7 @@ from pbprior.data.readers.in_memory import source_in_memory
 from pbprior.data.readers.sources import download, load_source
 from pbprior.data.reading import Reading, Shuffle
 from pbprior.data.resident import resident
-from pbprior.errors import PBPriorError, require
-from pbprior.risks import Risk, RiskSettings
-from pbprior.settings.data import IN_MEMORY, DataSettings, SplitOrder
+from pbprior.settings import IN_MEMORY, DataSettings, SplitOrder
 
 _UNSHARED = (
     "no rows were sampled, ordered or changed with NumPy's or pandas' random seed {}, which the "

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pbprior.base.generators import generator
+from pbprior.base.ranks import SOLO, Ranks
 from pbprior.base.seeds import derive
-from pbprior.compute.generators import generator
-from pbprior.compute.inputs import Inputs
-from pbprior.compute.ranks import SOLO, Ranks
+from pbprior.base.tensors import Inputs
 from pbprior.data.examples import Batch, Examples
 from pbprior.data.transforms import Transform
 from pbprior.data.workers import mapped

@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pbprior.base.leaves import leaves
-from pbprior.compute.inputs import tensors
+from pbprior.base.files import leaves
+from pbprior.base.tensors import tensors
 from pbprior.data.examples import Examples, raw_cells
 
 Summary = dict[str, Any]

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import torch
 
+from pbprior.base.errors import require
 from pbprior.base.seeds import derive
 from pbprior.data.examples import Source, Subset
-from pbprior.errors import require
 
 _RECORDED = (
     "the labels are not the data's. As a control, each was replaced by a class that was drawn "

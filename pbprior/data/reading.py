@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pbprior.base.errors import require
 from pbprior.base.seeds import hashed_order
 from pbprior.bounds.losses import LabelKind
 from pbprior.data.groups import Times
 from pbprior.data.readers.groups import require_enough_groups
 from pbprior.data.readers.names import Spelling
-from pbprior.errors import require
-from pbprior.settings.data import NO_TIME, DataSettings, SplitOrder
+from pbprior.settings import NO_TIME, DataSettings, SplitOrder
 
 FEWEST_EXAMPLES = 20
 _FOR_ANY_SOURCE = {"source", "split_seed", "batch_size", "limit", "split_order", "workers"}

@@ -2,7 +2,7 @@
 
 import torch
 
-from pbprior.compute.inputs import each, tensors
+from pbprior.base.tensors import each, tensors
 from pbprior.data.examples import Examples, Tensors
 
 _SHARE_OF_FREE_MEMORY = 0.25

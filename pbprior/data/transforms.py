@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pbprior.base.notes import note
-from pbprior.compute.generators import seeded
-from pbprior.compute.inputs import Inputs, each, split, tensors
-from pbprior.errors import PBPriorError
+from pbprior.base.errors import PBPriorError, note
+from pbprior.base.generators import seeded
+from pbprior.base.tensors import Inputs, each, split, tensors
 
 Conversion = Callable[[Any], Any]
 _MIXING = ("MixUp", "CutMix")

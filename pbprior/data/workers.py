@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import DataLoader
 
-from pbprior.base.notes import collecting, note
+from pbprior.base.errors import collecting, note
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")

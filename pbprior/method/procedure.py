@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from pbprior.bounds.deployable import Candidate, Deployable, DeployableAccountant
 from pbprior.bounds.ledger import Accountant, LedgerEntry
-from pbprior.certificates.records import Row
+from pbprior.certificate.records import Row
 from pbprior.data.module import SplitDataModule
 from pbprior.method.stages import FullRun, Stages
-from pbprior.settings.sections import Settings
+from pbprior.settings import Settings
 
 
 @dataclass(frozen=True)

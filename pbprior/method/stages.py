@@ -8,35 +8,33 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor, nn
 
+from pbprior.base.errors import require
+from pbprior.base.generators import seeded
 from pbprior.base.seeds import derive
 from pbprior.bounds.deployable import Candidate, DeployableAccountant
 from pbprior.bounds.ledger import Bounder
 from pbprior.bounds.monte_carlo import Plan
 from pbprior.callbacks import Snapshot
 from pbprior.callbacks.snapshot import copy_weights
-from pbprior.certificates.records import Row
-from pbprior.checks.architecture import require_deterministic
-from pbprior.checks.copies import Witness
-from pbprior.checks.learning import note_failed_training
-from pbprior.checks.probing import spread_probe
-from pbprior.compute.generators import seeded
+from pbprior.certificate.records import Row
 from pbprior.data import orders
 from pbprior.data.examples import Examples
 from pbprior.data.module import SplitDataModule
-from pbprior.errors import require
-from pbprior.gaussian.layout import Layout
-from pbprior.gaussian.prior import Posterior, Prior
-from pbprior.method.networks import SingleNetworks
 from pbprior.networks.building import with_weights
+from pbprior.networks.checks.architecture import require_deterministic
+from pbprior.networks.checks.copies import Witness
+from pbprior.networks.checks.probing import spread_probe
+from pbprior.networks.layout import Layout
 from pbprior.networks.remembering import is_built_in
-from pbprior.priors import PRIORS
-from pbprior.priors.builder import PriorStart
-from pbprior.settings.sections import Settings
-from pbprior.training.certifying import RowTerms
+from pbprior.posterior.fast import FastPosteriorModule
+from pbprior.posterior.module import PosteriorModule, RowTerms
+from pbprior.posterior.single_networks import SingleNetworks
+from pbprior.priors.builder import PRIORS, PriorStart
+from pbprior.priors.gaussian import Posterior, Prior
+from pbprior.settings import Settings
 from pbprior.training.continuation import Continuation
-from pbprior.training.fast_posterior import FastPosteriorModule
 from pbprior.training.lead_in import LeadInRun
-from pbprior.training.posterior import PosteriorModule
+from pbprior.training.learning import note_failed_training
 from pbprior.training.recipe import Recipe
 from pbprior.training.sgd_run import SGDRun
 from pbprior.training.trainers import Trainers

@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from pbprior.base.errors import PBPriorError
 from pbprior.bounds.sample import Sample
 from pbprior.bounds.thresholds import Scale, aimed, log_odds_grid
-from pbprior.certificates.conditions import target_message
+from pbprior.certificate.issuing import target_message
 from pbprior.data.module import SplitDataModule
-from pbprior.errors import PBPriorError
 from pbprior.method.procedure import single_accountant
-from pbprior.settings.sections import Settings
+from pbprior.settings import Settings
 
 _SURE = 100.0
 

@@ -7,12 +7,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from pbprior import networks
+from pbprior.base.errors import PBPriorError, require
+from pbprior.base.generators import seeded
 from pbprior.base.plugins import class_path, import_class, name_of
 from pbprior.base.seeds import derive
+from pbprior.base.tensors import example_like, tensors
 from pbprior.bounds.losses import ERROR_FACTS
-from pbprior.compute.generators import seeded
-from pbprior.compute.inputs import example_like, tensors
-from pbprior.errors import PBPriorError, require
 from pbprior.networks.preparing import copied, prepared
 from pbprior.networks.remembering import init_args
 

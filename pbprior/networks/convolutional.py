@@ -3,7 +3,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from pbprior.errors import require
+from pbprior.base.errors import require
 from pbprior.networks.remembering import Remembering
 
 

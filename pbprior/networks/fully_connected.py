@@ -4,7 +4,7 @@ from itertools import pairwise
 
 from torch import Tensor, nn
 
-from pbprior.errors import require
+from pbprior.base.errors import require
 from pbprior.networks.remembering import Remembering
 
 

@@ -10,13 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from pbprior.base.generators import seeded
 from pbprior.base.seeds import derive
-from pbprior.compute.constants import is_untouched
-from pbprior.compute.generators import seeded
-from pbprior.compute.origins import Origin, Origins
-from pbprior.compute.uses import registered
 from pbprior.networks.preparing import copied
 from pbprior.networks.remembering import init_args
+from pbprior.networks.tracing import Origin, Origins, is_untouched, registered
 
 # As torch, Hugging Face, timm and torchvision name them. One that takes a module gets each in turn.
 _INITIALISERS = ("reset_parameters", "_reset_parameters", "_init_weights", "init_weights")

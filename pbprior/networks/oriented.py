@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pbprior.errors import require
+from pbprior.base.errors import require
 from pbprior.networks.convolutional import image_shape
 from pbprior.networks.remembering import Remembering
 

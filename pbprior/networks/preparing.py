@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from pbprior.base.devices import PLACED, Placing
+from pbprior.base.tensors import example_like
 from pbprior.bounds.losses import ERROR_FACTS, RiskFacts
-from pbprior.compute import forward
-from pbprior.compute.forward import ENDING, KEYS
-from pbprior.compute.inputs import example_like
-from pbprior.compute.placing import PLACED, Placing
+from pbprior.networks import forward
+from pbprior.networks.forward import ENDING, KEYS
 
 T = TypeVar("T", bound=nn.Module)
 _KEEPING_VALUES = ("Squeeze", "Unsqueeze", "View", "Select", "Reshape", "Clamp", "Clone", "ToCopy")

@@ -2,7 +2,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from pbprior.errors import require
+from pbprior.base.errors import require
 from pbprior.networks.convolutional import image_shape, use_channels_last
 from pbprior.networks.remembering import Remembering
 

@@ -8,7 +8,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from pbprior.errors import require
+from pbprior.base.errors import require
 from pbprior.networks.remembering import Remembering
 
 _WAVES, _FEATURES = 8, 3

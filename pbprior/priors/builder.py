@@ -7,13 +7,13 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
+from pbprior.base.plugins import Seam
 from pbprior.bounds.grids import NAMED_GRIDS, ListGrid, VarianceGrid
 from pbprior.data.examples import Examples
-from pbprior.gaussian.distributions import GaussianPrior
-from pbprior.gaussian.layout import Layout
-from pbprior.gaussian.prior import Prior
 from pbprior.networks.building import with_weights
-from pbprior.settings.sections import PriorSettings
+from pbprior.networks.layout import Layout
+from pbprior.priors.gaussian import GaussianPrior, Prior
+from pbprior.settings import PriorSettings
 from pbprior.training.continuation import FIFTHS, Continuation
 from pbprior.training.fine_tuning import fine_tuned
 
@@ -86,3 +86,6 @@ class PriorBuilder(ABC):
     @abstractmethod
     def build(self, start: PriorStart) -> Prior:
         """Return `start.prior(…)`. No data but `start.examples` may be read."""
+
+
+PRIORS = Seam(PriorBuilder, "pbprior.priors", "prior.kind")  # type: ignore[type-abstract]

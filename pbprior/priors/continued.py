@@ -1,7 +1,7 @@
 """N(w_T[k], λI), where w_T[k] ends a run that is resumed from w_k on S_k alone."""
 
-from pbprior.gaussian.prior import Prior
 from pbprior.priors.builder import PriorBuilder, PriorStart
+from pbprior.priors.gaussian import Prior
 
 
 class ContinuedPrior(PriorBuilder):

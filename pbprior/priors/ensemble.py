@@ -3,14 +3,13 @@
 import torch
 from torch import nn
 
+from pbprior.base.generators import seeded
 from pbprior.base.seeds import derive
 from pbprior.bounds.grids import MULTIPLIER_GRID, NAMED_GRIDS
-from pbprior.compute import forward
-from pbprior.compute.generators import seeded
 from pbprior.data import orders
-from pbprior.gaussian.distributions import GaussianPrior
-from pbprior.gaussian.prior import Prior
+from pbprior.networks import forward
 from pbprior.priors.builder import PriorBuilder, PriorStart
+from pbprior.priors.gaussian import GaussianPrior, Prior
 
 
 class EnsemblePrior(PriorBuilder):

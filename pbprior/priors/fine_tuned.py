@@ -1,7 +1,7 @@
 """N(w, λI), where w is a pretrained network that was fine-tuned on S_k alone."""
 
-from pbprior.gaussian.prior import Prior
 from pbprior.priors.builder import PriorBuilder, PriorStart
+from pbprior.priors.gaussian import Prior
 
 
 class FineTunedPrior(PriorBuilder):

@@ -1,7 +1,7 @@
 """N(w_k, λI): the prior of Dziugaite, Arpino and Roy."""
 
-from pbprior.gaussian.prior import Prior
 from pbprior.priors.builder import PriorBuilder, PriorStart
+from pbprior.priors.gaussian import Prior
 
 
 class SnapshotPrior(PriorBuilder):

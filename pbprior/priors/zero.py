@@ -2,8 +2,8 @@
 
 import torch
 
-from pbprior.gaussian.prior import Prior
 from pbprior.priors.builder import PriorBuilder, PriorStart
+from pbprior.priors.gaussian import Prior
 
 
 class ZeroPrior(PriorBuilder):

@@ -5,7 +5,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from pbprior.certificates.records import Row, RunRecord
+from pbprior.certificate.records import Row, RunRecord
 from pbprior.report import text
 
 # Each `writer` is a SummaryWriter, which the caller imports from torch.

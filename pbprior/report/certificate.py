@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from pbprior.certificates.records import EvaluationRecord, ExportRecord, Record, RunRecord
-from pbprior.certificates.verification import verify_json
+from pbprior.certificate.records import EvaluationRecord, ExportRecord, Record, RunRecord
+from pbprior.certificate.verification import verify_json
 from pbprior.report import templating, text
 
 

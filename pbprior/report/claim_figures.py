@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from pbprior.bounds.assessment import Assessment
 from pbprior.bounds.rates import ERROR, RISK
 from pbprior.bounds.sample import tally_name
-from pbprior.certificates.records import Record
+from pbprior.certificate.records import Record
 from pbprior.report.figure import BLUE, GREY, ORANGE, as_base64
 from pbprior.report.units import Units
 

@@ -11,7 +11,7 @@ from pbprior.base.plugins import is_outside
 from pbprior.bounds.ledger import Bounder
 from pbprior.bounds.losses import RiskFacts
 from pbprior.bounds.monte_carlo import risk_upper_bound
-from pbprior.certificates.records import Row, RunRecord
+from pbprior.certificate.records import Row, RunRecord
 from pbprior.report import figure, text
 from pbprior.report.units import Units
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import mean, stdev
 
-from pbprior.base.printing import as_cell, one_line
-from pbprior.certificates.records import Row
+from pbprior.base.errors import as_cell, one_line
+from pbprior.certificate.records import Row
 from pbprior.report.comparison import Task, rows_by_k
 from pbprior.report.numbers import confidence
 from pbprior.report.units import Units

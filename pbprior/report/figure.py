@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
 
 from pbprior.base.files import write_whole
-from pbprior.certificates.records import ExportRecord, RunRecord
+from pbprior.certificate.records import ExportRecord, RunRecord
 from pbprior.report import text
 from pbprior.report.numbers import confidence
 from pbprior.report.units import Units

@@ -3,9 +3,9 @@
 from typing import Any
 
 from pbprior.base import files
-from pbprior.base.leaves import leaves
-from pbprior.certificates.conditions import promise
-from pbprior.certificates.records import ExportRecord, RunRecord
+from pbprior.base.files import leaves
+from pbprior.certificate.issuing import promise
+from pbprior.certificate.records import ExportRecord, RunRecord
 from pbprior.report.text import sentence
 
 Table = tuple[list[str], list[list[str]]]

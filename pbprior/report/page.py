@@ -4,7 +4,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from pbprior.certificates.records import Record, RunRecord
+from pbprior.certificate.records import Record, RunRecord
 from pbprior.report import inventory
 from pbprior.report.figure import as_base64
 from pbprior.report.templating import render

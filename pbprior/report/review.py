@@ -8,7 +8,7 @@ import numpy as np
 from pbprior.bounds.assessment import Assessment
 from pbprior.bounds.claims import Claim
 from pbprior.bounds.rates import ABSTAINED, DOUBTFUL, INVALID, OTHER
-from pbprior.certificates.conditions import Promise
+from pbprior.certificate.issuing import Promise
 from pbprior.report.numbers import amount, percent
 from pbprior.report.units import Units
 

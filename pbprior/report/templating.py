@@ -5,8 +5,8 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from pbprior.certificates.conditions import promise
-from pbprior.certificates.records import Record
+from pbprior.certificate.issuing import promise
+from pbprior.certificate.records import Record
 from pbprior.report import text
 
 _TEMPLATES = Environment(

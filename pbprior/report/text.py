@@ -10,13 +10,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from pbprior.base.printing import one_line
+from pbprior.base.errors import TUNING, one_line
 from pbprior.bounds.deployable import Candidate
-from pbprior.certificates.conditions import VALIDATION, Promise, promise
-from pbprior.certificates.findings import Findings
-from pbprior.certificates.gate import doubts, shipped
-from pbprior.certificates.records import EvaluationRecord, ExportRecord, Record, RunRecord
-from pbprior.errors import TUNING
+from pbprior.certificate.findings import Findings
+from pbprior.certificate.gate import doubts, shipped
+from pbprior.certificate.issuing import VALIDATION, Promise, promise
+from pbprior.certificate.records import EvaluationRecord, ExportRecord, Record, RunRecord
 from pbprior.report.numbers import ceiling as ceiling
 from pbprior.report.numbers import chance as chance
 from pbprior.report.numbers import confidence, percent

@@ -5,8 +5,8 @@ from decimal import ROUND_HALF_EVEN
 
 from pbprior.bounds.claims import in_units
 from pbprior.bounds.losses import RiskFacts
+from pbprior.bounds.risks import RISKS, Risk
 from pbprior.report.numbers import amount, ceiling, percent, with_unit
-from pbprior.risks import RISKS, Risk
 
 
 @dataclass(frozen=True)

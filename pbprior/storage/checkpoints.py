@@ -13,9 +13,9 @@ import torch
 from pydantic import ConfigDict, TypeAdapter
 from torch import Tensor
 
+from pbprior.base.errors import require
 from pbprior.base.files import write_whole
-from pbprior.compute.ranks import SOLO, Ranks
-from pbprior.errors import require
+from pbprior.base.ranks import SOLO, Ranks
 
 _WITH_TENSORS = ConfigDict(arbitrary_types_allowed=True)
 _DIGEST = hashlib.sha256().digest_size

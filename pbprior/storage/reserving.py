@@ -20,14 +20,14 @@ from filelock import FileLock, Timeout
 from torch import Tensor, nn
 
 from pbprior import networks
+from pbprior.base.errors import PBPriorError, require
 from pbprior.base.files import CONFIG, PARTIAL, require_unused
-from pbprior.compute.signature import has_signature, signature
-from pbprior.compute.uses import registered
-from pbprior.errors import PBPriorError, require
+from pbprior.config import Config
 from pbprior.networks.building import FROM_DATA
-from pbprior.settings.config import Config
+from pbprior.networks.signature import has_signature, signature
+from pbprior.networks.tracing import registered
+from pbprior.run_folder import RunFolder, serialise
 from pbprior.storage.checkpoints import Checkpoints
-from pbprior.storage.run_folder import RunFolder, serialise
 from pbprior.storage.stages import StoredStages
 
 Stored = Mapping[str, Any]

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pbprior.certificates.tuning import TUNED_INSIDE
-from pbprior.settings.config import Config
-from pbprior.settings.presets import EARLIER_DEFAULTS, read_config
+from pbprior.certificate.issuing import TUNED_INSIDE
+from pbprior.config import Config
+from pbprior.presets import EARLIER_DEFAULTS, read_config
 
 _RETUNED = ("table", "paper", "fine-tune")
 _RETUNED_DEFAULTS = (

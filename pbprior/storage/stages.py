@@ -9,26 +9,25 @@ from importlib.metadata import version
 from typing import Any
 
 from pbprior.base import files
-from pbprior.base.notes import collecting
+from pbprior.base.errors import collecting
 from pbprior.base.progress import following
 from pbprior.bounds.deployable import Candidate, DeployableAccountant
 from pbprior.bounds.inequalities import INEQUALITIES
 from pbprior.bounds.monte_carlo import Plan
 from pbprior.callbacks import Snapshot
-from pbprior.certificates.conditions import outside_code, run_headline, with_warnings
-from pbprior.certificates.records import FORMAT, Evidence, Row, RunRecord
-from pbprior.certificates.tuning import recorded_tuning
-from pbprior.compute.signature import signature
+from pbprior.certificate.issuing import outside_code, recorded_tuning, run_headline, with_warnings
+from pbprior.certificate.records import FORMAT, Evidence, Row, RunRecord
 from pbprior.data.examples import Examples
 from pbprior.data.profile import profile_of
-from pbprior.gaussian.prior import Posterior, Prior
 from pbprior.method import procedure
 from pbprior.method.stages import FullRun, Stages
 from pbprior.method.timetable import timetable
-from pbprior.priors import PRIORS
+from pbprior.networks.signature import signature
+from pbprior.posterior.module import PosteriorModule
+from pbprior.priors.builder import PRIORS
+from pbprior.priors.gaussian import Posterior, Prior
+from pbprior.run_folder import RunFolder
 from pbprior.storage.checkpoints import Checkpoints
-from pbprior.storage.run_folder import RunFolder
-from pbprior.training.posterior import PosteriorModule
 
 _OWN_CODE = (
     "your model and recipe read these examples only from the batches and loaders that pbprior "

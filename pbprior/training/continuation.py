@@ -14,16 +14,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from pbprior.base.devices import full_precision
 from pbprior.base.seeds import derive
+from pbprior.bounds.risks import Risk
 from pbprior.callbacks import Snapshot
-from pbprior.compute import forward
-from pbprior.compute.precision import full_precision
 from pbprior.data import orders
 from pbprior.data.examples import Examples, Subset
 from pbprior.data.resident import resident
+from pbprior.networks import forward
 from pbprior.networks.building import with_weights
-from pbprior.risks import Risk
-from pbprior.settings.sections import PriorSettings
+from pbprior.settings import PriorSettings
 from pbprior.training.recipe import Recipe
 from pbprior.training.sgd_run import SGDRun
 from pbprior.training.trainers import Trainers

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pbprior.base.tensors import Inputs
 from pbprior.compute.graphs import GraphedStep, set_rate
-from pbprior.compute.inputs import Inputs
 from pbprior.data.orders import Steps
 from pbprior.training.sgd import SGDModule
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from pbprior.callbacks.snapshot import copy_weights
-from pbprior.checks.probing import outputs, probe
 from pbprior.data.examples import Examples
-from pbprior.gaussian.features import on_cached_features
-from pbprior.gaussian.layout import Layout
-from pbprior.settings.sections import AugmentSettings
+from pbprior.networks.checks.probing import outputs, probe
+from pbprior.networks.features import on_cached_features
+from pbprior.networks.layout import Layout
+from pbprior.settings import AugmentSettings
 from pbprior.training.continuation import held_out_score, with_last_fifth_held
 from pbprior.training.recipe import Recipe
 

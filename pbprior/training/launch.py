@@ -14,8 +14,8 @@ from lightning.fabric.plugins.environments import (
 )
 from torch import distributed
 
-from pbprior.compute.ranks import SOLO, Ranks
-from pbprior.errors import PBPriorError
+from pbprior.base.errors import PBPriorError
+from pbprior.base.ranks import SOLO, Ranks
 
 _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "Timed out")
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from lightning import LightningModule, Trainer
 
+from pbprior.base.errors import require
 from pbprior.callbacks.snapshot import take_snapshot
-from pbprior.errors import require
 from pbprior.training.parts import NEEDS_VALIDATION
 from pbprior.training.sgd_run import SGDRun
 

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer, lr_scheduler
 
+from pbprior.base.errors import PBPriorError, require
 from pbprior.base.plugins import imported
 from pbprior.callbacks.snapshot import require_unused
-from pbprior.compute.constants import is_untouched
-from pbprior.errors import PBPriorError, require
-from pbprior.settings.sections import SGDSettings
+from pbprior.networks.tracing import is_untouched
+from pbprior.settings import SGDSettings
 
 _FOR_EACH_STEP = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)
 _LENGTHS = ("total_steps", "num_training_steps")  # As torch and transformers name it.

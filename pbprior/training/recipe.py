@@ -13,17 +13,16 @@ from torch.nn import functional
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
+from pbprior.base.errors import require
 from pbprior.base.plugins import is_outside, name_of
-from pbprior.compute import forward
-from pbprior.compute.inputs import Inputs
+from pbprior.base.tensors import Inputs
+from pbprior.bounds.risks import ERROR_RISK, Risk
 from pbprior.data.augment import augment
 from pbprior.data.examples import Batch, Form
 from pbprior.data.module import SplitDataModule
 from pbprior.data.transforms import Transform
-from pbprior.errors import require
-from pbprior.networks import Tabular
-from pbprior.risks import ERROR_RISK, Risk
-from pbprior.settings.sections import PriorSettings, Settings, SGDSettings
+from pbprior.networks import Tabular, forward
+from pbprior.settings import PriorSettings, Settings, SGDSettings
 from pbprior.training.own_module import has_own_steps
 from pbprior.training.parts import Parts
 

@@ -9,17 +9,16 @@ import torch
 from lightning import LightningModule
 from torch import Tensor, nn
 
+from pbprior.base.errors import require
 from pbprior.base.plugins import is_outside
-from pbprior.compute import forward
-from pbprior.compute.inputs import Inputs
+from pbprior.base.tensors import Inputs
+from pbprior.bounds.risks import ERROR_RISK, RiskSettings
+from pbprior.config import Config, merged
 from pbprior.data.examples import unpacked
-from pbprior.errors import require
+from pbprior.networks import forward
 from pbprior.networks.building import build_stored, spec_for
 from pbprior.networks.preparing import with_dense_gradients
-from pbprior.risks import ERROR_RISK, RiskSettings
-from pbprior.settings.config import Config
-from pbprior.settings.merging import merged
-from pbprior.settings.sections import RECIPE_PARTS
+from pbprior.settings import RECIPE_PARTS
 from pbprior.training.parts import Parts, scheduled
 from pbprior.training.recipe import Recipe
 

@@ -10,15 +10,15 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
+from pbprior.base.devices import full_precision
+from pbprior.base.errors import TUNING, require
+from pbprior.base.generators import random_state, set_random_state
+from pbprior.base.ranks import SOLO, Ranks
 from pbprior.callbacks import Snapshot, SnapshotCallback
 from pbprior.callbacks.snapshot import copy_weights
-from pbprior.compute import forward
-from pbprior.compute.generators import random_state, set_random_state
-from pbprior.compute.precision import full_precision
-from pbprior.compute.ranks import SOLO, Ranks
 from pbprior.data.examples import Examples
-from pbprior.errors import TUNING, require
 from pbprior.metrics import Totals
+from pbprior.networks import forward
 from pbprior.training.fast_sgd import FastSGDModule
 from pbprior.training.own_module import as_lightning_module
 from pbprior.training.private_api import skip_ahead

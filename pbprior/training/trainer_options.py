@@ -9,8 +9,8 @@ import torch
 from lightning import Callback, Trainer
 from lightning.pytorch.loggers import Logger
 
-from pbprior.errors import PBPriorError, require
-from pbprior.settings.config import TRAINER_DEFAULTS
+from pbprior.base.errors import PBPriorError, require
+from pbprior.config import TRAINER_DEFAULTS
 from pbprior.training.parts import built
 
 _DROPS_DATA = "it drops examples, so the priors and n would not be what the certificate says"

@@ -21,16 +21,16 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import distributed
 
+from pbprior.base.errors import PBPriorError, require
+from pbprior.base.generators import seed_others, seeded
 from pbprior.base.seeds import derive
 from pbprior.callbacks.progress import StageProgress
-from pbprior.compute.generators import seed_others, seeded
 from pbprior.data.module import SplitDataModule
 from pbprior.data.orders import Feeding, LeadIn, Loader
-from pbprior.errors import PBPriorError, require
+from pbprior.posterior.module import PosteriorModule
 from pbprior.training import trainer_options
 from pbprior.training.launch import launch, require_usable
 from pbprior.training.loggers import StageLogger
-from pbprior.training.posterior import PosteriorModule
 from pbprior.training.recipe import Recipe
 from pbprior.training.sgd_run import SGDRun
 

@@ -7,7 +7,7 @@ from torch import nn
 
 import pbprior
 from pbprior import PBPriorError, SplitDataModule
-from pbprior.method.leaks import with_other_bound_set
+from pbprior.leak_audit import with_other_bound_set
 from tests.api.conftest import QUICK
 from tests.api.test_own_loop import Mine
 

@@ -12,11 +12,11 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import pbprior
 from pbprior import PBPriorError
-from pbprior.certificates.verification import verify
-from pbprior.compute import forward
+from pbprior.certificate.verification import verify
 from pbprior.data.readers import datasets
-from pbprior.gaussian.certifier import RowCertifier
-from pbprior.storage.run_folder import RunFolder
+from pbprior.networks import forward
+from pbprior.posterior.certifier import RowCertifier
+from pbprior.run_folder import RunFolder
 from pbprior.training.trainers import Trainers
 from tests.support import same_tensors, sample_arrays, slow_except, write_image_folder
 from tests.zoo import NETWORKS, TakesKeywords, dicts

@@ -11,13 +11,12 @@ import yaml
 from torch import nn
 
 import pbprior
-from pbprior import PBPriorError
+from pbprior import PBPriorError, fit
 from pbprior.__main__ import main
 from pbprior.base.plugins import import_class
 from pbprior.cli.parser import PBPriorCLI
-from pbprior.commands import fit
 from pbprior.commands.arguments import job_for
-from pbprior.settings.presets import presets, read_config
+from pbprior.presets import presets, read_config
 from tests.api.conftest import QUICK
 
 FIXTURES = Path(__file__).parents[1] / "verification"

@@ -6,9 +6,9 @@ from torch.utils.data import TensorDataset
 
 import pbprior
 from pbprior import PBPriorError
-from pbprior.compute import forward
 from pbprior.data.examples import Tensors
 from pbprior.data.fingerprints import fingerprints_of, require_fresh
+from pbprior.networks import forward
 from tests.api.test_checks import centre
 from tests.support import slow_except
 from tests.zoo import NETWORKS

@@ -18,7 +18,7 @@ from torch.nn import functional
 import pbprior
 from pbprior import PBPriorError, SplitDataModule
 from pbprior.callbacks import SnapshotCallback
-from pbprior.storage import program
+from pbprior.deploy import program
 from pbprior.training.trainers import Trainers
 from tests.api.conftest import QUICK
 from tests.support import same_tensors

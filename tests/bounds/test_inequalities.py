@@ -6,12 +6,12 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from mpmath import mpf
 
+from pbprior.base.errors import PBPriorError
 from pbprior.bounds import binomial
 from pbprior.bounds.grids import PAPER_GRID
 from pbprior.bounds.inequalities.catoni import Catoni
 from pbprior.bounds.inequalities.kl import KL
 from pbprior.bounds.inequalities.linear import Linear
-from pbprior.errors import PBPriorError
 from tests.bounds import reference_values as reference
 
 mpmath.mp.dps = 60

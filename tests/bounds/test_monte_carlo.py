@@ -5,8 +5,8 @@ import pytest
 from scipy.optimize import brentq
 from scipy.stats import entropy
 
+from pbprior.base.errors import PBPriorError
 from pbprior.bounds.monte_carlo import Counts, plan_from, risk_upper_bound
-from pbprior.errors import PBPriorError
 
 
 def test_no_errors_has_a_closed_form():

@@ -4,7 +4,7 @@ import pytest
 import torch
 import yaml
 
-from pbprior.training.posterior import PosteriorModule
+from pbprior.posterior.module import PosteriorModule
 from pbprior.training.sgd_run import SGDRun
 
 

@@ -15,7 +15,7 @@ from torch import nn
 
 import pbprior
 from pbprior import SplitDataModule
-from pbprior.storage import program
+from pbprior.deploy import program
 from tests.api.conftest import QUICK
 
 FIT = (

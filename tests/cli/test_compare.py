@@ -7,7 +7,7 @@ import pytest
 
 from pbprior.report.comparison import bound_as_one_of
 from pbprior.report.numbers import ceiling
-from pbprior.storage.run_folder import RunFolder
+from pbprior.run_folder import RunFolder
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from scipy.stats import beta
 
 import pbprior
 from pbprior import PBPriorError
-from pbprior.certificates.verification import verify_json
+from pbprior.certificate.verification import verify_json
 from tests.verification.test_verify import edited, numbers
 
 EVALUATE = "evaluate --input test.csv --label y --prediction guess --output out"

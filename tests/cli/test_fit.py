@@ -8,13 +8,13 @@ from scipy.stats import beta
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
+from pbprior.base.errors import require
 from pbprior.bounds.monte_carlo import Counts, risk_upper_bound
-from pbprior.errors import require
+from pbprior.config import Config
 from pbprior.method.stages import Stages
+from pbprior.presets import presets
 from pbprior.report import text
 from pbprior.report.certificate import Certificate
-from pbprior.settings.config import Config
-from pbprior.settings.presets import presets
 from pbprior.training import trainer_options
 
 

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 import torch
 
-from pbprior.certificates.conditions import lasting
+from pbprior.certificate.issuing import lasting
 from tests.support import slow_except, write_image_folder
 
 QUICK = ["--posterior.steps=10", "--monte_carlo.max_trials=2000", "--trainer.accelerator=cpu"]

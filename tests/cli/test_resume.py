@@ -12,9 +12,9 @@ from filelock import FileLock
 from lightning import Fabric
 from lightning.pytorch.plugins import TorchCheckpointIO
 
+from pbprior import fit
 from pbprior.__main__ import main
-from pbprior.commands import fit
-from pbprior.errors import PBPriorError
+from pbprior.base.errors import PBPriorError
 from pbprior.networks import FullyConnected
 from pbprior.storage import resuming
 from pbprior.storage.checkpoints import Checkpoints

@@ -11,9 +11,9 @@ from torch import nn
 
 import pbprior
 from pbprior.data.examples import Tensors
-from pbprior.gaussian.answers import scored_answers
-from pbprior.method.margins import margin_of
+from pbprior.networks.answers import scored_answers
 from pbprior.networks.preparing import prepared
+from pbprior.posterior.margins import margin_of
 from tests.verification.test_verify import read
 
 CONFIG = {

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from pbprior.commands.validate import revalidate
 from pbprior.data.module import SplitDataModule
-from pbprior.gaussian.certifier import RowCertifier
 from pbprior.networks import SmallCNN
-from pbprior.storage.run_folder import RunFolder
+from pbprior.posterior.certifier import RowCertifier
+from pbprior.run_folder import RunFolder
+from pbprior.validate import revalidate
 from tests.support import quiet_trainers, sample_arrays, write_idx_folder
 
 

@@ -14,7 +14,7 @@ from pbprior.data.readers.backbone import Backbone
 from pbprior.data.readers.sources import load_source
 from pbprior.data.reading import Reading
 from pbprior.networks import Scattering, scattering
-from pbprior.settings.presets import families, read_config, size_of
+from pbprior.presets import families, read_config, size_of
 from pbprior.storage.reserving import flat_settings
 from tests.cli.conftest import cli  # noqa: F401
 from tests.support import write_image_folder

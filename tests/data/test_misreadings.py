@@ -10,10 +10,10 @@ from PIL import Image
 import pbprior
 from pbprior import PBPriorError, SplitDataModule
 from pbprior.__main__ import main
+from pbprior.bounds.risks import RiskSettings
 from pbprior.cli.arguments import normalised
 from pbprior.data.readers import new_inputs
 from pbprior.data.reading import Reading
-from pbprior.risks import RiskSettings
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import pbprior
 from pbprior import PBPriorError, SplitDataModule
-from pbprior.base.notes import collecting
+from pbprior.base.errors import collecting
 from pbprior.bounds.rates import INVALID
 from pbprior.data.readers import predictions
 from pbprior.data.readers.names import Spelling

@@ -11,9 +11,9 @@ import pytest
 import torch
 from torchvision import datasets
 
+from pbprior.base.errors import PBPriorError
 from pbprior.data.readers import idx, published, sources
 from pbprior.data.reading import Reading
-from pbprior.errors import PBPriorError
 from tests.support import idx_bytes, write_idx_folder
 
 IMAGES = np.arange(6 * 4 * 4).reshape(6, 4, 4)

@@ -9,7 +9,7 @@ import torch
 from pbprior.data import orders, sample
 from pbprior.data.augment import augment
 from pbprior.data.module import SplitDataModule
-from pbprior.settings.sections import AugmentSettings
+from pbprior.settings import AugmentSettings
 from tests.support import write_idx_folder
 
 

@@ -12,8 +12,8 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
 import pbprior
+from pbprior.base.errors import PBPriorError
 from pbprior.callbacks import SnapshotCallback
-from pbprior.errors import PBPriorError
 from pbprior.metrics import RiskBound
 from pbprior.networks import FullyConnected
 from tests.devices.simulated_device import SimulatedDevice, simulated

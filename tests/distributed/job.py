@@ -15,12 +15,12 @@ import pbprior
 from pbprior.__main__ import main
 from pbprior.data.examples import Tensors
 from pbprior.data.module import SplitDataModule
-from pbprior.gaussian.distributions import DiagonalGaussian
-from pbprior.gaussian.estimation import MonteCarlo
-from pbprior.gaussian.gibbs import GibbsClassifier
-from pbprior.gaussian.layout import Layout
-from pbprior.method.leaks import own_priors, require_no_leak
+from pbprior.leak_audit import own_priors, require_no_leak
 from pbprior.networks import SmallCNN
+from pbprior.networks.layout import Layout
+from pbprior.posterior.gibbs import GibbsClassifier
+from pbprior.posterior.monte_carlo import MonteCarlo
+from pbprior.priors.gaussian import DiagonalGaussian
 from pbprior.storage import resuming
 from pbprior.storage.stages import StoredStages
 from pbprior.training.sgd_run import SGDRun

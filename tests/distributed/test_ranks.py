@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 from scipy.stats import beta
 
-from pbprior.certificates.verification import verify
-from pbprior.compute.ranks import Ranks
+from pbprior.base.ranks import Ranks
+from pbprior.certificate.verification import verify
 from pbprior.data import orders
 from pbprior.data.examples import Tensors
 from pbprior.data.resident import copied_to, resident

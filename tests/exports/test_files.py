@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 import pbprior
-from pbprior.compute.inputs import spec_of
+from pbprior.base.tensors import spec_of
+from pbprior.deploy import program
 from pbprior.report.inventory import inputs as listed_inputs
-from pbprior.storage import program
 from tests.risks.conftest import QUICK, houses, others
 
 

@@ -15,8 +15,8 @@ from torch import nn
 
 import pbprior
 from pbprior import PBPriorError
-from pbprior.certificates.verification import verify
-from pbprior.conversion import decision, network, runtime
+from pbprior.certificate.verification import verify
+from pbprior.deploy import decision, network, runtime
 from tests.exports.conftest import bound_rows, columns_of
 from tests.risks.conftest import QUICK, houses, others
 from tests.support import sample_arrays, slow_except, write_image_folder

@@ -5,9 +5,9 @@ import torch
 from torch import nn
 from torch.distributions import MultivariateNormal, kl_divergence
 
-from pbprior.errors import PBPriorError
-from pbprior.gaussian.distributions import DiagonalGaussian, GaussianPrior
-from pbprior.gaussian.layout import Layout
+from pbprior.base.errors import PBPriorError
+from pbprior.networks.layout import Layout
+from pbprior.priors.gaussian import DiagonalGaussian, GaussianPrior
 
 
 def covariance(prior):

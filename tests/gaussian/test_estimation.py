@@ -6,11 +6,11 @@ from torch import nn
 
 from pbprior.bounds.monte_carlo import risk_upper_bound
 from pbprior.data.examples import Tensors
-from pbprior.gaussian.distributions import DiagonalGaussian
-from pbprior.gaussian.estimation import MonteCarlo
-from pbprior.gaussian.gibbs import GibbsClassifier
-from pbprior.gaussian.layout import Layout
-from pbprior.settings.sections import MonteCarloSettings
+from pbprior.networks.layout import Layout
+from pbprior.posterior.gibbs import GibbsClassifier
+from pbprior.posterior.monte_carlo import MonteCarlo
+from pbprior.priors.gaussian import DiagonalGaussian
+from pbprior.settings import MonteCarloSettings
 from tests.support import CPU
 
 

@@ -6,13 +6,11 @@ import pytest
 import torch
 from torch import nn
 
-from pbprior.compute import forward
-from pbprior.compute.uses import Uses
 from pbprior.data.examples import Tensors
-from pbprior.gaussian import features
-from pbprior.gaussian.gibbs import GibbsClassifier
-from pbprior.gaussian.layout import Layout
-from pbprior.networks import OrientedCNN
+from pbprior.networks import OrientedCNN, features, forward
+from pbprior.networks.layout import Layout
+from pbprior.networks.tracing import Uses
+from pbprior.posterior.gibbs import GibbsClassifier
 from tests.support import CPU
 
 CACHED = {

@@ -11,14 +11,14 @@ import torch
 from scipy.stats import norm
 from torch import nn
 
-from pbprior.compute import forward
-from pbprior.compute.inputs import take
-from pbprior.compute.precision import full_precision
+from pbprior.base.devices import full_precision
+from pbprior.base.tensors import take
 from pbprior.data.examples import Tensors
-from pbprior.gaussian.counting import tally_losses
-from pbprior.gaussian.distributions import DiagonalGaussian, GaussianPrior
-from pbprior.gaussian.gibbs import GibbsClassifier
-from pbprior.gaussian.layout import Layout
+from pbprior.networks import forward
+from pbprior.networks.layout import Layout
+from pbprior.posterior.gibbs import GibbsClassifier
+from pbprior.posterior.monte_carlo import tally_losses
+from pbprior.priors.gaussian import DiagonalGaussian, GaussianPrior
 from tests.support import CPU, count_gibbs_errors, same_tensors, slow_for
 from tests.zoo import NETWORKS
 

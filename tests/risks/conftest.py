@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from pbprior.storage import program
+from pbprior.deploy import program
 from tests.cli.conftest import cli  # noqa: F401
 
 QUICK = {

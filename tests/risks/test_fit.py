@@ -16,8 +16,8 @@ from torch import nn
 import pbprior
 from pbprior import PBPriorError
 from pbprior.__main__ import main
+from pbprior.bounds.risks.risk import Risk
 from pbprior.data.readers import in_memory
-from pbprior.risks.risk import Risk
 from tests.risks.conftest import QUICK, houses, others
 from tests.risks.test_evaluate import Unbounded, Undershoot
 from tests.verification.test_trust import missed

@@ -8,18 +8,18 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.distributions import Normal, kl_divergence
 
+from pbprior.base.devices import batch_size_for
+from pbprior.base.ranks import Ranks
 from pbprior.bounds.inequalities.catoni import Catoni
-from pbprior.certificates.verification import verify
-from pbprior.compute.memory import batch_size_for
-from pbprior.compute.ranks import Ranks
+from pbprior.certificate.verification import verify
 from pbprior.data.examples import Tensors
 from pbprior.data.module import SplitDataModule
-from pbprior.gaussian.certifier import RowCertifier
-from pbprior.gaussian.counting import tally_losses
-from pbprior.gaussian.distributions import DiagonalGaussian
-from pbprior.gaussian.gibbs import GibbsClassifier
-from pbprior.gaussian.layout import Layout
 from pbprior.networks import SmallCNN
+from pbprior.networks.layout import Layout
+from pbprior.posterior.certifier import RowCertifier
+from pbprior.posterior.gibbs import GibbsClassifier
+from pbprior.posterior.monte_carlo import tally_losses
+from pbprior.priors.gaussian import DiagonalGaussian
 from tests.support import CPU, count_gibbs_errors, quick_settings, quiet_trainers, stored_run
 
 

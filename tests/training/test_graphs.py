@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from pbprior.compute import graphs
 from pbprior.data.module import SplitDataModule
+from pbprior.leak_audit import own_priors, require_no_leak
 from pbprior.method import procedure
-from pbprior.method.leaks import own_priors, require_no_leak
 from pbprior.method.stages import Stages
 from pbprior.networks import FullyConnected, SmallCNN
 from tests.support import CPU, quick_settings, quiet_trainers, slow_except

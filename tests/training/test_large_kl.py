@@ -13,7 +13,7 @@ from torch.distributions import Normal, kl_divergence
 import pbprior
 from pbprior import PBPriorError, SplitDataModule
 from pbprior.bounds.grids import SHORT_GRID
-from pbprior.certificates.verification import verify, verify_json
+from pbprior.certificate.verification import verify, verify_json
 from pbprior.networks import OrientedCNN
 from tests.support import sample_arrays
 from tests.training.test_posterior import posterior_module

@@ -6,23 +6,21 @@ import torch
 from safetensors.torch import load_file
 from torch.distributions import Normal, kl_divergence
 
+from pbprior.base.generators import seeded
+from pbprior.base.ranks import SOLO
 from pbprior.bounds.grids import PAPER_GRID
 from pbprior.bounds.inequalities.kl import KL
 from pbprior.bounds.ledger import Accountant
-from pbprior.compute.generators import seeded
-from pbprior.compute.ranks import SOLO
+from pbprior.bounds.risks import ERROR_RISK
 from pbprior.data.examples import Tensors
 from pbprior.data.module import SplitDataModule
-from pbprior.gaussian import certifier, estimation
-from pbprior.gaussian.distributions import GaussianPrior
-from pbprior.gaussian.gibbs import GibbsClassifier
-from pbprior.gaussian.layout import Layout
-from pbprior.gaussian.prior import Prior
 from pbprior.networks import FullyConnected, SmallCNN
-from pbprior.risks import ERROR_RISK
-from pbprior.training.certifying import RowTerms
-from pbprior.training.fast_posterior import FastPosteriorModule
-from pbprior.training.posterior import PosteriorModule
+from pbprior.networks.layout import Layout
+from pbprior.posterior import certifier, monte_carlo
+from pbprior.posterior.fast import FastPosteriorModule
+from pbprior.posterior.gibbs import GibbsClassifier
+from pbprior.posterior.module import PosteriorModule, RowTerms
+from pbprior.priors.gaussian import GaussianPrior, Prior
 from tests.support import (
     CPU,
     quick_settings,
@@ -115,7 +113,7 @@ def test_only_the_chosen_parameters_are_random(digits, tmp_path):
 def test_no_draws_are_used_twice(digits, tmp_path, monkeypatch):
     seeds = []
 
-    class Spy(estimation.GibbsCounter):
+    class Spy(monte_carlo.GibbsCounter):
         def __init__(self, gibbs, posterior, passes, seed, ranks):
             super().__init__(gibbs, posterior, passes, seed, ranks)
             self.seed = seed % 2**32
@@ -124,7 +122,7 @@ def test_no_draws_are_used_twice(digits, tmp_path, monkeypatch):
             seeds.append((super().compute(), self.seed))
             return seeds[-1][0]
 
-    monkeypatch.setattr(estimation, "GibbsCounter", Spy)
+    monkeypatch.setattr(monte_carlo, "GibbsCounter", Spy)
     rows = fit(digits, tmp_path, ks=[0.25, 0.5]).rows
     counted = [seed for counts, seed in seeds if counts in [row.counts for row in rows]]
     assert len(counted) == 2

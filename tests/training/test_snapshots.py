@@ -5,12 +5,12 @@ import torch
 from lightning import Trainer
 from torch.nn import functional
 
+from pbprior.base.errors import PBPriorError
 from pbprior.callbacks.snapshot import copy_weights
 from pbprior.data import orders
 from pbprior.data.module import SplitDataModule
-from pbprior.errors import PBPriorError
 from pbprior.networks import FullyConnected, SmallCNN
-from pbprior.settings.sections import SGDSettings
+from pbprior.settings import SGDSettings
 from pbprior.training.recipe import Recipe, one_cycle
 from pbprior.training.sgd_run import SGDRun
 from tests.support import quiet_trainers, same_tensors

@@ -3,7 +3,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from pbprior.networks import Tabular
-from pbprior.settings.sections import SGDSettings
+from pbprior.settings import SGDSettings
 from pbprior.training.recipe import Recipe
 
 

@@ -13,8 +13,8 @@ import torch
 import yaml
 
 from pbprior.__main__ import main
-from pbprior.certificates.records import FORMAT
-from pbprior.storage import program
+from pbprior.certificate.records import FORMAT
+from pbprior.deploy import program
 
 FIT = (
     "fit --config table --data.source table.csv --data.label kind --run_dir run --ks [0,0.5] "

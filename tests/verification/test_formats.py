@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from pbprior import PBPriorError
-from pbprior.certificates.records import FORMAT
+from pbprior.certificate.records import FORMAT
 from pbprior.report.certificate import Certificate
 from tests.verification.conftest import RELEASED
 from tests.verification.make_fixture import ADDED, FIT

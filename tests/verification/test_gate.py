@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import pbprior
-from pbprior.certificates.upgrades import upgraded
-from pbprior.commands import evaluate
-from pbprior.settings.presets import families, read_config
+from pbprior import evaluation
+from pbprior.certificate.migrate import upgraded
+from pbprior.presets import families, read_config
 from pbprior.storage.reserving import flat_settings
 from tests.verification.conftest import RELEASED
 from tests.verification.test_verify import read
@@ -38,7 +38,9 @@ def test_the_gate_needs_a_confidence_and_states_it(cli, tmp_path, delta, options
 
 
 def test_a_warning_passes_the_gate_as_text(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(evaluate, "_note_reversed_scores", lambda *_: evaluate.note("Odd\x1b[2J."))
+    monkeypatch.setattr(
+        evaluation, "_note_reversed_scores", lambda *_: evaluation.note("Odd\x1b[2J.")
+    )
     with pytest.warns(UserWarning, match="Odd"):
         pbprior.evaluate(LABELS, ANSWERS, output=tmp_path / "e")
     found, out, err = cli("verify", "e", "--max_error", 1)

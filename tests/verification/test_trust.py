@@ -10,8 +10,8 @@ import pytest
 import pbprior
 from pbprior import PBPriorError
 from pbprior.__main__ import main
-from pbprior.certificates import trust
-from pbprior.certificates.verification import verify
+from pbprior.certificate import trust
+from pbprior.certificate.verification import verify
 from tests.verification.make_fixture import FIT
 from tests.verification.test_verify import edited
 

@@ -7,10 +7,10 @@ import pytest
 import yaml
 
 from benchmarks.defaults import GRID, STEPS
-from pbprior.certificates.tuning import recorded_tuning
+from pbprior.certificate.issuing import recorded_tuning
+from pbprior.config import Config
 from pbprior.data.reading import Shuffle
-from pbprior.settings.config import Config
-from pbprior.settings.presets import presets, read_config
+from pbprior.presets import presets, read_config
 
 FIRST = {
     "mnist": [5, 0, 4, 1, 9, 2, 1, 3, 1, 4, 3, 5, 3, 6, 1, 7, 2, 8, 6, 9, 4, 0, 9, 1],

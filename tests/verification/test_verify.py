@@ -12,8 +12,8 @@ from safetensors.numpy import load_file, save_file
 
 from pbprior import Certificate, PBPriorError
 from pbprior.bounds.ledger import Bounder
-from pbprior.certificates.records import Evidence, Row
-from pbprior.certificates.verification import verify
+from pbprior.certificate.records import Evidence, Row
+from pbprior.certificate.verification import verify
 from tests.support import slow_except
 
 SCHEMA = Path(__file__).parents[2] / "docs/certificate.schema.json"

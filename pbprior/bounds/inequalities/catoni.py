@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
+from pbprior.base.errors import require
 from pbprior.bounds.binomial import round_up
 from pbprior.bounds.grids import equally_weighted
 from pbprior.bounds.inequality import Inequality, complexity
-from pbprior.errors import require
 
 
 class Catoni(Inequality):

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pbprior.compute.inputs import Inputs, count, tensors
+from pbprior.base.errors import PBPriorError, require
+from pbprior.base.tensors import Inputs, count, tensors
 from pbprior.data.examples import Examples, Tensors
-from pbprior.errors import PBPriorError, require
 
 
 def is_frame(values: Any) -> bool:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pbprior.compute.inputs import example_like
-from pbprior.compute.precision import full_precision
-from pbprior.errors import PBPriorError
+from pbprior.base.devices import full_precision
+from pbprior.base.errors import PBPriorError
+from pbprior.base.tensors import example_like
 
 
 class Backbone(nn.Module):

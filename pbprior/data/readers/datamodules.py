@@ -4,8 +4,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from pbprior.compute.generators import seeded
-from pbprior.errors import PBPriorError, require
+from pbprior.base.errors import PBPriorError, require
+from pbprior.base.generators import seeded
 
 _TRANSFER_HOOKS = (
     "on_before_batch_transfer",

@@ -11,13 +11,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils import data
 
-from pbprior.base.notes import note
-from pbprior.compute.generators import seeded
-from pbprior.compute.inputs import Inputs, each, tensors
+from pbprior.base.errors import PBPriorError, note, require
+from pbprior.base.generators import seeded
+from pbprior.base.tensors import Inputs, each, tensors
 from pbprior.data.examples import LABEL_KEYS, Examples, Form, Tensors
 from pbprior.data.readers.arrays import as_inputs, is_frame, require_finite
 from pbprior.data.workers import mapped
-from pbprior.errors import PBPriorError, require
 
 # A Dataset up to this size is read once and kept. A larger one is read for each batch.
 KEPT_BYTES = 2**30

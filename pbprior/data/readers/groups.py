@@ -6,10 +6,10 @@ from unicodedata import normalize
 
 import numpy as np
 
+from pbprior.base.errors import require
 from pbprior.bounds.losses import Subgroups
 from pbprior.data.readers import names as naming
 from pbprior.data.readers.names import UNDECLARED, Spelling
-from pbprior.errors import require
 
 FEWEST_GROUPS, _MOST_SUBGROUPS = 20, 1000
 DECLARED_SUBGROUPS = "the list of subgroups is known in advance, as the one that the data shows."

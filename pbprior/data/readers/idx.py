@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from pbprior.base.errors import PBPriorError, require
 from pbprior.data.examples import Images
-from pbprior.errors import PBPriorError, require
 
 TRAIN = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte")
 TEST = ("t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte")

@@ -14,15 +14,15 @@ from filelock import FileLock
 from safetensors import SafetensorError
 from torch import Tensor
 
+from pbprior.base.devices import full_precision
+from pbprior.base.errors import PBPriorError, require
 from pbprior.base.files import write_whole
 from pbprior.base.progress import tracking
-from pbprior.compute.precision import full_precision
-from pbprior.compute.signature import same_signature
+from pbprior.base.tensors import same_signature
 from pbprior.data.examples import Examples, Source, Tensors
 from pbprior.data.readers.backbone import Backbone
 from pbprior.data.readers.image_files import ImageFiles
 from pbprior.data.reading import Reading
-from pbprior.errors import PBPriorError, require
 
 _DEFAULT_SIZE, _CACHED_TOGETHER = 32, 512
 

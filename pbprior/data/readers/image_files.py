@@ -12,10 +12,9 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from pbprior.base.notes import note
+from pbprior.base.errors import PBPriorError, note
 from pbprior.data.examples import Examples
 from pbprior.data.workers import mapped
-from pbprior.errors import PBPriorError
 
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp"}
 SUFFIXES |= {".tif", ".tiff", ".pgm", ".ppm"}

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from pbprior.base.notes import note
+from pbprior.base.errors import PBPriorError, note, require
 from pbprior.data.examples import Source
 from pbprior.data.groups import Layout, Unit, stem_of
 from pbprior.data.readers import labels as labelling
@@ -16,7 +16,6 @@ from pbprior.data.readers.groups import group_numbers
 from pbprior.data.readers.image_features import image_source
 from pbprior.data.readers.image_files import SUFFIXES, ImageFiles, find_images, is_image, visible
 from pbprior.data.reading import Reading
-from pbprior.errors import PBPriorError, require
 
 MOST_IMAGES = 2_000_000
 _TEST_NAMES = ("test", "testing", "val", "valid", "validation")

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pbprior.base.errors import PBPriorError, require
 from pbprior.data.conforming import with_class_names
 from pbprior.data.examples import Examples, Form, Source
 from pbprior.data.groups import Layout
@@ -18,8 +19,7 @@ from pbprior.data.readers.names import aligned, as_array, named, one_each
 from pbprior.data.readers.tables.cells import clean
 from pbprior.data.readers.targets import columns_of, labels_of
 from pbprior.data.reading import Reading
-from pbprior.errors import PBPriorError, require
-from pbprior.settings.data import NO_TIME
+from pbprior.settings import NO_TIME
 
 
 def source_in_memory(

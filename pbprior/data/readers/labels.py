@@ -7,9 +7,8 @@ from itertools import islice
 
 import numpy as np
 
-from pbprior.base.notes import note
+from pbprior.base.errors import PBPriorError, note, require
 from pbprior.data.readers.names import NUMBER, Spelling, loosely, multi_label, require_one_spelling
-from pbprior.errors import PBPriorError, require
 
 MOST_CLASSES = 10_000
 _REGRESSION = (

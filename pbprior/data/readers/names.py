@@ -8,8 +8,8 @@ from unicodedata import normalize
 
 import numpy as np
 
+from pbprior.base.errors import PBPriorError, require
 from pbprior.data.readers.tables import cells
-from pbprior.errors import PBPriorError, require
 
 NUMBER = re.compile(r"[-+]?\d*[.,]?\d+([eE][-+]?\d+)?")
 # How a spreadsheet or a float writes a long identifier, after its last digits are lost.

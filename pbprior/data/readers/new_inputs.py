@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from pbprior.compute.inputs import each, example_like, spec_of
+from pbprior.base.errors import PBPriorError, require
+from pbprior.base.tensors import each, example_like, spec_of
 from pbprior.data.conforming import Conformed
 from pbprior.data.examples import Examples, Images
 from pbprior.data.readers import arrays, datasets, idx, image_features, npz
 from pbprior.data.readers.image_files import SUFFIXES, ImageFiles, decode, find_images
 from pbprior.data.reading import Reading
-from pbprior.errors import PBPriorError, require
 
 Places = Sequence[str | int]
 """For each input its file, its line in a table, or its row in an array."""

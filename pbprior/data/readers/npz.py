@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from pbprior.base.errors import PBPriorError, require
 from pbprior.data.examples import Examples, Images, Source, Tensors
 from pbprior.data.readers.arrays import as_inputs, require_finite
 from pbprior.data.readers.groups import group_numbers
 from pbprior.data.readers.in_memory import layout_of_arrays, source_in_memory
 from pbprior.data.reading import Reading
-from pbprior.errors import PBPriorError, require
 
 MOST_BYTES = 8 * 2**30
 _PAIRS = [

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pbprior.base.notes import collecting, note
+from pbprior.base.errors import PBPriorError, collecting, note, require
 from pbprior.bounds.rates import INVALID
+from pbprior.bounds.risks import ERROR_RISK, Risk
 from pbprior.bounds.rules import class_named
 from pbprior.bounds.sample import Sample
 from pbprior.data import oversampling
@@ -22,8 +23,6 @@ from pbprior.data.readers import names, targets
 from pbprior.data.readers.groups import group_numbers, subgroups_of
 from pbprior.data.readers.tables import cells, dependence, files, identifiers, probes, times, values
 from pbprior.data.readers.tables.shape import INDEX, Request
-from pbprior.errors import PBPriorError, require
-from pbprior.risks import ERROR_RISK, Risk
 
 OPTIONS = ("label", "prediction", "score", "group", "by")
 _FEWEST_ROWS = 20

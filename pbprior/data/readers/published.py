@@ -10,13 +10,12 @@ from typing import Any
 
 import torch
 
-from pbprior.base.notes import note
+from pbprior.base.errors import PBPriorError, note, require
 from pbprior.data.examples import Images, Source
 from pbprior.data.readers import idx
 from pbprior.data.readers.image_features import image_source
 from pbprior.data.readers.image_files import ImageFiles
 from pbprior.data.reading import Reading
-from pbprior.errors import PBPriorError, require
 
 DOWNLOAD_TIMEOUT_SECONDS = 20
 DIGITS = tuple(str(digit) for digit in range(idx.CLASSES))

@@ -3,13 +3,13 @@
 from dataclasses import replace
 from pathlib import Path
 
+from pbprior.base.errors import PBPriorError, require
 from pbprior.data import sample
 from pbprior.data.examples import Source
 from pbprior.data.readers import idx, image_folder, npz, published
 from pbprior.data.readers.backbone import Backbone
 from pbprior.data.reading import Reading
-from pbprior.errors import PBPriorError, require
-from pbprior.settings.data import IN_MEMORY, OF_NEW_ROWS
+from pbprior.settings import IN_MEMORY, OF_NEW_ROWS
 
 DEFAULT_ROOT = "data"
 DOWNLOADABLE = (*published.IDX_DATA_SETS, "cifar10")

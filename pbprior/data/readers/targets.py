@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from pbprior.base.errors import PBPriorError, require
 from pbprior.bounds.rates import INVALID
 from pbprior.data.readers import names
-from pbprior.errors import PBPriorError, require
 
 _LARGEST = 1e30
 _FLAGS = {"0": 0, "no": 0, "n": 0, "f": 0, "1": 1, "yes": 1, "y": 1, "t": 1}

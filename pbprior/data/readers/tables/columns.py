@@ -9,9 +9,8 @@ from unicodedata import normalize
 import numpy as np
 import pandas as pd
 
-from pbprior.base.notes import note
+from pbprior.base.errors import PBPriorError, note, require
 from pbprior.data.readers.tables import cells, dates, scaling, values
-from pbprior.errors import PBPriorError, require
 
 MOST_CATEGORIES = 200
 # Below this share of numbers, a column is text.

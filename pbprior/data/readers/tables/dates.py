@@ -6,8 +6,8 @@ import warnings
 import numpy as np
 import pandas as pd
 
+from pbprior.base.errors import PBPriorError, require
 from pbprior.data.readers.tables import cells
-from pbprior.errors import PBPriorError, require
 
 _TIME = r"(?:(?:,? |T)\d\d?:\d\d.*)?"
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"

@@ -14,11 +14,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from pbprior.base.notes import note
+from pbprior.base.errors import PBPriorError, note, require
 from pbprior.data.readers.tables import shape
 from pbprior.data.readers.tables.cells import clean
 from pbprior.data.readers.tables.values import TEXT
-from pbprior.errors import PBPriorError, require
 
 _SEPARATORS = "\t;|,"  # In a tie the comma loses, since it may be a decimal mark.
 _QUOTED, _BLANKS = r'"[^"]*(?:""[^"]*)*"', " \xa0\ufeff"

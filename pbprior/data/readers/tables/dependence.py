@@ -8,12 +8,11 @@ from collections.abc import Collection
 import numpy as np
 import pandas as pd
 
-from pbprior.base.notes import note
+from pbprior.base.errors import note, require
 from pbprior.data.groups import Layout
 from pbprior.data.readers.tables import cells, identifiers, probes, times
 from pbprior.data.readers.tables.shape import INDEX
-from pbprior.errors import require
-from pbprior.settings.data import NO_TIME
+from pbprior.settings import NO_TIME
 
 
 def layout_of(

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from pbprior.base.notes import note
+from pbprior.base.errors import PBPriorError, note, require
 from pbprior.data.examples import Examples, Source
 from pbprior.data.groups import Layout
 from pbprior.data.readers.groups import FEWEST_GROUPS, group_numbers, subgroups_of
@@ -27,8 +27,7 @@ from pbprior.data.readers.tables import (
 from pbprior.data.readers.tables.shape import INDEX, Request
 from pbprior.data.readers.targets import flags_of, numbers_of
 from pbprior.data.reading import Reading
-from pbprior.errors import PBPriorError, require
-from pbprior.settings.data import NO_TIME
+from pbprior.settings import NO_TIME
 
 READER = 2
 _TRUTHS = {"false": "0", "False": "0", "FALSE": "0", "true": "1", "True": "1", "TRUE": "1"}

@@ -5,8 +5,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from pbprior.base.errors import PBPriorError, require
 from pbprior.data.readers.tables import cells
-from pbprior.errors import PBPriorError, require
 
 TEXT = pd.StringDtype("pyarrow")
 _PLAIN = {"point": r"^-?\d+(\.\d+)?([eE][-+]?\d+)?$", "comma": r"^-?\d+(,\d+)?([eE][-+]?\d+)?$"}

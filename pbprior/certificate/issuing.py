@@ -1,0 +1,247 @@
+"""The parts of a certificate that follow from its other fields, for writers and `verify` alike."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from pbprior.base import files
+from pbprior.base.plugins import is_outside
+from pbprior.bounds.assessment import Assessment, units_needed
+from pbprior.bounds.claims import Claim, in_units, risk_at_most, risk_bound, risk_claim, weakest
+from pbprior.bounds.deployable import Candidate, Deployable, Disagreement
+from pbprior.bounds.ledger import LedgerEntry
+from pbprior.bounds.losses import RiskFacts
+from pbprior.certificate.records import (
+    Conversion,
+    EvaluationRecord,
+    ExportRecord,
+    Origin,
+    Record,
+    Row,
+    RunRecord,
+)
+
+R = TypeVar("R", bound=Record)
+
+UNSEEN = "the test set played no part in training or choosing the model, as its user declared."
+VALIDATION = "this is validation number"
+_NO_BETTER, _UNMET = "The bound does not beat", "The target cannot be proved"
+_FRESH_INPUTS = (
+    "the unlabelled inputs were drawn independently from the same distribution, and played no "
+    "part in training or choosing this network."
+)
+
+_FORM = (
+    "the form {} was not picked for its bound. Each form of a network (torch, onnx, onnx-int8) "
+    "spends δ anew, so the best of N forms fails with a chance of up to N times δ."
+)
+_RUNTIME = "the file model.onnx runs on ONNX Runtime's CPU provider, which counted its errors."
+FROM_MODEL = "the predictions were made by the model in the file {}, as its user declared."
+
+
+def outside_code(prior: str, inequality: str, risk: str) -> list[str]:
+    """The assumptions that a plugged-in prior, inequality or risk adds."""
+    claims = (
+        ("prior", prior, "reads nothing but S_k"),
+        ("inequality", inequality, "is valid"),
+        ("risk", risk, "is a fixed function of one example, within the range that it declares"),
+    )
+    return [
+        f"the {role} {name}, which is code from outside pbprior, {claim}."
+        for role, name, claim in claims
+        if is_outside(name)
+    ]
+
+
+def run_certificate(
+    facts: Mapping[str, Any],
+    ledger: Sequence[LedgerEntry],
+    rows: Sequence[Row],
+    networks: Deployable,
+) -> RunRecord:
+    """`facts` are the fields that no posterior changes."""
+    headline = run_headline(rows, networks, facts["risk"])
+    found = {"ledger": tuple(ledger), "rows": tuple(rows), "deployable": networks}
+    return with_warnings(RunRecord(**facts, **headline, **found))
+
+
+def run_headline(rows: Sequence[Row], networks: Deployable, risk: RiskFacts) -> dict[str, Any]:
+    """About the network that `export` and `load` give, or else the Gibbs classifier."""
+    if networks.candidates:
+        best = networks.best()
+        return {"classifier": _kind(best.origin), "bound": risk_at_most(best.claims), "k": best.k}
+    row = min(rows, key=lambda row: row.bound)
+    bound = in_units(row.bound, risk["limit"])["at_most"]
+    return {"classifier": "Gibbs", "bound": bound, "k": row.k}
+
+
+def _kind(origin: Origin) -> str:
+    return "drawn network" if origin == "drawn" else "fixed network"
+
+
+def export_headline(
+    run: RunRecord,
+    origin: Origin,
+    measured: Candidate,
+    gap: Disagreement | None,
+    conversion: Conversion | None,
+) -> dict[str, Any]:
+    converted = (_FORM.format(conversion["format"]), _RUNTIME) if conversion else ()
+    return {
+        "classifier": _kind(origin),
+        "bound": gap.bound if gap else risk_at_most(measured.claims),
+        "k": measured.k,
+        "delta": run.delta,
+        "risk": run.risk,
+        "m": run.m,
+        "ledger": run.deployable.ledger,
+        "claims": (risk_claim(run.risk, gap.bound, measured.n, measured.delta + gap.delta),)
+        if gap
+        else measured.claims,
+        "rule": measured.assessment.rule if measured.assessment else None,
+        "assumptions": run.assumptions + ((_FRESH_INPUTS,) if gap else ()) + converted,
+    }
+
+
+def served_files(rule: object, risk: RiskFacts, is_converted: bool) -> tuple[str, ...]:
+    """The weights alone are the certified classifier only without a rule, costs or a scale."""
+    is_plain = not rule and risk["kind"] != "cost" and (risk["centre"], risk["spread"]) == (0, 1)
+    return (files.ONNX,) if is_converted else (*[files.WEIGHTS] * is_plain, files.PROGRAM)
+
+
+@dataclass(frozen=True)
+class Promise:
+    """A certificate's main classifier. `origin` is a network's, or Gibbs, or evaluated."""
+
+    origin: str
+    k: float | None
+    claims: Sequence[Claim]
+    assessment: Assessment | None = None
+
+    @property
+    def bound(self) -> float:
+        """As a share of the risk's limit."""
+        return risk_bound(self.claims)
+
+
+def promise(record: Record) -> Promise:
+    if isinstance(record, EvaluationRecord):
+        return Promise("evaluated", None, record.claims, record.assessment)
+    if isinstance(record, ExportRecord):
+        own = None if record.disagreement else record.measured.assessment
+        return Promise(record.origin, record.k, record.claims, own)
+    if record.headline == "gibbs" or not record.deployable.candidates:
+        row = record.best
+        return Promise("Gibbs", row.k, [risk_claim(record.risk, row.bound, row.n, record.delta)])
+    best = record.deployable.best()
+    return Promise(best.origin, best.k, best.claims, best.assessment)
+
+
+def assessment_warnings(assessment: Assessment | None, bound: float, risk: RiskFacts) -> list[str]:
+    """Warnings about claims that are true but of little use."""
+    if assessment is None:
+        return []
+    found = [] if assessment.meets_target else [target_message(assessment)]
+    is_weak = (assessment.rule is None or assessment.rule.covers) and bound >= assessment.baseline
+    if is_weak and risk["kind"] != "error":
+        found.append(
+            f"{_NO_BETTER} the best answer that ignores the input, whose mean loss on the checked "
+            f"examples is {assessment.baseline * risk['limit']:.4g}."
+        )
+    elif is_weak:
+        found.append(
+            f"{_NO_BETTER} always answering the commonest class, which gets "
+            f"{assessment.baseline:.2%} of the checked examples wrong. Look at each class's recall."
+        )
+    return found
+
+
+def lasting(warnings: Sequence[str]) -> list[str]:
+    """The warnings that hold for any classifier of the run, and not for one's claims."""
+    return [warning for warning in warnings if not warning.startswith((_NO_BETTER, _UNMET))]
+
+
+def with_warnings(record: R) -> R:
+    """The record, with the warnings about weak claims renewed for its main classifier."""
+    leading = promise(record)
+    assessment = leading.assessment
+    if assessment is None and isinstance(record, RunRecord | ExportRecord):
+        run = record if isinstance(record, RunRecord) else record.run
+        # Any network's confusion matrix gives the sizes of the classes.
+        assessment = next(
+            (c.assessment for c in run.deployable.candidates if c.k == leading.k), None
+        )
+    warnings = (
+        *lasting(record.warnings),
+        *assessment_warnings(assessment, leading.bound, record.risk),
+    )
+    return replace(record, warnings=warnings)
+
+
+def target_message(assessment: Assessment) -> str:
+    rule, needed = assessment.rule, units_needed(assessment)
+    assert rule is not None
+    first, units = weakest(assessment.claims, rule), "groups" if assessment.grouped else "examples"
+    if rule.abstains:
+        best = f"an error of {math.ceil(first['at_most'] * 1e4) / 1e4:.2%} on what is answered"
+        counted = f"answered {units}"
+    else:
+        best = f"a {rule.rate} of {math.floor(first['at_least'] * 1e4) / 1e4:.2%}"
+        counted = units if rule.covers else f"{units} of the class {first['class']}"
+    counted += "".join(f" where {by} is {name}" for by, name in (first["where"] or {}).items())
+    remedy = (
+        "At that threshold the observed rate misses the target too. More data may prove it at "
+        "another. Otherwise improve the model, or ease the target."
+    )
+    if needed:
+        remedy = f"At the observed rate it needs about {needed:,}, and more for a useful rule."
+        remedy += " Add data."
+    return (
+        f"{_UNMET}. With {first['n']:,} held-out {counted}, the best that can be proved is {best}, "
+        f"and the target is {rule.target:.2%}. {remedy}"
+    )
+
+
+_SIZE, _SAMPLE = 60_000, "MNIST sample"
+_TITLES = {"mnist": "MNIST", "fashion-mnist": "Fashion-MNIST"}
+# These tell a data set in any format, and under any name.
+_FIRST_LABELS = {
+    "MNIST": "504192131435361728694091",
+    "Fashion-MNIST": "900302725509557910643148",
+    _SAMPLE: "558118083314753504974129",
+}
+TUNED_INSIDE = re.compile(r"(mnist|fashion-mnist):(\d+)")
+"""A preset's `tuning`: it saw so many examples of the legacy order, with split seed 0."""
+RECORD_FAMILIES = (2**128, 2**164)
+RECORD_TUNED = (
+    "This preset was tuned on all of MNIST and Fashion-MNIST, in a family that was widened during "
+    "the search and written down after it, so the bound pays for that only approximately. It pays "
+    "for no further tuning."
+)
+
+
+def recorded_tuning(
+    stated: str | None, family_size: int, name: str, labels: np.ndarray, counted: np.ndarray
+) -> str | None:
+    """The note to store. `counted` are the places of the largest bound set in `labels`."""
+    inside = TUNED_INSIDE.fullmatch(stated or "")
+    if stated and not inside:
+        return stated
+    for title, first in _FIRST_LABELS.items():
+        if labels[: len(first)].tolist() == list(map(int, first)):
+            name = title
+    if family_size in RECORD_FAMILIES and name in _FIRST_LABELS:
+        return RECORD_TUNED
+    if not inside or name.removesuffix(" sample") != _TITLES[inside[1]]:
+        return None
+    seen = np.random.RandomState(0).permutation(_SIZE)[: int(inside[2])]
+    if name != _SAMPLE and not np.isin(counted, seen).any():
+        return None
+    return (
+        f"These settings were tuned on {len(seen):,} examples of {_TITLES[inside[1]]}, and this "
+        "bound set holds some of them. The bound pays neither for that nor for any further tuning."
+    )

@@ -1,0 +1,225 @@
+"""The files beside a certificate: their hashes, and the KL that follows from the weights.
+
+The KL is computed with NumPy and in another way than `gaussian` does, so each checks the other.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, deserialize
+
+from pbprior.base import files
+from pbprior.base.errors import PBPriorError, require
+from pbprior.base.seeds import drawn_noise
+from pbprior.bounds.deployable import Candidate
+from pbprior.bounds.losses import ERROR_FACTS
+from pbprior.certificate import trust
+from pbprior.certificate.findings import Findings
+from pbprior.certificate.records import EvaluationRecord, ExportRecord, Row, RunRecord
+
+Stored = dict[str, dict[str, Any]]
+"""The dtype, shape and bytes of each tensor in a file."""
+
+
+def check(
+    folder: Path,
+    findings: Findings,
+    required: bool,
+    missing_ok: bool,
+) -> None:
+    """A certificate that was sent alone is accepted, unless the files are `required`."""
+    certificate = findings.certificate
+    if isinstance(certificate, EvaluationRecord) or not (
+        required or any((folder / name).exists() for name in _hashes(certificate))
+    ):
+        tables = trust.WITHOUT_RUN_FILES, trust.WITHOUT_ANY_FILES
+        findings.trusted += trust.trusted(certificate, *tables)
+        return
+    hashes = _hashes(certificate)
+    missing = [name for name in hashes if not (folder / name).is_file()]
+    for name, sha256 in hashes.items():
+        if name in missing:
+            findings.expect(missing_ok, f"{name} is missing.")
+        elif files.sha256_of(folder / name) != sha256:
+            findings.faults.append(f"{name} is not the file that was certified.")
+    if not findings.faults and files.PREPROCESSING not in missing:
+        findings.expect(
+            _labels(folder / files.PREPROCESSING)
+            == (certificate.data["classes"], certificate.risk),
+            f"The classes or the risk are not those of {files.PREPROCESSING}.",
+        )
+    findings.checked.append(f"The {len(hashes)} files that it names have the stored hashes.")
+    if isinstance(certificate, ExportRecord):
+        findings.trusted += trust.trusted(certificate, trust.WITHOUT_RUN_FILES)
+        for name in (n for n in files.EXPORTED if n not in hashes and (folder / n).exists()):
+            findings.expect(
+                certificate.files is None and name != files.ONNX,
+                f"{name} is no part of this export.",
+            )
+            findings.unchecked.append(
+                f"{name}. Exports of formats 1 and 2 have no hash of it. Export the run again."
+            )
+    elif not (findings.faults or missing):
+        inputs = _read(folder / files.FINGERPRINTS).get("exact", {}).get("shape")
+        findings.expect(
+            inputs == [certificate.data["rows"]],
+            f"m does not match the number of inputs in {files.FINGERPRINTS}.",
+        )
+        for row in certificate.rows:
+            _check_row(row, certificate, folder, findings)
+        findings.checked.append("Each KL follows from the weights, and m from the fingerprints.")
+        findings.checked.append("Each drawn network is the seed's draw, with that density ratio.")
+
+
+def check_model(path: Path, findings: Findings) -> None:
+    """The file is only hashed, and never opened as a model."""
+    record = findings.certificate
+    if isinstance(record, ExportRecord):
+        known = {name: value for name, value in _hashes(record).items() if name in record.served}
+    elif isinstance(record, EvaluationRecord) and record.model:
+        known = {record.model["name"]: record.model["sha256"]}
+    else:
+        raise PBPriorError(
+            "This certificate names no model's file, so --model has nothing to compare with. "
+            "Verify an export, or an evaluation that was given --model."
+        )
+    require(
+        bool(known),
+        "No file of this export applies its rule, costs or scale by itself. Answer with pbprior "
+        "predict or pbprior.load, or export the run again.",
+    )
+    found = files.sha256_of(path)
+    findings.expect(
+        found in known.values(), f"{path} is not the {' or '.join(known)} that was certified."
+    )
+    findings.checked += [f"{path} is the certified {n}." for n, v in known.items() if v == found]
+
+
+def _labels(path: Path) -> Any:
+    try:
+        stored = json.loads(path.read_bytes())
+        return stored["classes"], stored.get("risk", ERROR_FACTS)
+    except (ValueError, KeyError, TypeError):
+        return None
+
+
+def _hashes(certificate: RunRecord | ExportRecord) -> dict[str, str]:
+    hashes = {files.PREPROCESSING: certificate.data["preprocessing_sha256"]}
+    if isinstance(certificate, ExportRecord):
+        return (certificate.files or {}) | hashes | {files.WEIGHTS: certificate.weights_sha256}
+    hashes[files.FINGERPRINTS] = certificate.data["fingerprints_sha256"]
+    hashes[files.SGD] = certificate.sgd["sha256"]
+    for row in certificate.rows:
+        hashes |= {
+            files.weights_at(row.k, which): str(value) for which, value in row.sha256.items()
+        }
+    return hashes | {files.weights_at(c.k, "drawn"): c.sha256 for c in _drawn(certificate)}
+
+
+def _drawn(run: RunRecord) -> list[Candidate]:
+    return [c for c in run.deployable.candidates if c.origin == "drawn"]
+
+
+@dataclass(frozen=True)
+class _Prior:
+    """N(mean, diag(std²) + VᵀV), with V's columns in units of `std`."""
+
+    mean: np.ndarray
+    std: np.ndarray
+    directions: np.ndarray
+
+    def cross_entropy(self, mean: np.ndarray, std: np.ndarray) -> tuple[float, float]:
+        """−E ln P(w) for w ~ N(mean, std²), less ln(2π)/2 + ln(self.std) + 1/2 for each weight.
+
+        Also the size of the terms that cancel in it, which sets its rounding error.
+        """
+        shift, variance = (mean - self.mean) / self.std, (std / self.std) ** 2
+        _, singular, axes = np.linalg.svd(self.directions, full_matrices=False)
+        along = (axes @ shift) ** 2 + axes**2 @ variance
+        low_rank = np.log1p(singular**2).sum() - along @ (singular**2 / (1 + singular**2))
+        return float(np.sum(shift**2 + variance - 1) + low_rank) / 2, float(shift @ shift)
+
+
+def _check_row(row: Row, run: RunRecord, folder: Path, findings: Findings) -> None:
+    at, names = f"At k = {row.k:.15g},", run.random_parameters
+    prior_file, posterior_file = (
+        _read(folder / files.weights_at(row.k, w)) for w in ("prior", "posterior")
+    )
+    try:
+        findings.expect(
+            set(posterior_file) == {f"{part}.{n}" for part in ("mean", "std") for n in names},
+            f"{at} the posterior has other parameters than random_parameters.",
+        )
+        sizes = [part.size for part in _tensors(prior_file, "network.", names)]
+        each = row.tensor_variances or [row.prior_variance] * len(names)
+        variances = np.repeat([option.value for option in each], sizes)
+        findings.same(f"{at} the mean λ", row.prior_variance.value, float(variances.mean()))
+        prior = _read_prior(prior_file, names, variances)
+        mean, std = (_vector(posterior_file, f"{part}.", names) for part in ("mean", "std"))
+        with np.errstate(all="ignore"):
+            log_ratio = np.log(std / prior.std)
+            cross, size = prior.cross_entropy(mean, std)
+            kl = cross - float(log_ratio.sum())
+            findings.same(f"{at} the KL", row.kl, kl, slack=1e-8 * (1 + abs(kl) + size))
+            for drawn in (c for c in _drawn(run) if c.k == row.k):
+                drawn_file = _read(folder / files.weights_at(row.k, "drawn"))
+                findings.expect(
+                    _differs_only_in(names, drawn_file, prior_file),
+                    f"{at} the drawn network and the prior differ outside the random parameters.",
+                )
+                noise = drawn_noise(run.seeds["seed_everything"], row.k, len(mean))
+                draw = mean + std * noise
+                findings.expect(
+                    np.allclose(_vector(drawn_file, "", names), draw, rtol=2e-7, atol=1e-44),
+                    f"{at} the drawn network is not the draw that the seed gives.",
+                )
+                # Relative to Q's mean, so that a tiny step is not lost to rounding.
+                centred = _Prior(prior.mean - mean, prior.std, prior.directions)
+                cross, size = centred.cross_entropy(std * noise, np.zeros_like(std))
+                ratio = cross - float(np.sum(log_ratio + (noise**2 - 1) / 2))
+                slack = 1e-8 * (1 + size + float(np.abs(log_ratio).sum()))
+                stored = drawn.log_density_ratio or 0.0
+                findings.same(f"{at} the drawn network's log density ratio", stored, ratio, slack)
+    except (KeyError, ValueError) as error:
+        raise PBPriorError(f"{at} the weights cannot be read as a Gaussian: {error}") from error
+
+
+def _differs_only_in(names: Sequence[str], drawn: Stored, prior: Stored) -> bool:
+    """A tied parameter is stored under each of its names, and listed under one."""
+    network = {k.removeprefix("network."): t for k, t in prior.items() if k.startswith("network.")}
+    random = [(drawn[name], network[name]) for name in names]
+    return drawn.keys() == network.keys() and all(
+        drawn[name] == network[name] or (drawn[name], network[name]) in random for name in drawn
+    )
+
+
+def _read_prior(file: Stored, names: Sequence[str], variances: np.ndarray) -> _Prior:
+    mean = _vector(file, "network.", names)
+    scale = _vector(file, "scale.", names) if f"scale.{names[0]}" in file else np.ones_like(mean)
+    directions = np.zeros((0, len(mean)))
+    if f"directions.{names[0]}" in file:
+        parts = _tensors(file, "directions.", names)
+        directions = np.hstack([part.reshape(len(part), -1) for part in parts])
+    return _Prior(mean, scale * np.sqrt(variances), directions / scale)
+
+
+def _read(path: Path) -> Stored:
+    try:
+        return dict(deserialize(path.read_bytes()))
+    except SafetensorError as error:
+        raise PBPriorError(f"{path} is not a safetensors file: {error}.") from error
+
+
+def _tensors(file: Stored, prefix: str, names: Sequence[str]) -> list[np.ndarray]:
+    parts = [file[prefix + name] for name in names]
+    if any(part["dtype"] != "F32" for part in parts):
+        raise ValueError("they are not float32")
+    return [np.frombuffer(p["data"], "<f4").reshape(p["shape"]).astype(np.float64) for p in parts]
+
+
+def _vector(file: Stored, prefix: str, names: Sequence[str]) -> np.ndarray:
+    return np.concatenate([part.ravel() for part in _tensors(file, prefix, names)])

@@ -1,0 +1,136 @@
+"""The leak audit: with the bound set replaced, the prior must stay the same bit for bit."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from pbprior.base.errors import PBPriorError, require
+from pbprior.base.generators import seeded
+from pbprior.base.tensors import Inputs, each, tensors
+from pbprior.callbacks import SnapshotCallback
+from pbprior.commands.job import Job
+from pbprior.commands.preflight import Preflight
+from pbprior.data.examples import Examples
+from pbprior.data.module import SplitDataModule
+from pbprior.method.stages import Stages
+from pbprior.networks.building import with_weights
+from pbprior.networks.signature import signature
+from pbprior.settings import Settings
+from pbprior.training.trainers import Trainers
+
+Priors = dict[float, dict[str, Tensor]]
+BuildPriors = Callable[[SplitDataModule, Sequence[float]], Priors]
+Loop = Callable[[nn.Module, SplitDataModule, SnapshotCallback], object]
+
+
+def own_priors(
+    network: nn.Module, settings: Settings, trainers: Trainers, original: nn.Module | None = None
+) -> BuildPriors:
+    """A function that builds the priors as `fit` does."""
+
+    def build(data: SplitDataModule, ks: Sequence[float]) -> Priors:
+        stages = Stages(network, data, settings, trainers, original=original)
+        return {
+            k: stages.build_prior(k, stages.snapshot(k), data.prior_set(k)).tensors() for k in ks
+        }
+
+    return build
+
+
+def loop_priors(network: nn.Module, settings: Settings, train: Loop) -> BuildPriors:
+    """The snapshots of a user's own loop, with the state that a `state_dict` leaves out."""
+
+    def build(data: SplitDataModule, ks: Sequence[float]) -> Priors:
+        callback, priors = SnapshotCallback(settings.ks, pretrained=settings.pretrained), {}
+        with seeded(settings.seed):
+            train(copy.deepcopy(network), data, callback)
+        if callback.untrained is None:
+            raise PBPriorError("train took no snapshot. Give its Trainer the callback.")
+        for k in ks:
+            prior = with_weights(copy.deepcopy(callback.untrained), callback.snapshots[k].weights)
+            outputs = {"the outputs": torch.tensor(signature(prior, data.input_spec))}
+            priors[k] = callback.snapshots[k].weights | dict(prior.named_buffers()) | outputs
+        return priors
+
+    return build
+
+
+def require_no_leak(build: BuildPriors, data: SplitDataModule, ks: Sequence[float]) -> str:
+    real = build(data, ks)
+    for k in ks:
+        changed = _changed(real[k], build(with_other_bound_set(data, data.prior_size(k)), [k])[k])
+        if not changed:
+            continue
+        require(
+            not _changed(real[k], build(data, [k])[k]),
+            f"The audit cannot decide: at k = {k:.15g}, the same data gave two different priors. "
+            "Make training repeatable: on a GPU set trainer.deterministic, and seed any generator "
+            "that is not torch's.",
+        )
+        raise PBPriorError(
+            f"The bound set leaks into the prior at k = {k:.15g}, so a certificate would be false. "
+            f"Replacing it changed {len(changed)} of {len(real[k])} tensors, first {changed[0]}. "
+            "Look for code that reads the data outside the batches of the first epoch."
+        )
+    listed = ", ".join(f"{k:.15g}" for k in ks)
+    return (
+        f"No leak found. At k = {listed}, the prior stays the same bit for bit when the bound set "
+        "is replaced. This does not cover the initial weights, or anything done to the inputs "
+        "before the split."
+    )
+
+
+def with_other_bound_set(data: SplitDataModule, size: int) -> SplitDataModule:
+    """All but the first `size` examples are replaced."""
+    train = data.loaded.train
+    order = data.reading.shuffle.order(len(train))
+    sources, stretches = torch.arange(len(train)), torch.zeros(len(train))
+    # Examples of S_k stand in, so that the full run can still reach its target error.
+    sources[order[size:]] = order[torch.arange(len(order) - size) % max(size, 1)]
+    # Some leave the range of S_k, or a minimum or maximum over all of S might not move.
+    stretches[order[size::20]], stretches[order[size + 10 :: 20]] = 1, -1
+    return data.with_source(replace(data.loaded, train=_Replaced(train, sources, stretches)))
+
+
+class _Replaced(Examples):
+    """Example i is `examples[sources[i]]`. A stretch of ±1 takes each float out of range."""
+
+    def __init__(self, examples: Examples, sources: Tensor, stretches: Tensor) -> None:
+        self._examples, self._sources, self._stretches = examples, sources, stretches
+        self.labels = examples.labels[sources]
+        self.lengths = None if examples.lengths is None else examples.lengths[sources]
+        floats = (t for x, _ in examples.in_order() for t in tensors(x) if t.is_floating_point())
+        self._beyond = 1 + max((float(tensor.abs().max()) for tensor in floats), default=0)
+
+    def inputs(self, positions: Tensor) -> Inputs:
+        def stretched(tensor: Tensor) -> Tensor:
+            signs = self._stretches[positions].view(-1, *[1] * (tensor.dim() - 1))
+            if not tensor.is_floating_point():
+                return tensor
+            return torch.where(signs == 0, tensor, signs * (tensor.abs() + self._beyond))
+
+        return each(stretched, self._examples.inputs(self._sources[positions]))
+
+
+def _changed(first: dict[str, Tensor], second: dict[str, Tensor]) -> list[str]:
+    return [
+        name
+        for name in first | second
+        if not (name in first and name in second and torch.equal(first[name], second[name]))
+    ]
+
+
+def audit(job: Job, train: Loop | None = None) -> str:
+    """`train` is the user's own loop, whose snapshots are then compared."""
+    job.load()
+    if train is None:
+        checks, terms = Preflight(job), (job.data, job.settings, job.trainers)
+        checks.check_network()
+        checks.try_recipe(Stages(job.network(), *terms, original=job.original))
+        build = own_priors(job.network(), job.settings, job.trainers, job.original)
+    else:
+        build = loop_priors(job.network(), job.settings, train)
+    return require_no_leak(build, job.data, job.settings.ks)

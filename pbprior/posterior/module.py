@@ -1,0 +1,400 @@
+"""The LightningModule of one k. `fit` trains the posterior, and `validate` certifies it."""
+
+import hashlib
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from lightning import LightningModule
+from torch import Tensor
+from torch.nn import functional
+
+from pbprior.base.errors import PBPriorError, require
+from pbprior.base.ranks import SOLO, Ranks
+from pbprior.base.tensors import Inputs, count
+from pbprior.bounds.claims import in_units
+from pbprior.bounds.ledger import Bounder
+from pbprior.bounds.monte_carlo import Plan
+from pbprior.bounds.risks import ERROR_RISK, Risk
+from pbprior.callbacks import SnapshotCallback
+from pbprior.certificate.records import Evidence, Row, RunRecord
+from pbprior.compute.graphs import set_rate
+from pbprior.data import orders
+from pbprior.data.examples import Batch, Tensors, unpacked
+from pbprior.data.module import SplitDataModule
+from pbprior.data.orders import NoValidation
+from pbprior.data.readers.datamodules import require_no_transfer_hooks
+from pbprior.metrics import float32_above
+from pbprior.posterior.certifier import RowCertifier
+from pbprior.posterior.gibbs import GibbsClassifier
+from pbprior.posterior.trainable import TrainablePosterior
+from pbprior.priors.gaussian import Posterior, Prior
+from pbprior.settings import Settings
+from pbprior.training import trainer_options
+
+
+@dataclass(frozen=True)
+class RowTerms:
+    """The inputs of one row: its k, its prior and the settings.
+
+    Attributes:
+        solution: The parameters of w_T. They serve only for the row's distances.
+        data: The `identity` of the split that the prior was built on.
+    """
+
+    k: float
+    prior: Prior
+    settings: Settings
+    solution: Mapping[str, Tensor]
+    data: Mapping[str, Any]
+    risk: Risk = ERROR_RISK
+
+
+class Issuer(Protocol):
+    """Turns each validation in a user's own Trainer into a certificate that pays for it."""
+
+    def next_look(self) -> tuple[Bounder, int]:
+        """The part of δ, and the seed, of one more validation."""
+
+    def certificate(self, row: Row, posterior: Posterior) -> RunRecord: ...
+
+    def state(self) -> dict[str, Any]: ...
+
+
+def _forget_posterior(module: Any, _: Any) -> None:
+    module.posterior = None
+
+
+class CertifyingModule(LightningModule):
+    """
+    Attributes:
+        posterior: Q. Validation chooses it, with its `plan`, unless it has been set.
+    """
+
+    chosen: Tensor
+    """The place of Q among the candidates, so that a checkpoint holds the classifier too."""
+    takes_exact_labels = serves_bound_set = True
+    """A SplitDataModule then takes this module's loaders, whose inputs may be cached features."""
+
+    def __init__(self, terms: RowTerms, bounder: Bounder) -> None:
+        super().__init__()
+        self.terms, self.bounder = terms, bounder
+        self.issuer: Issuer | None = None
+        self.posterior: Posterior | None = None
+        self._issued: tuple[RunRecord, Posterior, bytes] | None = None
+        self.register_buffer("chosen", torch.tensor(0))
+        self.register_load_state_dict_post_hook(_forget_posterior)
+
+    @property
+    def certificate(self) -> RunRecord | None:
+        """In your own Trainer, that of the latest validation, until the posterior changes."""
+        if self._issued is None:
+            return None
+        certificate, posterior, state = self._issued
+        return certificate if posterior is self.posterior and state == self._digest() else None
+
+    def _digest(self) -> bytes:
+        digest = hashlib.sha256()
+        for tensor in self.state_dict().values():
+            digest.update(tensor.cpu().double().numpy().tobytes())
+        return digest.digest()
+
+    def current_posterior(self) -> Posterior | None:
+        """`posterior`, unless the parameters have changed since it was certified."""
+        if self._issued and self._issued[1] is self.posterior and self.certificate is None:
+            self.posterior = None
+        return self.posterior
+
+    def candidates(self) -> list[Posterior]:
+        raise NotImplementedError
+
+    def setup(self, stage: str) -> None:
+        """Opens the bound set under a user's Trainer. pbprior's commands call `open` instead."""
+        if self.issuer is None or stage not in ("fit", "validate"):
+            return
+        trainer, data = self.trainer, getattr(self.trainer, "datamodule", None)
+        trainer_options.require_whole_validation(trainer, stage)
+        require(
+            trainer.world_size == 1,
+            "In your own Trainer, a posterior needs one device. Set devices=1.",
+        )
+        if not isinstance(data, SplitDataModule):
+            raise PBPriorError("The posterior needs its split. Pass the SplitDataModule.")
+        require_no_transfer_hooks(self)
+        require_no_transfer_hooks(data)
+        self.open(data, trainer.strategy.root_device, SOLO)
+
+    def open(
+        self, data: SplitDataModule, device: torch.device, ranks: Ranks, show_progress: bool = False
+    ) -> None:
+        """Checks that `data` is the prior's split, and prepares its bound set on `device`."""
+        terms = self.terms
+        data = data.conformed_to(terms.data["inputs"], terms.data["classes"]).with_risk(terms.risk)
+        require(
+            data.identity == terms.data,
+            "This is not the data, in the order, that the prior was built on, so its bound set may "
+            "hold the prior's examples. Pass the SplitDataModule of the snapshots.",
+        )
+        if not hasattr(self, "certifier") or self.certifier.gibbs.device != device:
+            self.certifier: RowCertifier = RowCertifier(
+                terms.k, terms.prior, data, terms.settings, device, ranks, show_progress
+            )
+
+    def choose(self) -> tuple[Posterior, Plan]:
+        candidates = self.certifier.ranks.first(self.candidates())
+        self.posterior, self.plan = self.certifier.choose(candidates, self.bounder)
+        self.chosen.fill_([one is self.posterior for one in candidates].index(True))
+        return self.posterior, self.plan
+
+    def val_dataloader(self) -> Any:
+        """Empty during `fit`, since each validation costs a part of δ."""
+        self._batches = self.certifier.monte_carlo.batches(self.certifier.bound_set)
+        return self._batches if self.trainer.state.fn == "validate" else NoValidation()
+
+    # Outside inference mode, whose tensors do not show whether a layer changed them in place.
+    @torch.inference_mode(False)
+    def on_validation_start(self) -> None:
+        require(
+            self.trainer.val_dataloaders is getattr(self, "_batches", None),
+            "Validation must count the bound set. Do not replace val_dataloader.",
+        )
+        if self.issuer:
+            self.bounder, seed = self.issuer.next_look()
+            self.certifier.monte_carlo = replace(self.certifier.monte_carlo, seed=seed)
+        posterior = self.current_posterior() or self.choose()[0]
+        self._count = self.certifier.counter(posterior, self.plan.passes)
+
+    @torch.inference_mode(False)
+    def validation_step(self, batch: Batch) -> None:
+        self._count.update(batch)
+
+    @torch.inference_mode(False)
+    def on_validation_epoch_end(self) -> None:
+        assert self.posterior is not None
+        self.evidence = self.certifier.evidence(self.posterior, self._count.compute())
+        row = self.row(self.evidence)
+        if self.issuer:
+            self.certifier.require_as_loaded(self.certifier.draw(self.posterior)[0])
+            certificate = self.issuer.certificate(row, self.posterior)
+            self._issued = certificate, self.posterior, self._digest()
+        limit = self.terms.risk.limit
+        found: dict[str, Any] = {
+            "bound": float32_above(in_units(row.bound, limit)["at_most"]),
+            "kl": row.kl,
+        }
+        self.log_dict(found | {"empirical_risk": row.empirical_risk * limit}, batch_size=1)
+
+    def row(self, evidence: Evidence) -> Row:
+        assert self.posterior is not None
+        prior, posterior = self.terms.prior, self.posterior
+        centre = dict(prior.network.named_parameters())
+        return Row.from_evidence(
+            self.bounder,
+            evidence,
+            self.plan.estimator,
+            posterior.prior_variance,
+            k=self.terms.k,
+            tensor_variances=posterior.tensor_variances,
+            distance_to_sgd=self._distance(
+                centre | prior.layout.unflatten(posterior.gaussian.mean)
+            ),
+            prior_distance_to_sgd=self._distance(centre),
+            sha256={},
+        )
+
+    def _distance(self, weights: Mapping[str, Tensor]) -> float:
+        """The Euclidean distance from these weights to w_T."""
+        gaps = (w.detach().double() - weights[name] for name, w in self.terms.solution.items())
+        return sum(gap.square().sum().item() for gap in gaps) ** 0.5
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self.issuer:
+            checkpoint["pbprior"] = self.issuer.state()
+
+
+REPRICE_EVERY = 20
+_FEWEST_STEPS = 40
+# If the mean is trained, the variances and λ move in every fourth step, which can save time.
+_WIDTHS_EVERY = 4
+
+
+class PosteriorModule(CertifyingModule):
+    """A Gaussian over a network's weights, trained against the bound. Make one by `from_snapshot`.
+
+    It minimises price·n·R̂ + KL, where the price is the slope of the inequality being certified.
+    """
+
+    nats: Tensor
+    kl_weight: Tensor
+    cross_entropy: Tensor
+
+    def __init__(self, terms: RowTerms, bounder: Bounder, start: Tensor) -> None:
+        super().__init__(terms, bounder)
+        self.settings = terms.settings.posterior
+        self.q = TrainablePosterior(terms.prior, start, self.settings)
+        for name, value in (("nats", 0.0), ("kl_weight", 1.0), ("cross_entropy", 0.0)):
+            self.register_buffer(name, torch.tensor(value), persistent=False)
+        self.recent_errors: list[Tensor] = []
+        self._kls: list[float] = []
+        self._warming = self._mixing = False
+        self._widths_every = _WIDTHS_EVERY if self.settings.train_mean else 1
+        self.steps, self.status = 0, ""
+
+    @classmethod
+    def from_snapshot(
+        cls,
+        snapshots: SnapshotCallback,
+        data: SplitDataModule,
+        k: float,
+        *,
+        pretrained: bool | None = None,
+        config: str | Path | Mapping[str, Any] | None = None,
+    ) -> "PosteriorModule":
+        """A posterior whose prior is built from w_k. The other arguments are as in `certify`."""
+        from pbprior import own_trainer
+
+        return own_trainer.from_snapshot(cls, snapshots, data, k, pretrained, config)
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls, checkpoint_path: Any, map_location: Any = "cpu", *, network: Any = None, **_: Any
+    ) -> "PosteriorModule":
+        """`network` is an instance or the class of the network, if it is your own."""
+        from pbprior import own_trainer
+
+        checkpoint = torch.load(checkpoint_path, map_location="cpu", weights_only=True)
+        return own_trainer.from_checkpoint(cls, checkpoint, network).to(map_location or "cpu")
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        """The Gibbs classifier's class scores: each example gets its own draw of the weights."""
+        prior = self.terms.prior
+        posterior = self.current_posterior() or self.candidates()[int(self.chosen)]
+        with torch.inference_mode(False), torch.no_grad():
+            if getattr(self._whole, "device", None) != self.device:
+                probe = Tensors(inputs, torch.zeros(count(inputs)))
+                self._whole = GibbsClassifier(prior.network, prior.layout, probe, self.device)
+            stream = torch.Generator(self.device).manual_seed(int(torch.randint(2**31, ())))
+            passes = self._whole.passes_under(posterior.gaussian, stream)(inputs)
+            return [next(passes) for _ in ("mean", "draw")][1]
+
+    _whole: Any = None
+
+    def predict_step(self, batch: Any) -> Tensor:
+        return self(unpacked(batch)[0])
+
+    def train_dataloader(self) -> orders.Loader:
+        examples = self.certifier.bound_set
+        order = orders.shuffled(len(examples), self.certifier.seed)
+        return orders.Loader(examples, order, self.settings.batch_size)
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self.steps = self.global_step
+        self._follow_schedule()
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        with torch.autocast(self.device.type, enabled=False):
+            mean, variance, kl = self.q()
+        risk = self._surrogate(batch, *map(self.terms.prior.layout.unflatten, (mean, variance)))
+        if self.steps % REPRICE_EVERY == 0 or not self._kls:
+            self._reprice(kl.item(), risk.detach())
+        self.log_dict(self.curves, batch_size=1)
+        return self.nats * risk + self.kl_weight * kl
+
+    def on_after_backward(self) -> None:
+        if not self._trains_widths:
+            self.q.log_ratio.grad = self.q.log_variance.grad = None
+
+    @property
+    def _trains_widths(self) -> bool:
+        return self.steps % self._widths_every == 0
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        """Stop if the KL is below one nat and not rising, since Q then stays at the prior."""
+        if self.settings.train_mean and self.steps >= max(_FEWEST_STEPS, self.total_steps / 3):
+            stays = self._kls[-1] < min(1, self._kls[len(self._kls) // 2])
+            self.trainer.should_stop |= self.certifier.ranks.first(stays)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        groups: list[dict[str, Any]] = [
+            {"params": [p for p in (self.q.shift, self.q.log_ratio) if p.requires_grad]},
+            {"params": [self.q.log_variance]},
+        ]
+        # With the loss in nats, eps = 1 is the KL's curvature. Adam then leaves the weak, noisy
+        # gradients of most weights small, where it would otherwise inflate them into KL.
+        rate, options = self.settings.learning_rate, self._adam_options()
+        self.optimizer = torch.optim.Adam(groups, rate, (0.9, 0.99), eps=1.0, **options)
+        return self.optimizer
+
+    def _adam_options(self) -> dict[str, Any]:
+        return {}
+
+    def candidates(self) -> list[Posterior]:
+        return self.q.candidates()
+
+    @cached_property
+    def total_steps(self) -> int:
+        """The Trainer's budget, if it has one."""
+        planned = self.trainer.estimated_stepping_batches
+        return int(planned) if 0 < planned < math.inf else self.settings.steps
+
+    def on_train_start(self) -> None:
+        vars(self).pop("total_steps", None)
+        self.posterior = None
+        self.chosen.zero_()
+
+    def _follow_schedule(self) -> bool:
+        """Sets this step's rates and loss weights. Returns True if Q was rewritten."""
+        settings, step, steps = self.settings, self.steps, self.total_steps
+        decay = (1 + math.cos(math.pi * min(step, steps) / steps)) / 2
+        # λ is updated less often, so its learning rate is that many times higher.
+        peaks = settings.learning_rate, settings.learning_rate * self._widths_every
+        for group, peak in zip(self.optimizer.param_groups, peaks, strict=True):
+            set_rate(group, peak * decay)
+        done = (step + 1) / steps
+        self._warming, self._mixing = done < settings.warm_up, done < settings.cross_entropy
+        self.kl_weight.fill_(done / settings.warm_up if self._warming else 1)
+        if self._mixing:
+            self.cross_entropy.fill_(1 - done / settings.cross_entropy)
+        return self.q.settle_variances(step, steps)
+
+    @torch.enable_grad()
+    def _surrogate(
+        self, batch: Batch, means: dict[str, Tensor], variances: dict[str, Tensor]
+    ) -> Tensor:
+        logits = self.certifier.gibbs.training_logits(means, variances, batch.inputs)
+        risk, labels = self.terms.risk, batch.labels
+        self.recent_errors.append(
+            risk.counted(logits.detach(), labels).float().mean() / risk.levels
+        )
+        smoothed = risk.surrogate(logits, labels, self.settings.temperature)
+        if not self._mixing:
+            return smoothed
+        loss = risk.training_loss(logits, labels)
+        loss = functional.cross_entropy(logits, labels) if loss is None else loss
+        return smoothed.lerp(
+            loss / 2, self.cross_entropy
+        )  # Near the optimum it is twice the error.
+
+    def _reprice(self, kl: float, risk: Tensor) -> None:
+        ranks = self.certifier.ranks
+        mine = torch.stack([torch.stack(self.recent_errors).mean(), risk.float()])
+        error, smoothed = (ranks.total(mine) / ranks.size).tolist()
+        self.recent_errors.clear()
+        self.q.require_finite(kl + smoothed)
+        kl, variance = max(kl, 0.0), self.q.prior_variance
+        self._kls.append(kl)
+        price = self.bounder.nats_per_error(error, kl, variance)
+        self.nats.fill_(price * self.bounder.budget.n / ranks.size)
+        estimate = self.bounder.bound(error, kl, variance)[0]
+        self.status = f"bound ≈ {estimate:.4f}, KL {kl:.1f}"
+        self.curves = {
+            "posterior/estimated_bound": estimate,
+            "posterior/error": error,
+            "posterior/smoothed_error": smoothed,
+            "posterior/kl": kl,
+            "posterior/log10_prior_variance": math.log10(variance.value),
+        }

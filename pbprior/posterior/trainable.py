@@ -1,0 +1,136 @@
+"""The posterior and the prior's λ, in the form in which they are trained."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from pbprior.base.errors import TUNING, require
+from pbprior.bounds.grids import Option, combined
+from pbprior.priors.gaussian import DiagonalGaussian, Posterior, Prior, WhitenedKL
+from pbprior.settings import PosteriorSettings
+
+# λ is continuous for this part of the steps. Then it is rounded to its grid, and Q adapts to it.
+_FREE_VARIANCE = 0.7
+_REFIT_EVERY = 4
+
+
+class TrainablePosterior(nn.Module):
+    """Q, written in the prior's standard deviations s = √λ·scale.
+
+    Its mean is anchor + s·shift, and its standard deviation s·exp(log_ratio). The KL then has
+    curvature near 1 in every parameter, whatever λ and the network are, so one learning rate
+    serves them all.
+    """
+
+    anchor: Tensor
+    scale: Tensor
+    offset: Tensor
+
+    def __init__(self, prior: Prior, start: Tensor, settings: PosteriorSettings) -> None:
+        super().__init__()
+        self.prior, self.grid, self.settings = prior.gaussian, prior.variances, settings
+        mean, scale = self.prior.mean, self.prior.scale
+        self.initial_variance = self.grid.nearest(
+            settings.initial_variance / scale.square().mean().item()
+        )
+        # A single λ follows its gradient. Those of the tensors have a closed form.
+        self.per_tensor = prior.per_tensor
+        self.sizes = prior.layout.sizes if prior.per_tensor else [len(mean)]
+        # A fixed mean is not rebuilt from a shift, so it stays at the start bit for bit.
+        anchor = mean if settings.train_mean else start
+        shift = (start - anchor) / (scale * math.sqrt(self.initial_variance.value))
+        self.register_buffer("anchor", anchor.clone())
+        self.register_buffer("scale", scale[0].clone() if scale.eq(1).all() else scale.clone())
+        self.register_buffer("offset", (anchor - mean) / scale)
+        self.shift = nn.Parameter(shift, requires_grad=settings.train_mean)
+        self.log_ratio = nn.Parameter(torch.zeros_like(shift))
+        log_variance = math.log(self.initial_variance.value)
+        self.log_variance = nn.Parameter(
+            torch.full([len(self.sizes)], log_variance), requires_grad=not prior.per_tensor
+        )
+        self.kl = WhitenedKL(self.prior).float()
+
+    def forward(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Q's mean, its variance and its KL."""
+        root = self.root()
+        unit = self.scale * root
+        variance = (unit * self.log_ratio.exp()).square()
+        return self._mean(unit), variance, self.kl(self.shift_from_prior(root), self.log_ratio)
+
+    def root(self) -> Tensor:
+        """√λ for each weight."""
+        return self._spread((self.log_variance / 2).exp())
+
+    def shift_from_prior(self, root: Tensor) -> Tensor:
+        return self.shift if self.settings.train_mean else self.offset / root
+
+    @torch.no_grad()
+    def settle_variances(self, step: int, steps: int) -> bool:
+        """Keep λ within its grid, and in time put it on a grid point. True if Q was rewritten."""
+        lowest, highest = self.grid.limits
+        self.log_variance.clamp_(math.log(lowest), math.log(highest))
+        rounding = int(_FREE_VARIANCE * steps) if lowest < highest else 0
+        if step == rounding:
+            rounded = [math.log(option.value) for option in self._grid_variances()]
+            self.log_variance.copy_(torch.tensor(rounded)).requires_grad_(False)
+        if refits := self.per_tensor and step < rounding and step % _REFIT_EVERY == 0:
+            self._refit_variances()
+        return refits
+
+    @property
+    def prior_variance(self) -> Option:
+        return self._summary(self._grid_variances())
+
+    @torch.no_grad()
+    def candidates(self) -> list[Posterior]:
+        """The trained posterior and, if its mean was free, Q = P at a few values of λ."""
+        chosen = self._grid_variances()
+        roots = self.scale.new_tensor([math.sqrt(option.value) for option in chosen])
+        unit = self.scale * self._spread(roots)
+        trained = DiagonalGaussian(self._mean(unit).cpu(), (unit * self.log_ratio.exp()).cpu())
+        found = [self._posterior(trained, chosen)]
+        if self.settings.train_mean:
+            narrowest = self.grid.nearest(self.grid.limits[0])
+            for option in dict.fromkeys((chosen[0], self.initial_variance, narrowest)):
+                prior = self.prior.diagonal_part(option.value)
+                found.append(self._posterior(prior, [option] * len(chosen)))
+        return found
+
+    def require_finite(self, value: float) -> None:
+        require(
+            math.isfinite(value),
+            "The posterior's training diverged. Lower posterior.learning_rate from "
+            f"{self.settings.learning_rate}. {TUNING}",
+        )
+
+    def _mean(self, unit: Tensor) -> Tensor:
+        return self.anchor + unit * self.shift if self.settings.train_mean else self.anchor
+
+    def _refit_variances(self) -> None:
+        """Set each tensor's λ to its best value, the mean of (μ − μ₀)² + σ². Q stays the same."""
+        before, shift = self.log_variance.clone(), self.shift_from_prior(self.root())
+        moments = (shift.square() + (2 * self.log_ratio).exp()).split(self.sizes)
+        self.log_variance.add_(torch.stack([moment.mean() for moment in moments]).log())
+        self.log_variance.clamp_(*map(math.log, self.grid.limits))
+        change = self._spread((before - self.log_variance) / 2)
+        self.shift.mul_(change.exp())
+        self.log_ratio.add_(change)
+
+    def _spread(self, values: Tensor) -> Tensor:
+        """Repeats each λ's value for its tensor's weights. A single value is broadcast."""
+        if len(values) == 1:
+            return values[0]
+        return torch.cat([v.expand(size) for v, size in zip(values, self.sizes, strict=True)])
+
+    def _posterior(self, gaussian: DiagonalGaussian, variances: list[Option]) -> Posterior:
+        each = tuple(variances) if len(variances) > 1 else None
+        return Posterior(gaussian, self._summary(variances), each)
+
+    def _summary(self, variances: list[Option]) -> Option:
+        return combined(variances, self.sizes) if len(variances) > 1 else variances[0]
+
+    def _grid_variances(self) -> list[Option]:
+        logs = self.log_variance.tolist()
+        self.require_finite(sum(logs))
+        return [self.grid.nearest(math.exp(log)) for log in logs]

@@ -1,0 +1,204 @@
+"""The Gaussian prior and posterior of one k, and the KL divergence between them."""
+
+import copy
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+
+from pbprior.base.errors import TUNING, require
+from pbprior.bounds.grids import Option, VarianceGrid
+from pbprior.networks.building import with_weights
+from pbprior.networks.layout import Layout
+
+Variance = float | Tensor
+"""λ, or a float64 vector with the λ of each weight."""
+
+
+@dataclass(frozen=True)
+class DiagonalGaussian:
+    mean: Tensor
+    std: Tensor
+
+
+@dataclass(frozen=True)
+class GaussianPrior:
+    """N(mean, λ·(diag(scale²) + directionsᵀ·directions)), for a λ that is chosen later.
+
+    `directions` has a row for each direction, and no rows in a diagonal prior.
+    """
+
+    mean: Tensor
+    scale: Tensor
+    directions: Tensor
+
+    @classmethod
+    def isotropic(cls, mean: Tensor) -> "GaussianPrior":
+        return cls(mean, torch.ones_like(mean), mean.new_zeros(0, len(mean)))
+
+    @classmethod
+    def fitted(cls, samples: Tensor, rank: int, floor: float) -> "GaussianPrior":
+        """The rows' mean and covariance: `rank` leading directions, and the diagonal of the rest.
+
+        `floor` times the mean variance is added to the diagonal.
+        """
+        mean = samples.double().mean(0)
+        deviations = (samples - mean) / math.sqrt(len(samples) - 1)
+        _, axes = torch.linalg.eigh(deviations @ deviations.T)
+        components = axes.flip(1).T @ deviations
+        variance = components[rank:].square().sum(0) + floor * deviations.square().sum(0).mean()
+        return cls(mean.float(), variance.sqrt().float(), components[:rank].float())
+
+    def diagonal_part(self, variance: Variance) -> DiagonalGaussian:
+        """The prior itself, if it is diagonal."""
+        return DiagonalGaussian(self.mean, self.scale * _root(variance, self.scale))
+
+    def kl_from(self, posterior: DiagonalGaussian, variance: Variance) -> float:
+        """KL(Q‖P) in float64, from exactly the numbers that are stored, rounded up."""
+        std = self.scale.double() * _root(variance, self.scale.double())
+        shift = (posterior.mean.cpu().double() - self.mean.double()) / std
+        log_ratio = (posterior.std.cpu().double() / std).log()
+        kl = WhitenedKL(self)(shift, log_ratio).item()
+        require(
+            math.isfinite(kl),
+            "The KL divergence is not finite: a weight is NaN or infinite, or a variance is 0. "
+            f"Lower the learning rates, or raise prior.variances. {TUNING}",
+        )
+        # The low-rank terms cancel, so the margin follows the size of the terms, not of the sum.
+        return max(kl, 0.0) + 1e-9 * (1 + abs(kl) + shift.square().sum().item())
+
+    def draw_from(
+        self, posterior: DiagonalGaussian, noise: Tensor, variance: Variance
+    ) -> tuple[Tensor, float]:
+        """h = mean + std·noise as float32 weights, and ln(dQ/dP)(h), rounded up.
+
+        The ratio is that of the float64 draw. Rounding it to float32 is part of the classifier.
+        """
+        std = self.scale.double() * _root(variance, self.scale.double())
+        step = posterior.std.double() * noise
+        whitened = (posterior.mean.double() - self.mean.double() + step) / std
+        prior = WhitenedKL(self)
+        log_ratio = (posterior.std.double() / std).log()
+        diagonal = ((whitened - noise) * (whitened + noise) - 2 * log_ratio).sum()
+        twice = diagonal - (prior.projection @ whitened).square().sum() + prior.log_determinant
+        margin = 1e-9 * (1 + whitened.square().sum() + log_ratio.abs().sum())
+        return (posterior.mean.double() + step).float(), (twice / 2 + margin).item()
+
+
+def _root(variance: Variance, like: Tensor) -> Tensor | float:
+    return variance.sqrt().to(like) if isinstance(variance, Tensor) else math.sqrt(variance)
+
+
+class WhitenedKL(nn.Module):
+    """KL(Q‖P) in units of the prior's diagonal standard deviations, where λ drops out.
+
+    There P = N(0, I + VᵀV) and Q = N(z, diag(exp 2ρ)). With LLᵀ = I + VVᵀ and W = L⁻¹V, Woodbury's
+    identity makes P's precision I − WᵀW, so
+
+        2·KL = |z|² + Σ(exp 2ρ − 1 − 2ρ) − |Wz|² − Σ_i exp(2ρ_i)·|W_i|² + 2·ln det L.
+    """
+
+    projection: Tensor
+    leverage: Tensor
+
+    def __init__(self, prior: GaussianPrior) -> None:
+        super().__init__()
+        directions = prior.directions.double() / prior.scale.double()
+        root = torch.linalg.cholesky(torch.eye(len(directions)) + directions @ directions.T)
+        projection = torch.linalg.solve_triangular(root, directions, upper=False)
+        self.log_determinant = 2 * root.diagonal().log().sum().item()
+        self.register_buffer("projection", projection)
+        self.register_buffer("leverage", projection.square().sum(0))
+
+    def forward(self, shift: Tensor, log_ratio: Tensor) -> Tensor:
+        log_variance = 2 * log_ratio
+        excess = log_variance.expm1()
+        twice = shift.dot(shift) + (excess - log_variance).sum()
+        if len(self.projection):
+            along = (self.projection @ shift).square().sum() + self.leverage.dot(excess + 1)
+            twice = twice - along + self.log_determinant
+        return twice / 2
+
+    def shift_gradient(self, shift: Tensor) -> Tensor:
+        """z − WᵀWz."""
+        return shift - self.projection @ shift @ self.projection if len(self.projection) else shift
+
+    def log_ratio_gradient(self, ratio: Tensor) -> Tensor:
+        """exp(2ρ)·(1 − |W_i|²) − 1, which overwrites `ratio` = exp(2ρ)."""
+        if len(self.projection):
+            ratio.addcmul_(ratio, self.leverage, value=-1)
+        return ratio.sub_(1)
+
+
+@dataclass(frozen=True)
+class Prior:
+    """`network` holds the mean, and the buffers and frozen parameters that go with it."""
+
+    network: nn.Module
+    layout: Layout
+    gaussian: GaussianPrior
+    variances: VarianceGrid
+    per_tensor: bool = False
+
+    def tensors(self) -> dict[str, Tensor]:
+        tensors = {f"network.{name}": t for name, t in self.network.state_dict().items()}
+        if not self.gaussian.scale.eq(1).all():
+            tensors |= self.layout.unflatten(self.gaussian.scale, "scale.")
+        if len(self.gaussian.directions):
+            tensors |= self.layout.unflatten(self.gaussian.directions, "directions.")
+        return tensors
+
+    @classmethod
+    def from_tensors(
+        cls,
+        tensors: Mapping[str, Tensor],
+        network: nn.Module,
+        random: Collection[str],
+        variances: VarianceGrid,
+        per_tensor: bool = False,
+    ) -> "Prior":
+        """From the result of `tensors`. The weights go into `network`."""
+        with_weights(network, under("network", tensors))
+        layout = Layout({name: p.shape for name, p in network.named_parameters() if name in random})
+        gaussian = GaussianPrior.isotropic(layout.flatten(network.state_dict()))
+        if scales := under("scale", tensors):
+            gaussian = replace(gaussian, scale=layout.flatten(scales))
+        if directions := under("directions", tensors):
+            rank = len(next(iter(directions.values())))
+            gaussian = replace(gaussian, directions=layout.flatten(directions, leading=(rank,)))
+        return cls(network, layout, gaussian, variances, per_tensor)
+
+    def network_with(self, weights: Tensor) -> nn.Module:
+        """A copy of the network whose random parameters are `weights`."""
+        return self.layout.load(copy.deepcopy(self.network), weights)
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """Q, and the prior's λ that its KL is measured against.
+
+    With a λ for each tensor, `prior_variance` summarises them, with their joint grid weight.
+    """
+
+    gaussian: DiagonalGaussian
+    prior_variance: Option
+    tensor_variances: tuple[Option, ...] | None = None
+
+    def tensors(self, layout: Layout) -> dict[str, Tensor]:
+        gaussian = self.gaussian
+        return layout.unflatten(gaussian.mean, "mean.") | layout.unflatten(gaussian.std, "std.")
+
+    def variance(self, layout: Layout) -> Variance:
+        if self.tensor_variances is None:
+            return self.prior_variance.value
+        values = torch.tensor(
+            [option.value for option in self.tensor_variances], dtype=torch.double
+        )
+        return values.repeat_interleave(torch.tensor(layout.sizes))
+
+
+def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    start = f"{prefix}."
+    return {name.removeprefix(start): t for name, t in tensors.items() if name.startswith(start)}

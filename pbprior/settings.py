@@ -1,0 +1,565 @@
+"""Every setting, checked when it is made. The defaults are those of a bare `pbprior fit`."""
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, get_args
+
+import numpy as np
+
+from pbprior.base.errors import require
+from pbprior.base.plugins import name_of
+from pbprior.bounds.inequalities import INEQUALITIES
+from pbprior.bounds.risks import Risk, RiskSettings
+from pbprior.bounds.rules import Target
+
+SplitOrder = Literal["hashed", "legacy"]
+IN_MEMORY = "<python>"
+# These say how a file is written, so they also apply to the new rows of predict and export.
+OF_NEW_ROWS = ("decimal", "encoding", "sheet", "date_order")
+
+NO_TIME = "none"
+# How an earlier run split and counted its rows.
+BEFORE_FORMAT_4 = {"independent": True, "time": NO_TIME}
+
+
+@dataclass
+class DataSettings:
+    """The data, and its split.
+
+    Args:
+        source: sample, mnist, fashion-mnist or cifar10; a CSV, TSV, JSON Lines, Parquet, xlsx or
+            npz file; or a folder of images, with one folder for each class, or of IDX files.
+        root: Where mnist, fashion-mnist or cifar10 is, or will be downloaded. With null, ./data.
+        split_seed: Orders the examples, and so decides which ones fall in S_k.
+        batch_size: Examples in an SGD step.
+        limit: Keep only this many examples from the start of the order. Settings tuned on them
+            may then certify any k whose S_k holds at least that many, and no smaller k.
+        label: The column of a table that holds the label. For risk.kind hamming, a list of them.
+        ignore: Columns of a table to leave out, such as identifiers.
+        categorical: Columns of a table whose numbers are only names, such as postcodes.
+        decimal: A table's decimal mark, if the file leaves it in doubt.
+        encoding: A table's text encoding, if it is not Unicode, such as cp1252 from Excel.
+        standardise: Treat a two-dimensional npz array as a table, with NaN for a missing cell.
+        image_size: Side of the square that images are resized to. With null, the backbone's or 32.
+        backbone: A pretrained timm model that turns each image into features, once.
+        split_order: How the split seed orders the examples. legacy is an order that NumPy code with
+            the same seed shares. With null, the built-in data sets take it, and all other data is
+            hashed.
+        group: The column of a table, or the array of an npz file, that names each row's patient,
+            customer or speaker. For a folder of images, folder or name. A group then counts as one
+            example, also in data.limit.
+        sheet: The sheet of an xlsx file, if several have the label.
+        date_order: Whether 01/02/2026 has the day or the month first, if the file leaves it open.
+        case_sensitive: Keep classes, groups and subgroups apart that differ only in letter case.
+        verbatim: Take their names exactly as they are written. NA and None are then names and no
+            gaps, and P-07 is not P7.
+        workers: Processes that load and augment the examples. The result is the same with none.
+        features: stages joins the backbone's last three stages, and scales them by a slice of the
+            data that is set aside. last takes its final output, normalised for each image, and
+            sets nothing aside. With null, stages.
+        cache: A folder that keeps a backbone's features, for later runs and after a kill.
+        random_labels: A control: replace every label by a class that is drawn at random. A sound
+            bound then stays at chance, however low the training error falls.
+        independent: Declares that the rows, or the groups, were drawn independently, although
+            some are equal or share an identifier. Repeats are then counted like any other row.
+        time: The column of a table that says when each row arose. The earliest rows then train,
+            and the latest are counted. With null, a date by which the table is in order. none
+            declares that the order in time does not matter, and shuffles the rows.
+    """
+
+    source: str = "sample"
+    root: str | None = None
+    split_seed: int = 0
+    batch_size: int = 100
+    limit: int | None = None
+    label: str | list[str] | None = None
+    ignore: Sequence[str] | str = ()
+    categorical: Sequence[str] | str = ()
+    decimal: Literal["point", "comma"] | None = None
+    encoding: str | None = None
+    standardise: bool = False
+    image_size: int | None = None
+    backbone: str | None = None
+    split_order: SplitOrder | None = None
+    group: str | None = None
+    sheet: str | None = None
+    date_order: Literal["dmy", "mdy"] | None = None
+    case_sensitive: bool = False
+    workers: int = 0
+    features: Literal["stages", "last"] | None = None
+    cache: str | None = None
+    random_labels: bool = False
+    verbatim: bool = False
+    independent: bool = False
+    time: str | None = None
+
+    def __post_init__(self) -> None:
+        self.source, self.root = str(self.source), self.root and str(self.root)
+        self.cache = self.cache and str(self.cache)
+        if self.label is not None:
+            names = _names(self.label if np.ndim(self.label) else str(self.label))
+            self.label = names[0] if len(names) == 1 else names
+        self.ignore, self.categorical = _names(self.ignore), _names(self.categorical)
+        for name, least in (("batch_size", 1), ("limit", 1), ("workers", 0)):
+            value = getattr(self, name)
+            require(
+                value is None or value >= least, f"data.{name} is {value}. Give at least {least}."
+            )
+        require(
+            self.image_size is None or 1 <= self.image_size <= 2048,
+            f"data.image_size is {self.image_size}. Give 1 to 2048.",
+        )
+        require(
+            self.features in (None, "stages", "last"),
+            f"data.features is {self.features}. Give stages, last or null.",
+        )
+        require(
+            0 <= self.split_seed < 2**32,
+            f"data.split_seed is {self.split_seed}. Give 0 to 2³² − 1.",
+        )
+        require(
+            self.split_order in (None, *get_args(SplitOrder)),
+            f"data.split_order is {self.split_order}. Give hashed, legacy or null.",
+        )
+
+
+def _names(given: str | Sequence[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(map(str, given))
+
+
+Schedule = Literal["constant", "one-cycle"]
+_CLAIMS: tuple[Any, ...] = ("error", "recall", "precision")
+LAST_LAYER = "last layer"
+
+
+def _positive(name: str, value: float | None) -> None:
+    require(
+        value is None or 0 < value < math.inf,
+        f"{name} is {value}. Give a finite number above 0.",
+    )
+
+
+def _at_least(name: str, value: float, least: float) -> None:
+    require(least <= value < math.inf, f"{name} is {value}. Give a finite number from {least} up.")
+
+
+def _fraction(name: str, value: float | None) -> None:
+    require(value is None or 0 <= value < 1, f"{name} is {value}. Give a number in [0, 1).")
+
+
+def _variance(name: str, value: float) -> None:
+    require(1e-30 <= value <= 1e30, f"{name} is {value}. Give a number from 1e-30 to 1e30.")
+
+
+def _not_empty(name: str, values: list | None) -> None:
+    require(values is None or len(values) > 0, f"{name} is empty. Give at least one value.")
+
+
+@dataclass
+class AugmentSettings:
+    """Random changes to training images. Certified inputs are never changed.
+
+    Args:
+        shift: Largest shift, in pixels.
+        rotate: Largest rotation, in degrees.
+        scale: Largest relative change of size.
+        flip: Mirror half of the images left to right.
+    """
+
+    shift: int = 0
+    rotate: float = 0.0
+    scale: float = 0.0
+    flip: bool = False
+
+    def __post_init__(self) -> None:
+        _at_least("sgd.augment.shift", self.shift, 0)
+        _at_least("sgd.augment.rotate", self.rotate, 0)
+        _fraction("sgd.augment.scale", self.scale)
+
+
+@dataclass
+class SGDSettings:
+    """The run on all of S. Its budget is trainer.max_epochs.
+
+    Args:
+        optimizer: sgd, or adamw, which needs less tuning on an unfamiliar network. Or your own:
+            its import path, or class_path and init_args.
+        learning_rate: The constant rate, or the peak of the cycle.
+        momentum: Momentum.
+        nesterov: Use Nesterov's form of momentum.
+        weight_decay: L2 penalty.
+        label_smoothing: Label smoothing of the cross-entropy loss.
+        schedule: one-cycle rises linearly for the first 15 percent of the budget, then falls to 0.
+        target_error: Stop after the first epoch that ends at this training error or below.
+            With null, use the whole budget.
+        class_weight: balanced gives each class the same total weight in the loss. Their sizes are
+            counted in the smallest S_k.
+        loss: Your own, in place of the cross-entropy: an import path, or class_path and init_args.
+        scheduler: Your own, in place of sgd.schedule, in the same form.
+        transform: A torchvision transform for the training inputs, in the same form.
+        own_steps: A LightningModule trains by its own training_step and configure_optimizers.
+            With false, it trains like a plain module.
+    """
+
+    optimizer: str | dict[str, Any] = "sgd"
+    learning_rate: float = 0.1
+    momentum: float = 0.9
+    nesterov: bool = False
+    weight_decay: float = 0.0
+    label_smoothing: float = 0.0
+    schedule: Schedule = "constant"
+    target_error: float | None = 0.02
+    augment: AugmentSettings = field(default_factory=AugmentSettings)
+    class_weight: Literal["balanced"] | None = None
+    loss: str | dict[str, Any] | None = None
+    scheduler: str | dict[str, Any] | None = None
+    transform: str | dict[str, Any] | None = None
+    own_steps: bool = True
+
+    def __post_init__(self) -> None:
+        require(
+            not isinstance(self.optimizer, str)
+            or self.optimizer in ("sgd", "adamw")
+            or "." in self.optimizer,
+            f"sgd.optimizer is {self.optimizer}. Give sgd, adamw, or an import path.",
+        )
+        _positive("sgd.learning_rate", self.learning_rate)
+        _fraction("sgd.momentum", self.momentum)
+        _at_least("sgd.weight_decay", self.weight_decay, 0)
+        _fraction("sgd.label_smoothing", self.label_smoothing)
+        _fraction("sgd.target_error", self.target_error)
+
+
+@dataclass
+class PriorSettings:
+    """The prior at each k. It sees S_k alone.
+
+    Args:
+        kind: snapshot is centred at w_k, continued at the end of a run resumed from w_k on S_k,
+            and ensemble has the mean and covariance of several such runs. zero is centred at 0.
+            fine-tuned fits the last layer of a pretrained network, and then trains all of it at a
+            rate and for a length that S_k chooses.
+            Or your own: its import path, or class_path and init_args.
+        variances: The values that λ may take, equally weighted. With null, prior.grid.
+        grid: paper is the paper's grid of λ, whose values cost 11 to 15 nats. short has 16 values
+            from 3e-8 to 1, which cost 2.8 nats.
+        per_tensor: Give each random tensor a λ of its own. Each pays for the grid.
+        epochs: Budget of each continued run. Those of a list are tried in rising order, while
+            the last fifth of S_k gains by training longer on the rest of S_k.
+        min_steps: Add epochs until the budget has this many steps, for small data sets.
+        target_error: Stop a continued run at this error on S_k. With null, use the whole budget.
+        learning_rate: Rate of a continued run. With null, sgd.learning_rate.
+        schedule: Schedule of a continued run. With null, sgd.schedule.
+        order: fresh shuffles S_k for each epoch. mirrored repeats the full run's batches and
+            random draws, with examples of S_k in the places of the bound set's.
+        members: Number of runs in an ensemble.
+        rank: Leading directions that an ensemble's covariance keeps beside its diagonal.
+        floor: Added to each variance of an ensemble, as a multiple of their mean.
+    """
+
+    kind: str | dict[str, Any] = "snapshot"
+    variances: list[float] | None = None
+    epochs: int | list[int] = 20
+    min_steps: int = 0
+    target_error: float | None = None
+    learning_rate: float | None = None
+    schedule: Schedule | None = None
+    order: Literal["fresh", "mirrored"] = "fresh"
+    members: int = 4
+    rank: int = 0
+    floor: float = 1.0
+    grid: Literal["paper", "short"] = "paper"
+    per_tensor: bool = False
+
+    def __post_init__(self) -> None:
+        _not_empty("prior.variances", self.variances)
+        for variance in self.variances or ():
+            _variance("A value of prior.variances", variance)
+        _not_empty("prior.epochs", self.budgets)
+        _at_least("prior.epochs", min(self.budgets), 1)
+        _at_least("prior.min_steps", self.min_steps, 0)
+        _fraction("prior.target_error", self.target_error)
+        _positive("prior.learning_rate", self.learning_rate)
+        _at_least("prior.members", self.members, 2)
+        _positive("prior.floor", self.floor)
+        require(
+            0 <= self.rank < self.members,
+            f"prior.rank is {self.rank}, but {self.members} runs span at most "
+            f"{self.members - 1} directions. Give a rank in that range, or raise prior.members.",
+        )
+
+    @property
+    def budgets(self) -> list[int]:
+        return [self.epochs] if isinstance(self.epochs, int) else sorted(set(self.epochs))
+
+
+@dataclass
+class PosteriorSettings:
+    """Training of the Gaussian posterior against the bound.
+
+    Args:
+        start: Where its mean starts: at the prior's mean, at the SGD solution w_T, or at the
+            initial weights w_0.
+            Buffers, such as batch-norm statistics, are always the prior's.
+        train_mean: With false, the mean stays at the start and only the variances train.
+        steps: Optimiser steps at each k. It may take fewer if Q stays at the prior.
+        batch_size: Examples in a step.
+        learning_rate: Peak step, in standard deviations of the prior.
+        initial_variance: The prior's mean variance when training starts.
+        temperature: Width of the smoothed 0-1 loss, as a multiple of the mean margin.
+        parameters: Patterns such as head.* that name the random parameters. The others stay at
+            the prior's values. With null, every trainable parameter is random. The pattern
+            "last layer" finds that layer by running the network.
+        warm_up: The part of the steps over which the weight of the KL rises from 0 to 1.
+        cross_entropy: The part of the steps over which the loss moves from cross-entropy to the
+            smoothed 0-1 loss. For a start that is far from a good network.
+    """
+
+    start: Literal["prior", "sgd", "initial"] = "prior"
+    train_mean: bool = True
+    steps: int = 300
+    batch_size: int = 250
+    learning_rate: float = 0.1
+    initial_variance: float = 3e-4
+    temperature: float = 0.15
+    parameters: list[str] | None = None
+    warm_up: float = 0.0
+    cross_entropy: float = 0.0
+
+    def __post_init__(self) -> None:
+        _at_least("posterior.steps", self.steps, 0)
+        _at_least("posterior.batch_size", self.batch_size, 1)
+        _positive("posterior.learning_rate", self.learning_rate)
+        _variance("posterior.initial_variance", self.initial_variance)
+        _positive("posterior.temperature", self.temperature)
+        _not_empty("posterior.parameters", self.parameters)
+        _fraction("posterior.warm_up", self.warm_up)
+        _fraction("posterior.cross_entropy", self.cross_entropy)
+
+
+@dataclass
+class BoundSettings:
+    """The PAC-Bayes inequality.
+
+    Args:
+        inequality: linear is the paper's, kl is Seeger's and Maurer's, catoni is Catoni's.
+            Or your own: its import path, or class_path and init_args.
+        tau: The value or values that τ may take in the linear inequality, equally weighted.
+            With null, a weighted grid that depends on n alone.
+        beta: The same for β in Catoni's inequality.
+    """
+
+    inequality: str | dict[str, Any] = "linear"
+    tau: float | list[float] | None = None
+    beta: float | list[float] | None = None
+
+    def __post_init__(self) -> None:
+        self.formula = INEQUALITIES.chosen(self.inequality)
+        taus, betas = _as_list(self.tau), _as_list(self.beta)
+        _not_empty("bound.tau", taus)
+        _not_empty("bound.beta", betas)
+        for tau in taus or ():
+            require(
+                0.5 < tau < math.inf,
+                f"bound.tau is {tau}, but the linear inequality holds only for τ > 1/2. "
+                "Give a finite value above 0.5, or null for the default grid.",
+            )
+        for beta in betas or ():
+            _positive("bound.beta", beta)
+
+    @property
+    def trade_offs(self) -> list[float]:
+        """The values that replace the inequality's own grid, if any."""
+        given = {"tau": self.tau, "beta": self.beta}
+        return _as_list(given.get(self.formula.parameter or "")) or []
+
+
+def _as_list(value: float | list[float] | None) -> list[float] | None:
+    return [value] if isinstance(value, int | float) else value
+
+
+@dataclass
+class MonteCarloSettings:
+    """The estimate of the Gibbs error.
+
+    Args:
+        slack: How far the upper bound on the Gibbs error may lie above its estimate.
+            A pilot sets the number of passes that this takes.
+        max_trials: Most predictions at each k, whatever the slack. Rounded up to whole passes.
+        share: The part of delta that the estimate may spend.
+        block_size: Examples that share a draw, where real weights must be drawn.
+        relative_slack: The slack may also be this share of the Gibbs error, which saves trials in
+            the rows that are far from the best.
+    """
+
+    slack: float = 5e-4
+    max_trials: int = 500_000
+    share: float = 0.1
+    block_size: int = 1
+    relative_slack: float = 0.0
+
+    def __post_init__(self) -> None:
+        _positive("monte_carlo.slack", self.slack)
+        _fraction("monte_carlo.relative_slack", self.relative_slack)
+        _at_least("monte_carlo.max_trials", self.max_trials, 1)
+        _at_least("monte_carlo.block_size", self.block_size, 1)
+        require(
+            0 < self.share < 1,
+            f"monte_carlo.share is {self.share}. Give a number strictly between 0 and 1.",
+        )
+
+    def slack_at(self, risk: float) -> float:
+        return max(self.slack, self.relative_slack * risk)
+
+    def most_passes(self, n: int) -> int:
+        return math.ceil(self.max_trials / n)
+
+
+@dataclass
+class Settings:
+    """The run as a whole.
+
+    Args:
+        ks: The fractions of the data that the priors see. Each one costs a part of delta.
+        delta: The total probability that the bound is false.
+        seed: Drives the initial weights, training and the draws.
+        pretrained: Keeps the given weights, or allows a backbone, and declares that none of these
+            examples shaped any of them.
+        family_size: Pays for tuning. It is the number of configurations in a family, fixed before
+            any result was seen, from which this one was picked. Every δ is divided by it.
+        tuning: Any tuning on the bound set that is not strictly paid for, in your own words. The
+            guarantee prints it in place of the condition that there was none, and the gate
+            fails on it. A preset's mnist:N or fashion-mnist:N says that it was tuned on the first N
+            examples of the legacy order, and is noted only if the bound set holds any of them.
+        certify: Names the classifier in advance. It gets all of δ, and no other can be exported.
+            With null, the single networks share δ. A target implies prior.
+        claims: What is claimed about a single network, under one δ: error, and for each class
+            recall and precision. The error is always claimed.
+        headline: What the last line and the report lead with: the Gibbs classifier, or the network
+            that export ships. Naming a classifier decides it too.
+        cuda_graphs: Replay the steps of SGD and of the posterior as CUDA graphs. This has not yet
+            run on a GPU. On other devices the same steps run eagerly.
+        by: A column, such as sex or region. The claims are repeated for each of its values, under
+            the same δ. Unlike data.group, which says which rows are not independent, it changes
+            nothing about the split. The column is still an input, unless data.ignore names it.
+    """
+
+    ks: list[float] = field(default_factory=lambda: [0.0, 0.1, 0.25, 0.5, 0.75])
+    delta: float = 0.05
+    seed: int = 0
+    pretrained: bool = False
+    sgd: SGDSettings = field(default_factory=SGDSettings)
+    prior: PriorSettings = field(default_factory=PriorSettings)
+    posterior: PosteriorSettings = field(default_factory=PosteriorSettings)
+    bound: BoundSettings = field(default_factory=BoundSettings)
+    monte_carlo: MonteCarloSettings = field(default_factory=MonteCarloSettings)
+    family_size: int = 1
+    certify: Literal["gibbs", "prior", "drawn"] | None = None
+    claims: list[Literal["error", "recall", "precision"]] = field(
+        default_factory=lambda: list(_CLAIMS[:2])
+    )
+    headline: Literal["gibbs", "network"] = "gibbs"
+    target: Target = field(default_factory=Target)
+    cuda_graphs: bool = False
+    tuning: str | None = None
+    risk: RiskSettings = field(default_factory=RiskSettings)
+    by: str | None = None
+
+    def __post_init__(self) -> None:
+        _not_empty("ks", self.ks)
+        for k in self.ks:
+            require(
+                0 <= k < 1,
+                f"k = {k} is outside [0, 1). k is the fraction of the data that the prior sees, "
+                "and some must be left for the bound. Try 0.5.",
+            )
+        self.ks = sorted({abs(float(k)) for k in self.ks})
+        require(
+            0 < self.delta < 1,
+            f"delta is {self.delta}, but it is the probability that the bound fails. "
+            "Give a number strictly between 0 and 1, such as 0.05.",
+        )
+        require(
+            1 <= self.family_size <= 10**100,
+            f"family_size is {self.family_size}. Give a count from 1 to 1e100.",
+        )
+
+        require(
+            not isinstance(self.claims, str) and set(self.claims) <= set(_CLAIMS),
+            f"claims is {self.claims}. Give a list of any of {', '.join(_CLAIMS)}.",
+        )
+        self.claims = [name for name in _CLAIMS if name == "error" or name in self.claims]
+        require(
+            not self.target or self.certify in (None, "prior"),
+            f"A target conflicts with certify = {self.certify}: its threshold needs a network that "
+            "has not seen the bound set. Give certify prior, or leave it out.",
+        )
+        require(
+            not self.by or self.certify != "gibbs",
+            "by conflicts with certify = gibbs: subgroups are claimed of a single network. Give "
+            "certify prior or drawn, or leave it out.",
+        )
+
+    def built_risk(self) -> Risk:
+        """Builds the risk, and refuses the settings that do not suit it."""
+        risk, target = self.risk.built(), self.target
+        require(
+            risk.kind == "error" or not (target.recall or target.answered_error),
+            f"A target recall or answered error chooses the answers itself, so it conflicts with "
+            f"risk.kind {risk.kind}. Leave one of them out.",
+        )
+        require(
+            not target.coverage or risk.labels != "flags",
+            "target.coverage is for a class or a number, and not for several labels. Leave it out.",
+        )
+        require(
+            not self.sgd.class_weight or (risk.labels == "class" and risk.kind != "cost"),
+            f"sgd.class_weight does not apply to risk.kind {risk.kind}. Leave it out.",
+        )
+        require(
+            not self.cuda_graphs or risk.kind == "error",
+            "cuda_graphs covers only risk.kind error. Leave it out.",
+        )
+        return risk
+
+    @property
+    def named(self) -> Literal["gibbs", "prior", "drawn"] | None:
+        return "prior" if self.target else self.certify
+
+    @property
+    def leads_with(self) -> Literal["gibbs", "network"]:
+        if self.named is None and not self.by:
+            return self.headline
+        return "gibbs" if self.named == "gibbs" else "network"
+
+    def as_config(self) -> dict[str, Any]:
+        """With the keys of the command line. An object is recorded by its class."""
+        plain = copy.copy(self)
+        for section, key in PLUGINS:
+            choice = getattr(getattr(self, section), key)
+            if not isinstance(choice, str | dict | None):
+                setattr(plain, section, copy.copy(getattr(plain, section)))
+                name = f"<python> {name_of(choice)}" if section == "sgd" else name_of(choice)
+                setattr(getattr(plain, section), key, name)
+        config = asdict(plain)
+        return {"seed_everything": config.pop("seed")} | config
+
+
+RECIPE_PARTS = ("loss", "optimizer", "scheduler", "transform")
+PLUGINS = (
+    ("bound", "inequality"),
+    ("prior", "kind"),
+    ("risk", "kind"),
+    *(("sgd", part) for part in RECIPE_PARTS),
+)
+SECTIONS: dict[str, type] = {
+    "sgd": SGDSettings,
+    "prior": PriorSettings,
+    "posterior": PosteriorSettings,
+    "bound": BoundSettings,
+    "monte_carlo": MonteCarloSettings,
+    "target": Target,
+    "risk": RiskSettings,
+}

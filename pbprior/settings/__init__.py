@@ -1,1 +1,0 @@
-"""The settings, the presets, and how they are merged."""
