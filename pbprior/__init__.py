@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 from pbprior.base.errors import PBPriorError
 
 if TYPE_CHECKING:
-    from pbprior.api import audit, certify, export
+    from pbprior.api import audit, certify
     from pbprior.bounds.inequality import Inequality
     from pbprior.bounds.risks import Risk
     from pbprior.data.module import SplitDataModule
+    from pbprior.deploy.export import export
     from pbprior.deploy.predict import load
     from pbprior.evaluation import evaluate
     from pbprior.posterior.module import PosteriorModule
@@ -42,7 +43,7 @@ _HOMES = {
     "audit": "pbprior.api",
     "certify": "pbprior.api",
     "evaluate": "pbprior.evaluation",
-    "export": "pbprior.api",
+    "export": "pbprior.deploy.export",
     "load": "pbprior.deploy.predict",
     "Certificate": "pbprior.report.certificate",
     "Inequality": "pbprior.bounds.inequality",

@@ -4,20 +4,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from pbprior import leak_audit as auditing
 from pbprior.callbacks import SnapshotCallback
 from pbprior.commands.arguments import job_for
 from pbprior.commands.job import Model
-from pbprior.data.reading import Reading
-from pbprior.deploy import export as exporting
 from pbprior.fit import fit
 from pbprior.leak_audit import Loop
-from pbprior.networks.building import spec_for, stored_network
-from pbprior.networks.preparing import prepared
-from pbprior.report.certificate import Certificate, NetworkCertificate
-from pbprior.run_folder import RunFolder
+from pbprior.report.certificate import Certificate
 
 
 def certify(
@@ -133,52 +126,3 @@ def audit(
     given = {"ks": ks, "seed_everything": seed, "pretrained": pretrained, "sgd": sgd, "risk": risk}
     reading = {"label": label, "group": group, "collate_fn": collate_fn}
     return auditing.audit(job_for(model, dataset, reading, config, given, progress), train)
-
-
-def export(
-    run_dir: str | Path,
-    output: str | Path,
-    classifier: exporting.Choice | nn.Module = "best",
-    *,
-    model: Model = None,
-    unlabelled: Any = None,
-    format: exporting.Format = "torch",
-    dataset: Any = None,
-    collate_fn: Any = None,
-    progress: bool = True,
-) -> NetworkCertificate:
-    """Write one network, and its certificate, to the new folder `output`.
-
-    Args:
-        run_dir: A finished run.
-        output: A new folder.
-        classifier: "drawn" is the run's one draw from the posterior, "prior" the prior's mean,
-            and "best" whichever of those has the lower bound. "sgd" is w_T. Your own trained
-            network may stand here too, if it takes the same inputs as the run's.
-        model: The run's network, if its class is your own: an instance, which is left unchanged,
-            the class, or a function that builds one.
-        unlabelled: For "sgd" or your own network, new inputs from the same distribution: a file,
-            a folder, an array, or "test" for the inputs of the run's test split.
-        format: "onnx" or "onnx-int8" writes model.onnx in place of model.pt2. It goes from raw
-            inputs to the decision. The certificate is for that file, and its errors are recounted.
-        dataset: For ONNX, the run's data, if it was given in Python or has moved. If `certify`
-            had an array for `group` or `by`, give a SplitDataModule with those.
-        collate_fn: Makes batches of the items of `dataset` and `unlabelled`, as in `certify`.
-        progress: Show progress bars.
-
-    Raises:
-        PBPriorError: A ValueError that names the cause and the remedy.
-    """
-    run, reading = RunFolder(Path(run_dir).expanduser()), Reading(show_progress=progress)
-    spec = run.config()["network"]
-    preprocessing = run.preprocessing()
-    if isinstance(model, nn.Module):  # Not a copy, since the checks look for links to the original.
-        network = prepared(model, preprocessing["inputs"], run.record.risk)
-    else:
-        network = stored_network(spec, preprocessing, model)
-    if isinstance(classifier, nn.Module):
-        classifier = prepared(classifier, preprocessing["inputs"], run.record.risk)
-        spec = spec_for(classifier)
-    destination = Path(output).expanduser()
-    terms = classifier, network, spec, unlabelled, reading, format, dataset, collate_fn
-    return NetworkCertificate.of(exporting.export(run, destination, *terms))

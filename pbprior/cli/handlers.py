@@ -1,28 +1,20 @@
 """From each command's parsed arguments to its flow, and from the result to the terminal."""
 
-import pickle
 import secrets
 import sys
 from pathlib import Path
-from typing import Any
 
-import safetensors.torch
-import torch
 import yaml
 from jsonargparse import ArgumentParser, Namespace
 from rich.console import Console
-from safetensors import SafetensorError
 
 from pbprior import compare, fit, leak_audit, validate
-from pbprior.base.errors import PBPriorError, one_line, require
+from pbprior.base.errors import one_line, require
 from pbprior.commands.job import Job
 from pbprior.config import Config
-from pbprior.data.reading import Reading
-from pbprior.deploy import export
-from pbprior.networks.building import stored_network, with_weights
+from pbprior.deploy.export import export_from_files
 from pbprior.report import comparison_tables, text
 from pbprior.report.certificate import shown
-from pbprior.run_folder import RunFolder
 from pbprior.storage.reserving import default_folder
 from pbprior.training.trainers import Trainers
 
@@ -66,25 +58,17 @@ def run_audit(config: Namespace, parser: ArgumentParser) -> None:
 
 
 def run_export(config: Namespace, _: ArgumentParser) -> None:
-    run, fixed = RunFolder(_path(config.run_dir)), config.fixed
-    preprocessing, spec = run.preprocessing(), run.config()["network"]
-    architecture = stored_network(spec, preprocessing, config.network)
-    classifier = name = config.classifier
-    if fixed.weights:
-        require(classifier == "best", "Give either --classifier or --fixed.weights, not both.")
-        if fixed.network:
-            spec = {"class_path": fixed.network, "init_args": fixed.init_args}
-        network = stored_network(spec, preprocessing, fixed.network or config.network)
-        classifier, name = with_weights(network, _read_weights(_path(fixed.weights))), "own"
-    else:
-        require(not fixed.network, "--fixed.network needs its weights, in --fixed.weights.")
-    name += "" if config.format == "torch" else f"-{config.format}"
-    output = _path(config.output) if config.output else run.path / f"export-{name}"
-    options = config.data.as_dict()
-    moved = {n: value for n in ("source", "root") if (value := options.pop(n)) is not None}
-    reading = Reading(**options, show_progress=config.progress)
-    terms = classifier, architecture, spec, config.unlabelled, reading, config.format, moved
-    record = export.export(run, output, *terms)
+    output, record = export_from_files(
+        run_dir=config.run_dir,
+        output=config.output,
+        classifier=config.classifier,
+        format=config.format,
+        unlabelled=config.unlabelled,
+        network=config.network,
+        fixed=config.fixed.as_dict(),
+        data=config.data.as_dict(),
+        progress=config.progress,
+    )
     print(f"The network, its certificate and its report are in {output}.\n{shown(record)}")
 
 
@@ -105,15 +89,3 @@ def _job(config: Namespace, parser: ArgumentParser) -> Job:
 
 def _path(given: str) -> Path:
     return Path(given).expanduser()
-
-
-def _read_weights(path: Path) -> dict[str, Any]:
-    try:
-        if path.suffix == ".safetensors":
-            return safetensors.torch.load(path.read_bytes())
-        return torch.load(path, map_location="cpu", weights_only=True)
-    except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, LookupError) as error:
-        raise PBPriorError(
-            f"Cannot read {path} as weights. Save the network's state_dict, with safetensors or "
-            "with torch.save."
-        ) from error

@@ -3,11 +3,15 @@
 import copy
 import hashlib
 import json
+import pickle
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
 from torch import nn
 
 from pbprior.base import files
@@ -27,11 +31,13 @@ from pbprior.deploy import program
 from pbprior.deploy.runtime import Raw, require_installed, without_backbone
 from pbprior.deploy.served import Served, shown_names
 from pbprior.networks.answers import scored_answers
-from pbprior.networks.building import outline
+from pbprior.networks.building import outline, spec_for, stored_network, with_weights
 from pbprior.networks.checks.architecture import require_deterministic, require_storable
 from pbprior.networks.checks.probing import probe
+from pbprior.networks.preparing import prepared
 from pbprior.networks.signature import accepted, signature
 from pbprior.report import figure, page
+from pbprior.report.certificate import NetworkCertificate
 from pbprior.run_folder import RunFolder, serialise
 from pbprior.settings import IN_MEMORY
 from pbprior.stored_data import plain_images, relocation, stored_data
@@ -43,6 +49,102 @@ _FILES = (*files.EXPORTED, files.REPORT)
 
 
 def export(
+    run_dir: str | Path,
+    output: str | Path,
+    classifier: Choice | nn.Module = "best",
+    *,
+    model: Any = None,
+    unlabelled: Any = None,
+    format: Format = "torch",
+    dataset: Any = None,
+    collate_fn: Any = None,
+    progress: bool = True,
+) -> NetworkCertificate:
+    """Write one network, and its certificate, to the new folder `output`.
+
+    Args:
+        run_dir: A finished run.
+        output: A new folder.
+        classifier: "drawn" is the run's one draw from the posterior, "prior" the prior's mean,
+            and "best" whichever of those has the lower bound. "sgd" is w_T. Your own trained
+            network may stand here too, if it takes the same inputs as the run's.
+        model: The run's network, if its class is your own: an instance, which is left unchanged,
+            the class, or a function that builds one.
+        unlabelled: For "sgd" or your own network, new inputs from the same distribution: a file,
+            a folder, an array, or "test" for the inputs of the run's test split.
+        format: "onnx" or "onnx-int8" writes model.onnx in place of model.pt2. It goes from raw
+            inputs to the decision. The certificate is for that file, and its errors are recounted.
+        dataset: For ONNX, the run's data, if it was given in Python or has moved. If `certify`
+            had an array for `group` or `by`, give a SplitDataModule with those.
+        collate_fn: Makes batches of the items of `dataset` and `unlabelled`, as in `certify`.
+        progress: Show progress bars.
+
+    Raises:
+        PBPriorError: A ValueError that names the cause and the remedy.
+    """
+    run, reading = RunFolder(Path(run_dir).expanduser()), Reading(show_progress=progress)
+    spec = run.config()["network"]
+    preprocessing = run.preprocessing()
+    if isinstance(model, nn.Module):  # Not a copy, since the checks look for links to the original.
+        network = prepared(model, preprocessing["inputs"], run.record.risk)
+    else:
+        network = stored_network(spec, preprocessing, model)
+    if isinstance(classifier, nn.Module):
+        classifier = prepared(classifier, preprocessing["inputs"], run.record.risk)
+        spec = spec_for(classifier)
+    destination = Path(output).expanduser()
+    terms = classifier, network, spec, unlabelled, reading, format, dataset, collate_fn
+    return NetworkCertificate.of(_export(run, destination, *terms))
+
+
+def export_from_files(
+    *,
+    run_dir: str,
+    output: str | None,
+    classifier: Choice,
+    format: Format,
+    unlabelled: str | None,
+    network: str | None,
+    fixed: Mapping[str, Any],
+    data: Mapping[str, Any],
+    progress: bool,
+) -> tuple[Path, ExportRecord]:
+    """`pbprior export`, with the options of that command. Returns the folder and its record."""
+    run = RunFolder(Path(run_dir).expanduser())
+    preprocessing, spec = run.preprocessing(), run.config()["network"]
+    architecture = stored_network(spec, preprocessing, network)
+    chosen: Any = classifier
+    name: str = classifier
+    if fixed["weights"]:
+        require(classifier == "best", "Give either --classifier or --fixed.weights, not both.")
+        if fixed["network"]:
+            spec = {"class_path": fixed["network"], "init_args": fixed["init_args"]}
+        own = stored_network(spec, preprocessing, fixed["network"] or network)
+        chosen, name = with_weights(own, _read_weights(Path(fixed["weights"]).expanduser())), "own"
+    else:
+        require(not fixed["network"], "--fixed.network needs its weights, in --fixed.weights.")
+    name += "" if format == "torch" else f"-{format}"
+    folder = Path(output).expanduser() if output else run.path / f"export-{name}"
+    options = dict(data)
+    moved = {n: value for n in ("source", "root") if (value := options.pop(n)) is not None}
+    reading = Reading(**options, show_progress=progress)
+    record = _export(run, folder, chosen, architecture, spec, unlabelled, reading, format, moved)
+    return folder, record
+
+
+def _read_weights(path: Path) -> dict[str, Any]:
+    try:
+        if path.suffix == ".safetensors":
+            return safetensors.torch.load(path.read_bytes())
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, LookupError) as error:
+        raise PBPriorError(
+            f"Cannot read {path} as weights. Save the network's state_dict, with safetensors or "
+            "with torch.save."
+        ) from error
+
+
+def _export(
     run: RunFolder,
     output: Path,
     classifier: Choice | nn.Module,
