@@ -19,10 +19,9 @@ from pbprior.data.module import SplitDataModule
 from pbprior.data.orders import Steps
 from pbprior.data.readers.datamodules import require_no_transfer_hooks
 from pbprior.networks.checks import copies
-from pbprior.networks.checks.probing import described, input_forms, probe, require_no_faults
-from pbprior.networks.checks.weights import drawn_anew, read_arrays
-from pbprior.networks.initial import assign
-from pbprior.networks.preparing import copied, prepared
+from pbprior.networks.checks.probes import described, input_forms, probe, require_no_faults
+from pbprior.networks.checks.weights import assign, drawn_anew, read_arrays
+from pbprior.networks.preparation import copied, prepared
 
 
 @dataclass(frozen=True)

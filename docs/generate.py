@@ -11,7 +11,7 @@ import docstring_parser
 
 from pbprior import networks
 from pbprior.certificate.migrate import RECORDS
-from pbprior.networks.building import FROM_DATA
+from pbprior.networks.factory import FROM_DATA
 from pbprior.settings import SECTIONS, DataSettings, Settings
 
 _HEAD = """# Settings

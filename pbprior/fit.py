@@ -15,7 +15,7 @@ from pbprior.certificate.records import RunRecord
 from pbprior.certificate.verification import verify
 from pbprior.commands.job import Job
 from pbprior.commands.preflight import Preflight
-from pbprior.networks.building import outline
+from pbprior.networks.factory import outline
 from pbprior.report import board, figure, page
 from pbprior.run_folder import RunFolder
 from pbprior.storage import reserving

@@ -16,8 +16,7 @@ from pbprior.commands.preflight import Preflight
 from pbprior.data.examples import Examples
 from pbprior.data.module import SplitDataModule
 from pbprior.method.stages import Stages
-from pbprior.networks.building import with_weights
-from pbprior.networks.signature import signature
+from pbprior.networks.factory import signature, with_weights
 from pbprior.settings import Settings
 from pbprior.training.trainers import Trainers
 

@@ -25,8 +25,7 @@ from pbprior.commands.arguments import job_for
 from pbprior.commands.preflight import Preflight
 from pbprior.config import Config
 from pbprior.data.module import SplitDataModule
-from pbprior.networks.building import spec_for, stored_network
-from pbprior.networks.signature import require_signature, signature
+from pbprior.networks.factory import require_signature, signature, spec_for, stored_network
 from pbprior.posterior.module import PosteriorModule, RowTerms
 from pbprior.priors.gaussian import Posterior, Prior
 from pbprior.report.certificate import Certificate

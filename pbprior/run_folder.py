@@ -25,8 +25,7 @@ from pbprior.base.ranks import SOLO, Ranks
 from pbprior.bounds.deployable import Candidate
 from pbprior.certificate.records import EvaluationRecord, ExportRecord, Row, RunRecord
 from pbprior.certificate.verification import verify
-from pbprior.networks.building import with_weights
-from pbprior.networks.signature import require_signature
+from pbprior.networks.factory import require_signature, with_weights
 from pbprior.presets import upgraded
 from pbprior.priors.gaussian import DiagonalGaussian, Posterior, Prior, under
 

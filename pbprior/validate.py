@@ -21,7 +21,7 @@ from pbprior.certificate.records import Row, RunRecord
 from pbprior.certificate.verification import verify
 from pbprior.data.module import SplitDataModule
 from pbprior.data.readers.image_features import require_same_backbone
-from pbprior.networks.building import stored_network
+from pbprior.networks.factory import stored_network
 from pbprior.posterior.module import PosteriorModule, RowTerms
 from pbprior.posterior.monte_carlo import near_ties
 from pbprior.posterior.single_networks import sample_of

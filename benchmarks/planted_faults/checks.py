@@ -7,7 +7,9 @@ from benchmarks.planted_faults.planting import Real, fault, skipped
 from pbprior.certificate.migrate import parse
 from pbprior.commands.job import Job
 from pbprior.data.module import SplitDataModule
-from pbprior.networks.checks import behaviour, copies, instances, padding
+from pbprior.networks.checks import behaviour, copies
+from pbprior.networks.checks import behaviour as padding
+from pbprior.networks.checks import copies as instances
 from pbprior.posterior.monte_carlo import require_as_loaded
 from pbprior.run_folder import CERTIFICATE, RunFolder
 
@@ -19,7 +21,9 @@ skipped(
 )
 skipped("functional_call may miss a weight", copies._aliases, f"{_NAMED}[PartialOfAWeight]")
 skipped(
-    "A new instance may differ from the certified one", instances.faults, f"{_NAMED}[RandomTensor]"
+    "A new instance may differ from the certified one",
+    instances.differing_instances,
+    f"{_NAMED}[RandomTensor]",
 )
 skipped(
     "An own loop's snapshots may follow its later training",

@@ -29,7 +29,7 @@ _EVIDENCE = "training/test_evidence.py::"
 _COUNTS = f"{_EVIDENCE}test_the_counts_are_errors_of_the_stored_networks_on_unchanged_inputs"
 _STORED_KL = f"{_EVIDENCE}test_the_kl_covers_every_weight_as_it_was_stored"
 _EXACT_KL = (
-    "gaussian/test_distributions.py::"
+    "posterior/test_distributions.py::"
     "test_kl_matches_the_full_covariance_formula_and_is_not_below_it"
 )
 
@@ -127,7 +127,7 @@ def _(real: Real, monte_carlo: MonteCarlo, posterior: Any, passes: int, purpose:
 @fault(
     "The dense path is trusted without real weights",
     GibbsClassifier._passes_as_dense,
-    "gaussian/test_gibbs.py::test_the_dense_path_is_not_trusted_until_real_weights_agree",
+    "posterior/test_gibbs.py::test_the_dense_path_is_not_trusted_until_real_weights_agree",
 )
 def _(real: Real, gibbs: GibbsClassifier, inputs: Any) -> bool:
     mean = gibbs.layout.flatten(dict(gibbs.network.named_parameters()))

@@ -23,7 +23,7 @@ from pbprior.bounds.binomial import kl_inverse
 from pbprior.bounds.monte_carlo import risk_upper_bound
 from pbprior.data.examples import Examples
 from pbprior.data.resident import resident
-from pbprior.networks.building import stored_network
+from pbprior.networks.factory import stored_network
 from pbprior.networks.layout import Layout
 from pbprior.posterior.gibbs import GibbsClassifier
 from pbprior.posterior.monte_carlo import MonteCarlo

@@ -19,7 +19,7 @@ from pbprior.cli.arguments import normalised
 from pbprior.cli.overview import COMMANDS
 from pbprior.config import NETWORK, TRAINER_DEFAULTS
 from pbprior.deploy.export import Choice, Format
-from pbprior.networks.building import FROM_DATA
+from pbprior.networks.factory import FROM_DATA
 from pbprior.presets import presets
 from pbprior.settings import OF_NEW_ROWS, SECTIONS, DataSettings, Settings
 from pbprior.training.launch import naming_lost_ranks

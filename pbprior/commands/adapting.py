@@ -15,8 +15,8 @@ from pbprior.bounds.rules import Target
 from pbprior.data.conforming import conform
 from pbprior.data.examples import Examples
 from pbprior.data.module import SplitDataModule
-from pbprior.networks.checks.probing import input_forms, outputs, probe
-from pbprior.networks.preparing import prepared
+from pbprior.networks.checks.probes import input_forms, outputs, probe
+from pbprior.networks.preparation import prepared
 from pbprior.settings import LAST_LAYER
 from pbprior.training.head import last_layer
 

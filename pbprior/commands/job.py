@@ -19,11 +19,10 @@ from pbprior.config import Config
 from pbprior.data.module import SplitDataModule
 from pbprior.data.readers.datamodules import require_no_transfer_hooks
 from pbprior.data.readers.sources import absolute_paths, download
-from pbprior.networks.building import GIVE_MODEL, build_network, built, is_ours, spec_for
-from pbprior.networks.checks.probing import probe, require_no_faults
-from pbprior.networks.checks.weights import drawn_anew, read_arrays
-from pbprior.networks.initial import assign
-from pbprior.networks.preparing import prepared
+from pbprior.networks.checks.probes import probe, require_no_faults
+from pbprior.networks.checks.weights import assign, drawn_anew, read_arrays
+from pbprior.networks.factory import GIVE_MODEL, build_network, built, is_ours, spec_for
+from pbprior.networks.preparation import prepared
 from pbprior.priors.builder import PRIORS
 from pbprior.run_folder import RunFolder
 from pbprior.storage.resuming import ResumingTrainers

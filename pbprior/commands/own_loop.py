@@ -11,7 +11,7 @@ from pbprior.base.ranks import Ranks
 from pbprior.callbacks import SnapshotCallback
 from pbprior.data.module import SplitDataModule
 from pbprior.method.stages import FullRun
-from pbprior.networks.building import with_weights
+from pbprior.networks.factory import with_weights
 from pbprior.settings import Settings
 
 

@@ -14,13 +14,13 @@ from pbprior.commands.own_loop import continues
 from pbprior.data.examples import Subset
 from pbprior.method.stages import Stages
 from pbprior.method.targets import require_provable
-from pbprior.networks.checks.architecture import require_certifiable, require_suited_outputs
-from pbprior.networks.checks.instances import needs_unfused
-from pbprior.networks.checks.padding import require_padding_free_under_noise, safely_random
-from pbprior.networks.checks.probing import probe
+from pbprior.networks.architectures import is_built_in, is_plain
+from pbprior.networks.checks import require_certifiable, require_suited_outputs
+from pbprior.networks.checks.behaviour import require_padding_free_under_noise, safely_random
+from pbprior.networks.checks.copies import needs_unfused
+from pbprior.networks.checks.probes import probe
+from pbprior.networks.factory import signature
 from pbprior.networks.layout import Layout
-from pbprior.networks.remembering import is_built_in, is_plain
-from pbprior.networks.signature import signature
 from pbprior.networks.tracing import Uses
 
 _MANY_RANDOM_WEIGHTS = 5_000_000

@@ -28,7 +28,7 @@ from pbprior.deploy.preprocessing import network_inputs
 from pbprior.deploy.runtime import Raw, Session, decoded
 from pbprior.deploy.served import Decision, shown_names
 from pbprior.networks import forward
-from pbprior.networks.answers import read_outputs
+from pbprior.networks.forward import read_outputs
 from pbprior.posterior.single_networks import assess_drawn, assess_prior
 
 

@@ -30,12 +30,18 @@ from pbprior.data.reading import Reading
 from pbprior.deploy import program
 from pbprior.deploy.runtime import Raw, require_installed, without_backbone
 from pbprior.deploy.served import Served, shown_names
-from pbprior.networks.answers import scored_answers
-from pbprior.networks.building import outline, spec_for, stored_network, with_weights
-from pbprior.networks.checks.architecture import require_deterministic, require_storable
-from pbprior.networks.checks.probing import probe
-from pbprior.networks.preparing import prepared
-from pbprior.networks.signature import accepted, signature
+from pbprior.networks.checks import require_deterministic, require_storable
+from pbprior.networks.checks.probes import probe
+from pbprior.networks.factory import (
+    accepted,
+    outline,
+    signature,
+    spec_for,
+    stored_network,
+    with_weights,
+)
+from pbprior.networks.forward import scored_answers
+from pbprior.networks.preparation import prepared
 from pbprior.report import figure, page
 from pbprior.report.certificate import NetworkCertificate
 from pbprior.run_folder import RunFolder, serialise

@@ -25,9 +25,8 @@ from pbprior.data.reading import Reading
 from pbprior.deploy import runtime
 from pbprior.deploy.export import describe, require_exportable
 from pbprior.deploy.served import Served, shown_names
-from pbprior.networks.answers import read_outputs
-from pbprior.networks.building import stored_network, with_weights
-from pbprior.networks.signature import require_signature
+from pbprior.networks.factory import require_signature, stored_network, with_weights
+from pbprior.networks.forward import read_outputs
 from pbprior.report.certificate import NetworkCertificate
 from pbprior.report.review import answer_name
 from pbprior.run_folder import RunFolder

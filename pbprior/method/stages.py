@@ -20,12 +20,12 @@ from pbprior.certificate.records import Row
 from pbprior.data import orders
 from pbprior.data.examples import Examples
 from pbprior.data.module import SplitDataModule
-from pbprior.networks.building import with_weights
-from pbprior.networks.checks.architecture import require_deterministic
+from pbprior.networks.architectures import is_built_in
+from pbprior.networks.checks import require_deterministic
 from pbprior.networks.checks.copies import Witness
-from pbprior.networks.checks.probing import spread_probe
+from pbprior.networks.checks.probes import spread_probe
+from pbprior.networks.factory import with_weights
 from pbprior.networks.layout import Layout
-from pbprior.networks.remembering import is_built_in
 from pbprior.posterior.fast import FastPosteriorModule
 from pbprior.posterior.module import PosteriorModule, RowTerms
 from pbprior.posterior.single_networks import SingleNetworks

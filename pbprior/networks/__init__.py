@@ -1,10 +1,7 @@
 """Plain `nn.Module` classifiers. The command line fills in `input_shape` and `classes`."""
 
-from pbprior.networks.convolutional import LeNet5, ShallowCNN, SmallCNN
-from pbprior.networks.fully_connected import FullyConnected
-from pbprior.networks.oriented import OrientedCNN
-from pbprior.networks.resnet import CifarResNet
-from pbprior.networks.scattering import Scattering
+from pbprior.networks.architectures import CifarResNet, FullyConnected, LeNet5, ShallowCNN, SmallCNN
+from pbprior.networks.filters import OrientedCNN, Scattering
 from pbprior.networks.tabular import Tabular
 
 __all__ = [

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pbprior.base.errors import require
-from pbprior.networks.remembering import Remembering
+from pbprior.networks.architectures import Remembering
 
 _WAVES, _FEATURES = 8, 3
 _WIDE, _WIDE_WAVES, _PROJECTED = 1000, 4, 128

@@ -20,7 +20,7 @@ from pbprior.bounds.risks import ERROR_RISK, Risk
 from pbprior.data.examples import Examples
 from pbprior.networks import forward
 from pbprior.networks.layout import Layout
-from pbprior.networks.preparing import with_dense_gradients
+from pbprior.networks.preparation import with_dense_gradients
 from pbprior.posterior.dense import DenseSampler, ExplainedSampler, RoughDenseSampler, compact
 from pbprior.priors.gaussian import DiagonalGaussian
 

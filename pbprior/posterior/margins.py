@@ -16,7 +16,7 @@ from pbprior.bounds.risks.samples import with_risk
 from pbprior.bounds.sample import Sample
 from pbprior.data.examples import Examples, Subset
 from pbprior.networks import forward
-from pbprior.networks.answers import covering_answers, scored_answers
+from pbprior.networks.forward import covering_answers, scored_answers
 
 _PROBES, _FEWEST = 200, 20
 _SAFETY, _LEAST, _UNMEASURED = 8, 1e-4, 0.01

@@ -17,8 +17,7 @@ from pbprior.bounds.sample import Sample
 from pbprior.bounds.thresholds import Scale, aimed, log_odds_grid
 from pbprior.certificate.records import Row
 from pbprior.data.module import SplitDataModule
-from pbprior.networks.answers import read_outputs, scored_answers
-from pbprior.networks.forward import precise_log_odds
+from pbprior.networks.forward import precise_log_odds, read_outputs, scored_answers
 from pbprior.posterior.certifier import RowCertifier
 from pbprior.posterior.margins import covering_margin, covering_sample, margin_of
 from pbprior.priors.gaussian import Posterior

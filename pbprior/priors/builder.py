@@ -10,7 +10,7 @@ from torch import nn
 from pbprior.base.plugins import Seam
 from pbprior.bounds.grids import NAMED_GRIDS, ListGrid, VarianceGrid
 from pbprior.data.examples import Examples
-from pbprior.networks.building import with_weights
+from pbprior.networks.factory import with_weights
 from pbprior.networks.layout import Layout
 from pbprior.priors.gaussian import GaussianPrior, Prior
 from pbprior.settings import PriorSettings

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from pbprior.base.errors import TUNING, require
 from pbprior.bounds.grids import Option, VarianceGrid
-from pbprior.networks.building import with_weights
+from pbprior.networks.factory import with_weights
 from pbprior.networks.layout import Layout
 
 Variance = float | Tensor

@@ -23,8 +23,7 @@ from pbprior import networks
 from pbprior.base.errors import PBPriorError, require
 from pbprior.base.files import CONFIG, PARTIAL, require_unused
 from pbprior.config import Config
-from pbprior.networks.building import FROM_DATA
-from pbprior.networks.signature import has_signature, signature
+from pbprior.networks.factory import FROM_DATA, has_signature, signature
 from pbprior.networks.tracing import registered
 from pbprior.run_folder import RunFolder, serialise
 from pbprior.storage.checkpoints import Checkpoints

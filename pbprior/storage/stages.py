@@ -22,7 +22,7 @@ from pbprior.data.profile import profile_of
 from pbprior.method import procedure
 from pbprior.method.stages import FullRun, Stages
 from pbprior.method.timetable import timetable
-from pbprior.networks.signature import signature
+from pbprior.networks.factory import signature
 from pbprior.posterior.module import PosteriorModule
 from pbprior.priors.builder import PRIORS
 from pbprior.priors.gaussian import Posterior, Prior

@@ -22,7 +22,7 @@ from pbprior.data import orders
 from pbprior.data.examples import Examples, Subset
 from pbprior.data.resident import resident
 from pbprior.networks import forward
-from pbprior.networks.building import with_weights
+from pbprior.networks.factory import with_weights
 from pbprior.settings import PriorSettings
 from pbprior.training.recipe import Recipe
 from pbprior.training.sgd_run import SGDRun

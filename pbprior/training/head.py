@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from pbprior.callbacks.snapshot import copy_weights
 from pbprior.data.examples import Examples
-from pbprior.networks.checks.probing import outputs, probe
+from pbprior.networks.checks.probes import outputs, probe
 from pbprior.networks.features import on_cached_features
 from pbprior.networks.layout import Layout
 from pbprior.settings import AugmentSettings

@@ -11,7 +11,7 @@ from pbprior.base.generators import seeded
 from pbprior.base.tensors import Inputs
 from pbprior.bounds.risks import ERROR_RISK, Risk
 from pbprior.data.examples import Examples
-from pbprior.networks.checks.probing import outputs
+from pbprior.networks.checks.probes import outputs
 
 Augment = Callable[[Inputs, Tensor], tuple[Inputs, Tensor]]
 _FEWEST, _MOST, _BATCH = 50, 500, 50

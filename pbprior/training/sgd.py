@@ -16,8 +16,8 @@ from pbprior.bounds.risks import ERROR_RISK, RiskSettings
 from pbprior.config import Config, merged
 from pbprior.data.examples import unpacked
 from pbprior.networks import forward
-from pbprior.networks.building import build_stored, spec_for
-from pbprior.networks.preparing import with_dense_gradients
+from pbprior.networks.factory import build_stored, spec_for
+from pbprior.networks.preparation import with_dense_gradients
 from pbprior.settings import RECIPE_PARTS
 from pbprior.training.parts import Parts, scheduled
 from pbprior.training.recipe import Recipe

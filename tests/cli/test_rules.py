@@ -11,8 +11,8 @@ from torch import nn
 
 import pbprior
 from pbprior.data.examples import Tensors
-from pbprior.networks.answers import scored_answers
-from pbprior.networks.preparing import prepared
+from pbprior.networks.forward import scored_answers
+from pbprior.networks.preparation import prepared
 from pbprior.posterior.margins import margin_of
 from tests.verification.test_verify import read
 

@@ -13,7 +13,8 @@ from pbprior.data.readers import image_features, published
 from pbprior.data.readers.backbone import Backbone
 from pbprior.data.readers.sources import load_source
 from pbprior.data.reading import Reading
-from pbprior.networks import Scattering, scattering
+from pbprior.networks import Scattering
+from pbprior.networks import filters as scattering
 from pbprior.presets import families, read_config, size_of
 from pbprior.storage.reserving import flat_settings
 from tests.cli.conftest import cli  # noqa: F401

@@ -1,10 +1,76 @@
+"""The small built-in networks, and what all built-in networks share."""
+
+import inspect
+import json
+import math
 from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from pbprior.base.errors import require
-from pbprior.networks.remembering import Remembering
+
+
+class Remembering(nn.Module):
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        network = super().__new__(cls)
+        vars(network)["_given"] = args, kwargs
+        return network
+
+
+def init_args(network: nn.Module) -> dict[str, Any] | None:
+    """As JSON values. None unless the class is one of ours."""
+    if not type(network).__module__.startswith("pbprior.networks."):
+        return None
+    args, kwargs = vars(network)["_given"]
+    bound = inspect.signature(type(network).__init__).bind(None, *args, **kwargs)
+    given = dict(list(bound.arguments.items())[1:])
+    return json.loads(json.dumps(given, default=lambda array: array.tolist()))
+
+
+def is_built_in(network: nn.Module) -> bool:
+    """Is it one of our networks, with no layer or hook of the user's added?"""
+    return init_args(network) is not None and is_plain(network)
+
+
+def is_plain(network: nn.Module) -> bool:
+    """Does it run only torch's code and ours?"""
+    return all(
+        type(module).__module__.startswith(("pbprior.", "torch.nn."))
+        and not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+        for module in network.modules()
+    )
+
+
+class FullyConnected(Remembering):
+    """Dense layers with ReLUs between them.
+
+    Args:
+        input_shape: Shape of one input.
+        classes: Number of classes.
+        hidden: Width of each hidden layer.
+        dropout: Dropout after each hidden layer, in training.
+    """
+
+    def __init__(
+        self,
+        input_shape: Sequence[int],
+        classes: int,
+        hidden: Sequence[int] = (600,),
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        require(all(width > 0 for width in hidden), f"hidden is {hidden}. Give widths above 0.")
+        widths = [math.prod(input_shape), *hidden]
+        self.body = nn.Sequential(nn.Flatten())
+        for fan_in, fan_out in pairwise(widths):
+            self.body.extend([nn.Linear(fan_in, fan_out), nn.ReLU(), nn.Dropout(dropout)])
+        self.head = nn.Linear(widths[-1], classes)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.head(self.body(inputs.float()))
 
 
 def image_shape(input_shape: Sequence[int], smallest: int) -> tuple[int, int, int]:
@@ -119,3 +185,55 @@ class SmallCNN(Remembering):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.body(images))
+
+
+def _convolution(fan_in: int, fan_out: int, size: int, stride: int) -> nn.Sequential:
+    return nn.Sequential(
+        nn.Conv2d(fan_in, fan_out, size, stride, padding=size // 2, bias=False),
+        nn.BatchNorm2d(fan_out),
+    )
+
+
+class _Block(nn.Module):
+    def __init__(self, fan_in: int, fan_out: int) -> None:
+        super().__init__()
+        stride = fan_out // fan_in
+        self.first = _convolution(fan_in, fan_out, 3, stride)
+        self.second = _convolution(fan_out, fan_out, 3, 1)
+        self.skip: nn.Module = nn.Identity()
+        if stride > 1:
+            # A strided 1×1 convolution in two steps. As one, with few channels, its gradient
+            # crashes torch 2.14 on CPUs without AVX-512.
+            self.skip = nn.Sequential(nn.MaxPool2d(1, stride), *_convolution(fan_in, fan_out, 1, 1))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return (self.second(self.first(images).relu()) + self.skip(images)).relu()
+
+
+class CifarResNet(Remembering):
+    """He et al.'s residual network for small images. The defaults make ResNet-20.
+
+    Args:
+        input_shape: Channels, height and width of one image.
+        classes: Number of classes.
+        blocks: Residual blocks in each of the three stages.
+        width: Channels in the first stage. They double at each stage.
+    """
+
+    def __init__(
+        self, input_shape: Sequence[int], classes: int, blocks: int = 3, width: int = 16
+    ) -> None:
+        super().__init__()
+        require(min(blocks, width) >= 1, f"blocks is {blocks} and width {width}. Give at least 1.")
+        channels, _, _ = image_shape(input_shape, smallest=8)
+        self.body = nn.Sequential(_convolution(channels, width, 3, 1), nn.ReLU())
+        channels = width
+        for wider in (width, 2 * width, 4 * width):
+            for _ in range(blocks):
+                self.body.append(_Block(channels, wider))
+                channels = wider
+        self.head = nn.Linear(channels, classes)
+        use_channels_last(self)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.body(images).mean(dim=(2, 3)))
