@@ -12,8 +12,7 @@ import numpy as np
 from scipy.special import ndtr
 
 from benchmarks.coverage import Tally
-from pbprior.bounds.assessment import Assessment
-from pbprior.bounds.claims import Claim, Wanted
+from pbprior.bounds.claims import Assessment, Claim, Wanted
 from pbprior.bounds.rules import Rule, Target
 from pbprior.bounds.sample import Sample
 from pbprior.bounds.thresholds import Scale, aimed

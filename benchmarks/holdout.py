@@ -20,7 +20,8 @@ from pbprior.bounds.binomial import clopper_pearson
 from pbprior.commands.job import Job
 from pbprior.config import Config
 from pbprior.presets import read_config
-from pbprior.report.text import ceiling, markdown_table
+from pbprior.report.numbers import ceiling
+from pbprior.report.text import markdown_table
 
 _SHARES, _EPOCHS, _BATCH_SIZE, _DELTA = (0.6, 0.7, 0.8, 0.9), 30, 250, 0.05
 

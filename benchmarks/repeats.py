@@ -16,7 +16,7 @@ import pandas as pd
 
 import pbprior
 from benchmarks.unfamiliar import tables
-from pbprior.bounds.claims import example_upper
+from pbprior.bounds.tally import example_upper
 from pbprior.report.text import markdown_table
 
 SHORT = {

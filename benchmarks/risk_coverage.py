@@ -22,7 +22,8 @@ from torch import nn
 import pbprior
 from benchmarks.claims_coverage import verdict
 from benchmarks.coverage import Tally
-from pbprior.bounds import claims, sample
+from pbprior.bounds import sample
+from pbprior.bounds import tally as tallies
 from pbprior.bounds.binomial import clopper_pearson
 from pbprior.evaluation import evaluate
 
@@ -165,7 +166,7 @@ def _clopper_pearson_on_fractions(random: np.random.Generator) -> Gaps:
         errors = int(sum(loss * count for loss, count in histogram.items()))
         return clopper_pearson(errors, sum(histogram.values()), delta)
 
-    with patch.object(claims, "betting_upper", counting):
+    with patch.object(tallies, "betting_upper", counting):
         return rare_large_misses(random)
 
 

@@ -11,7 +11,7 @@ from pbprior.base.errors import PBPriorError
 
 if TYPE_CHECKING:
     from pbprior.api import audit, certify
-    from pbprior.bounds.inequality import Inequality
+    from pbprior.bounds.inequalities.inequality import Inequality
     from pbprior.bounds.risks import Risk
     from pbprior.data.module import SplitDataModule
     from pbprior.deploy.export import export
@@ -46,7 +46,7 @@ _HOMES = {
     "export": "pbprior.deploy.export",
     "load": "pbprior.deploy.predict",
     "Certificate": "pbprior.report.certificate",
-    "Inequality": "pbprior.bounds.inequality",
+    "Inequality": "pbprior.bounds.inequalities.inequality",
     "PriorBuilder": "pbprior.priors.builder",
     "PosteriorModule": "pbprior.posterior.module",
     "Risk": "pbprior.bounds.risks",

@@ -11,8 +11,8 @@ from pbprior.base.errors import one_line, require
 from pbprior.base.files import require_unused, write_whole
 from pbprior.certificate.gate import doubts
 from pbprior.certificate.records import RunRecord
-from pbprior.report import comparison, figure, text
-from pbprior.report import comparison_tables as tables
+from pbprior.report import comparison, figures, text
+from pbprior.report import comparison as tables
 from pbprior.run_folder import RunFolder
 
 Runs = dict[str, RunFolder]
@@ -41,7 +41,7 @@ def compare(run_dirs: Sequence[Path], destination: Path) -> tuple[list[compariso
 
     page = "\n\n".join([text.markdown_table(*tables.plain(tasks)), *map(text.markdown_text, notes)])
     written = {"md": f"{page}\n", "csv": tables.as_csv(tasks), "tex": tables.as_latex(tasks, delta)}
-    figure.save(comparison.plot(tasks), destination / "comparison")
+    figures.save(comparison.plot(tasks), destination / "comparison")
     for suffix, content in written.items():
         write_whole(destination / f"comparison.{suffix}", content.encode())
     return tasks, notes

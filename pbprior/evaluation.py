@@ -12,12 +12,10 @@ import numpy as np
 from pbprior.base.errors import PBPriorError, collecting, note, require
 from pbprior.base.files import CERTIFICATE, REPORT, require_unused, sha256_of, write_whole
 from pbprior.base.seeds import hashed_order
-from pbprior.bounds.assessment import Assessment
-from pbprior.bounds.claims import risk_at_most, risk_bound
+from pbprior.bounds.claims import Assessment, risk_at_most, risk_bound
 from pbprior.bounds.risks import Risk, RiskSettings
-from pbprior.bounds.risks.samples import with_risk
 from pbprior.bounds.rules import Target
-from pbprior.bounds.sample import Sample
+from pbprior.bounds.sample import Sample, with_risk
 from pbprior.bounds.thresholds import LOWEST, Scale, aimed, needs_grid
 from pbprior.certificate.issuing import (
     FROM_MODEL,
@@ -32,7 +30,7 @@ from pbprior.data.readers.groups import DECLARED_SUBGROUPS, name_of_subgroups
 from pbprior.data.readers.labels import DECLARED_BY_THE_DATA
 from pbprior.data.readers.names import Spelling
 from pbprior.report.certificate import EvaluationCertificate
-from pbprior.report.templating import render
+from pbprior.report.page import render
 from pbprior.settings import Settings
 
 _GRID_SIZE = 40

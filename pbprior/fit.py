@@ -16,7 +16,7 @@ from pbprior.certificate.verification import verify
 from pbprior.commands.job import Job
 from pbprior.commands.preflight import Preflight
 from pbprior.networks.factory import outline
-from pbprior.report import board, figure, page
+from pbprior.report import figures, page, tensorboard
 from pbprior.run_folder import RunFolder
 from pbprior.storage import reserving
 from pbprior.storage.retuned import restore_preset
@@ -57,7 +57,7 @@ def fit(job: Job, run_dir: Path | None, resume: bool, say: Say = lambda _: None)
             trainers.log_dir = folder.tensorboard
         if run_dir and ranks.is_first:
             writer = held.enter_context(SummaryWriter(str(folder.tensorboard / "certificate")))
-            stages.on_row = lambda row: board.write_row(
+            stages.on_row = lambda row: tensorboard.write_row(
                 row, job.settings.ks, data.risk.limit, writer
             )
         where = trainers.device if ranks.size == 1 else f"{ranks.size} × {trainers.device.type}"
@@ -72,7 +72,7 @@ def fit(job: Job, run_dir: Path | None, resume: bool, say: Say = lambda _: None)
             for logger in trainers.loggers:
                 logger.log_hyperparams(reserving.flat_settings(config))
                 for row in record.rows:
-                    logger.log_metrics(*board.by_k(row, job.settings.ks, data.risk.limit))
+                    logger.log_metrics(*tensorboard.by_k(row, job.settings.ks, data.risk.limit))
                 logger.finalize("success")
             if writer:
                 publish(record, config, stages, writer)
@@ -94,12 +94,12 @@ def _meeting_target(record: RunRecord, run_dir: Path | None) -> RunRecord:
 def publish(
     record: RunRecord, config: dict[str, Any], stages: StoredStages, writer: SummaryWriter
 ) -> None:
-    folder, plot = stages.folder, figure.bound_versus_k(record)
-    figure.save(plot, folder.path / "figure")
+    folder, plot = stages.folder, figures.bound_versus_k(record)
+    figures.save(plot, folder.path / "figure")
     preprocessing = {"inputs": stages.data.input_spec, **stages.data.loaded.preprocessing}
     folder.write(REPORT, page.report(record, plot, preprocessing, outline(stages.network)))
-    board.write(record, plot, writer)
-    board.write_settings(
+    tensorboard.write(record, plot, writer)
+    tensorboard.write_settings(
         record, reserving.flat_settings(config) | {"data": record.data["name"]}, writer
     )
     writer.flush()

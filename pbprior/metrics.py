@@ -15,9 +15,10 @@ from torch import Tensor, distributed
 from torchmetrics import Metric
 
 from pbprior.base.errors import require
-from pbprior.bounds.claims import example_upper, in_units
-from pbprior.bounds.rates import INVALID, Tally
+from pbprior.bounds.claims import in_units
+from pbprior.bounds.rates import INVALID
 from pbprior.bounds.risks import ERROR_RISK, RiskSettings
+from pbprior.bounds.tally import Tally, example_upper
 
 __all__ = ["RiskBound"]
 

@@ -11,12 +11,11 @@ from torch import nn
 from pbprior.base.errors import require
 from pbprior.base.plugins import is_outside
 from pbprior.base.seeds import derive
-from pbprior.bounds.claims import group_upper
 from pbprior.bounds.deployable import Candidate
 from pbprior.bounds.inequalities.kl import KL
 from pbprior.bounds.ledger import Bounder
 from pbprior.bounds.monte_carlo import Counts, Plan, risk_upper_bound
-from pbprior.bounds.rates import Tally
+from pbprior.bounds.tally import Tally, group_upper
 from pbprior.certificate.records import Row, RunRecord
 from pbprior.certificate.verification import verify
 from pbprior.data.module import SplitDataModule

@@ -70,11 +70,11 @@ def blank_figures(monkeypatch):
     """Figures are built, but rendering them is slow. Fixtures of a wider scope render real ones."""
     from matplotlib.figure import Figure
 
-    from pbprior.report import figure
+    from pbprior.report import figures
 
     for name in ("bound_versus_k", "network_bounds"):
-        real = getattr(figure, name)
-        monkeypatch.setattr(figure, name, lambda c, real=real: real(c) and Figure((0.1, 0.1)))
+        real = getattr(figures, name)
+        monkeypatch.setattr(figures, name, lambda c, real=real: real(c) and Figure((0.1, 0.1)))
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from benchmarks.planted_faults.planting import Real, fault
-from pbprior.bounds.claims import Claimer
+from pbprior.bounds.claimer import Claimer
 from pbprior.bounds.deployable import DrawnUpper
 from pbprior.bounds.grids import GeometricGrid, Option, combined
 from pbprior.bounds.ledger import Accountant, Bounder

@@ -11,7 +11,7 @@ import numpy as np
 
 from pbprior.base.errors import require
 from pbprior.bounds.binomial import check_sample, round_up
-from pbprior.bounds.losses import Share, Size
+from pbprior.bounds.fields import Share, Size
 
 Histogram = dict[Share, Size]
 """How often each loss occurs."""

@@ -5,19 +5,29 @@ With subgroups, the claims about all examples share half of δ, and the subgroup
 """
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import Literal
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from typing import Annotated, Literal
 
+import numpy as np
+from annotated_types import Ge, MinLen
 from typing_extensions import NotRequired, TypedDict
 
-from pbprior.bounds import rates
-from pbprior.bounds.betting import betting_upper
-from pbprior.bounds.binomial import clopper_pearson, kl_inverse, round_down, round_up
-from pbprior.bounds.losses import ERROR_FACTS, Count, NonNegative, Positive, RiskFacts, Share
-from pbprior.bounds.rates import Rate, Tally
+from pbprior.bounds.binomial import binary_kl, round_up
+from pbprior.bounds.fields import (
+    Count,
+    NonNegative,
+    Positive,
+    RiskFacts,
+    Share,
+    Size,
+    Summary,
+)
+from pbprior.bounds.rates import DOUBTFUL, OTHER, Outcomes
 from pbprior.bounds.rules import Rule
+from pbprior.bounds.tally import Tally
 
 Wanted = Literal["error", "recall", "precision"]
 Claim = TypedDict(
@@ -33,149 +43,6 @@ Claim = TypedDict(
         "delta": Share,
     },
 )
-Upper = Callable[[str, Tally, float], float]
-"""From a rate's name, its tally and a δ to an upper bound."""
-
-_LOWER_BOUNDS = ("recall", "precision", "answered", "coverage")
-
-
-# Among thousands of classes, the same counts recur.
-_clopper_pearson, _kl_inverse = lru_cache(4096)(clopper_pearson), lru_cache(4096)(kl_inverse)
-
-
-def example_upper(_: str, tally: Tally, delta: float) -> float:
-    if tally.losses:
-        return betting_upper(tally.losses, delta)
-    return _clopper_pearson(round(tally.events), tally.n, delta)
-
-
-def group_upper(_: str, tally: Tally, delta: float) -> float:
-    """The betting bound on the groups' means, or Hoeffding's if only their sum was kept."""
-    if tally.losses:
-        return betting_upper(tally.losses, delta)
-    return _kl_inverse(min(1.0, round_up(tally.mean)), -math.log(delta) / tally.n)
-
-
-def population_deltas(delta: float, subgroups: int) -> list[float]:
-    """The part of δ for all the examples, and then each subgroup's part."""
-    if subgroups == 0:
-        return [delta]
-    return [round_down(delta / 2), *[round_down(delta / 2 / subgroups)] * subgroups]
-
-
-@dataclass(frozen=True)
-class Claimer:
-    """`measure` gives the tally of a rate among the examples `where`, and `upper` bounds it."""
-
-    classes: Sequence[str]
-    measure: Callable[[Rate], Tally]
-    upper: Upper
-    risk: RiskFacts = field(default_factory=lambda: ERROR_FACTS)
-    where: dict[str, str] | None = None
-
-    def claims(self, wanted: Sequence[Wanted], rule: Rule | None, delta: float) -> list[Claim]:
-        kind = self.risk["kind"]
-        listed: list[tuple] = [(kind, None, rates.ERROR if kind == "error" else rates.RISK)]
-        if rule is None:
-            for name, rate in (("recall", rates.missed), ("precision", rates.imprecise)):
-                listed += [(name, c, rate(c)) for c in range(len(self.classes)) if name in wanted]
-            return self._measured(listed, delta)
-        if rule.covers:
-            half = recall_delta(delta)
-            return [self._coverage(rule.target, half), *self._measured(listed, half)]
-        positive = rule.positive
-        if positive is None:
-            return self._abstaining(rule, delta)
-        if rule.grid_size == 0:
-            return self._order_statistic(positive, rule.target, "precision" in wanted, delta)
-        listed = [
-            ("recall", positive, rates.missed(positive)),
-            ("false_alarms", positive, rates.false_alarms(positive)),
-            ("error", None, rates.misflagged(positive)),
-            ("precision", positive, rates.imprecise(positive)),
-        ]
-        claims = self._measured(listed[: 3 + ("precision" in wanted)], delta, rule.grid_size)
-        if rule.ordered:  # A test in a fixed order proves the target, and nothing more.
-            missed, _ = self._bounded(rates.missed(positive), claims[0]["delta"])
-            claims[0]["at_least"] = min(rule.target, round_down(1 - missed))
-        return claims
-
-    def _measured(self, listed: Sequence[tuple], delta: float, grid_size: int = 1) -> list[Claim]:
-        others = len(listed) - 1
-        shares = (
-            [round_down(delta / 2), *[round_down(delta / 2 / others)] * others]
-            if others
-            else [delta]
-        )
-        return [
-            self._claim(name, label, *self._bounded(rate, share / grid_size), share)
-            for (name, label, rate), share in zip(listed, shares, strict=True)
-        ]
-
-    def _bounded(self, rate: Rate, delta: float) -> tuple[float, int]:
-        """The upper bound, and the number of units behind it."""
-        if rate.conditioned_on_answer and self.upper is not example_upper:
-            # The selected examples are no independent sample here, so both parts are bounded.
-            (bad, n), (not_good, _) = (self._bounded(part, delta / 2) for part in rate.parts())
-            return min(1.0, round_up(bad / (bad + (1 - not_good)))), n
-        tally = self.measure(rate)
-        return (self.upper(rate.name, tally, delta) if tally.n else 1.0), tally.n
-
-    def _coverage(self, target: float, delta: float) -> Claim:
-        """The width was chosen on these examples, so only the target itself is claimed.
-
-        If they are too few for the target, the claim is the coverage that zero misses prove.
-        """
-        tally = self.measure(rates.UNCOVERED)
-        missed = self.upper(rates.UNCOVERED.name, tally, delta) if tally.n else 1.0
-        proved = round_down(1 - missed) if tally.events == 0 else 0.0
-        claim = self._claim("coverage", None, missed, tally.n, delta)
-        return claim | {"at_least": target if missed <= 1 - target else min(target, proved)}
-
-    def _abstaining(self, rule: Rule, delta: float) -> list[Claim]:
-        listed = [
-            ("answered_error", None, rates.ANSWERED_ERROR),
-            ("answered", None, rates.UNANSWERED),
-        ]
-        wrong, answered = self._measured(listed, delta, rule.grid_size)
-        error = min(1.0, round_up(1 - answered["at_least"] * (1 - wrong["at_most"])))
-        return [wrong, answered, self._claim("error", None, error, answered["n"], 0.0)]
-
-    def _order_statistic(
-        self, positive: int, target: float, precision: bool, delta: float
-    ) -> list[Claim]:
-        """The threshold depends on the positives, so only the negatives are an independent sample.
-
-        The error and the precision follow from both rates and the share of positives.
-        """
-        half, quarter = recall_delta(delta), round_down(delta / 4)
-        misses = self.measure(rates.missed(positive))
-        alarms, negatives = self._bounded(rates.false_alarms(positive), quarter)
-        recall, n = 0.0, misses.n + negatives
-        if misses.n and misses.events <= max(0, most_misses(misses.n, target, half)):
-            recall = min(target, round_down(1 - clopper_pearson(0, misses.n, half)))
-        shares = (0.0, 1.0)
-        if n:
-            fewest = 1 - clopper_pearson(negatives, n, quarter / 2)
-            shares = fewest, clopper_pearson(misses.n, n, quarter / 2)
-        error = max(share * (1 - recall) + (1 - share) * alarms for share in shares)
-        found = shares[0] * recall
-        claims = [
-            self._claim("recall", positive, 1 - recall, misses.n, half) | {"at_least": recall},
-            self._claim("false_alarms", positive, alarms, negatives, quarter),
-            self._claim("error", None, min(1.0, round_up(error)), n, quarter),
-            self._claim(
-                "precision", positive, 1 - found / (found + (1 - shares[0]) * alarms), n, 0
-            ),
-        ]
-        return claims[: 3 + precision]
-
-    def _claim(self, name: str, label: int | None, upper: float, n: int, delta: float) -> Claim:
-        value = {"at_least": round_down(1 - upper)} if name in _LOWER_BOUNDS else {"at_most": upper}
-        if name == self.risk["kind"]:
-            value = in_units(upper, self.risk["limit"])
-        named = {"rate": name, "class": None if label is None else self.classes[label]}
-        return named | {"where": self.where} | value | {"n": n, "delta": float(delta)}  # type: ignore[return-value]
 
 
 def in_units(bound: float, limit: float) -> dict[str, float]:
@@ -185,20 +52,6 @@ def in_units(bound: float, limit: float) -> dict[str, float]:
 def risk_claim(risk: RiskFacts, bound: float, n: int, delta: float) -> Claim:
     named = {"rate": risk["kind"], "class": None, "where": None}
     return named | in_units(bound, risk["limit"]) | {"n": n, "delta": delta}  # type: ignore[return-value]
-
-
-def recall_delta(delta: float) -> float:
-    return round_down(delta / 2)
-
-
-def most_misses(positives: int, recall: float, delta: float) -> int:
-    """The most misses with which Clopper–Pearson still proves this recall, or −1."""
-    low, high = -1, positives
-    while high - low > 1:
-        middle = (low + high) // 2
-        proves = clopper_pearson(middle, positives, delta) <= 1 - recall
-        low, high = (middle, high) if proves else (low, middle)
-    return low
 
 
 def shortfall(claim: Claim, rule: Rule) -> float:
@@ -228,3 +81,90 @@ def worse(first: Sequence[Claim], second: Sequence[Claim]) -> list[Claim]:
 def risk_bound(claims: Sequence[Claim]) -> float:
     """The bound on the risk over all the examples, as a share of the limit."""
     return next(claim["at_most"] / claim["limit"] for claim in claims if "limit" in claim)
+
+
+@dataclass(frozen=True)
+class Assessment:
+    """The claims, and the evidence that they follow from.
+
+    `confusion` lists a label, an answer and their number of rows. The answer −1 is no class, −2 an
+    abstention, −3 "not the positive class", and −4 a wrong answer within an abstention's margin.
+    It is empty if the labels are no classes. `subgroups` lists the values of the column `by`.
+    If some rows may be copies, `distinct` has the tallies without them, and each claim is the
+    weaker of the two counts.
+    """
+
+    wanted: tuple[Wanted, ...]
+    grouped: bool
+    rule: Rule | None
+    confusion: tuple[tuple[Count, Annotated[int, Ge(DOUBTFUL)], Size], ...]
+    tallies: dict[str, Tally]
+    claims: Annotated[tuple[Claim, ...], MinLen(1)]
+    by: str | None = None
+    subgroups: tuple[str, ...] = ()
+    summary: Summary | None = None
+    distinct: dict[str, Tally] | None = None
+
+    @cached_property
+    def outcomes(self) -> Outcomes:
+        """The confusion matrix as arrays, since it may have a million entries."""
+        flat = np.fromiter(chain.from_iterable(self.confusion), np.int64)
+        return Outcomes(*flat.reshape(-1, 3).T)
+
+    @property
+    def mistakes(self) -> np.ndarray:
+        """Which entries of `confusion` are errors. An abstention counts as one."""
+        labels, answers = self.outcomes.labels, self.outcomes.answers
+        rightly_other = (answers == OTHER) & (labels != self.positive) & bool(self.rule)
+        return (labels != answers) & ~rightly_other
+
+    @property
+    def errors(self) -> int | None:
+        """The number of wrong rows, also with groups."""
+        return int(self.outcomes.counts[self.mistakes].sum()) if self.confusion else None
+
+    @property
+    def rows(self) -> int:
+        return self.summary["rows"] if self.summary else int(self.outcomes.counts.sum())
+
+    @property
+    def positive(self) -> int | None:
+        return self.rule.positive if self.rule else None
+
+    def class_counts(self, classes: int) -> list[int]:
+        return np.bincount(self.outcomes.labels, self.outcomes.counts, classes).astype(int).tolist()
+
+    @property
+    def baseline(self) -> float:
+        """The risk, on these rows, of the best answer that ignores the input."""
+        if self.summary:
+            return self.summary["baseline"]
+        counts = self.class_counts(1 + (self.positive or 0))
+        if self.positive is not None:
+            counts = [counts[self.positive], sum(counts) - counts[self.positive]]
+        return 1 - max(counts) / sum(counts)
+
+    @property
+    def has_varying_widths(self) -> bool:
+        return self.summary is not None and any(width != 1 for *_, width in self.summary["points"])
+
+    @property
+    def meets_target(self) -> bool:
+        return self.rule is None or shortfall(weakest(self.claims, self.rule), self.rule) <= 0
+
+
+def units_needed(assessment: Assessment) -> int | None:
+    """About how many units would prove the target. None if the observed rate misses it."""
+    rule = assessment.rule
+    assert rule is not None
+    first, tallies = weakest(assessment.claims, rule), list(assessment.tallies.values())
+    allowed = rule.target if rule.abstains else 1 - rule.target
+    observed = tallies[0].mean if tallies[0].n and rule.grid_size and not first["where"] else 0.0
+    if rule.covers:  # Even the widest interval misses where a prediction is not finite.
+        observed = tallies[0].mean if not first["where"] and tallies[0].events else 0.0
+    if rule.abstains and assessment.grouped:  # The rate is a/(a + b), tallied as a and 1 − b.
+        observed /= max(observed + 1 - tallies[1].mean, 1e-12)
+    if observed >= allowed:
+        return None
+    nats = math.log((1 if rule.ordered else max(1, rule.grid_size)) / first["delta"])
+    return math.ceil(nats / binary_kl(observed, allowed))

@@ -6,28 +6,30 @@ that is named in advance gets all of δ.
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from pbprior.base.errors import require
-from pbprior.bounds.assessment import Assessment
 from pbprior.bounds.betting import betting_upper
-from pbprior.bounds.binomial import clopper_pearson, round_down, round_up
-from pbprior.bounds.claims import Claim, risk_claim, weakest
+from pbprior.bounds.binomial import round_down
+from pbprior.bounds.claims import Assessment, Claim, risk_claim, weakest
+from pbprior.bounds.fields import (
+    ERROR_FACTS,
+    Count,
+    K,
+    LedgerEntry,
+    Probability,
+    Sha256,
+    Share,
+    Size,
+)
 from pbprior.bounds.grids import Option
 from pbprior.bounds.inequalities.catoni import Catoni
 from pbprior.bounds.inequalities.kl import KL
-from pbprior.bounds.ledger import Budget, LedgerEntry
-from pbprior.bounds.losses import ERROR_FACTS, Count, K, Probability, Sha256, Share, Size
-from pbprior.bounds.rates import ERROR, RISK, Tally
+from pbprior.bounds.rates import ERROR, RISK
+from pbprior.bounds.tally import Tally
 
 Named = Literal["gibbs", "prior", "drawn"]
-_EVENTS = {
-    "drawn": "drawn networks",
-    "prior": "hold-out bounds of the priors",
-    "fixed": "disagreement of a network",
-}
 
 
 @dataclass(frozen=True)
@@ -51,12 +53,6 @@ class DrawnUpper:
         if beta is None or rate not in (ERROR.name, RISK.name):
             return KL().bound(mean, nats, tally.n, delta)
         return Catoni().bound(mean, nats, tally.n, round_down(delta * beta.weight), beta.value)
-
-
-def drawn_betas(budget: Budget) -> tuple[Option | None, ...]:
-    """A run that uses Catoni's inequality uses it, with the same grid, for its drawn networks."""
-    is_catoni = budget.inequality == Catoni.name
-    return budget.trade_offs.options if is_catoni and budget.trade_offs else (None,)
 
 
 @dataclass(frozen=True)
@@ -106,52 +102,6 @@ class Disagreement:
     delta: Probability
     rate_upper: Share
     bound: Share
-
-
-@dataclass(frozen=True)
-class DeployableAccountant:
-    delta: float
-    ks: int
-    family_size: int = 1
-    named: Named | None = None
-    covers_fixed: bool = True
-
-    @property
-    def origins(self) -> list[str]:
-        """The kinds of network that get a share. A disagreement covers only an error rate."""
-        kinds = _EVENTS if self.covers_fixed else ("drawn", "prior")
-        return [origin for origin in kinds if self.named in (None, origin)]
-
-    @property
-    def ledger(self) -> tuple[LedgerEntry, ...]:
-        return tuple(LedgerEntry(_EVENTS[origin], self._share) for origin in self.origins)
-
-    def part(self, weight: float = 1.0) -> float:
-        """The δ of one network. For a drawn one, `weight` is that of the chosen λ."""
-        return round_down(self._share / self.ks / self.family_size * weight)
-
-    def through_disagreement(
-        self, candidates: Sequence[Candidate], counts: Sequence[int], inputs: int
-    ) -> Disagreement:
-        """The best bound on a fixed network that differs from each candidate on so many inputs.
-
-        Each input is one trial. The choice of the candidate is paid for.
-        """
-        options = (
-            self.disagreement(*pair, inputs) for pair in zip(candidates, counts, strict=True)
-        )
-        return min(options, key=lambda option: option.bound)
-
-    def disagreement(self, reference: Candidate, count: int, inputs: int) -> Disagreement:
-        require("fixed" in self.origins, "The run kept no part of δ for a fixed network.")
-        delta = self.part(1 / 2)  # At each k there are two networks to compare with.
-        rate = clopper_pearson(count, inputs, delta)
-        bound = min(1.0, round_up(reference.bound + rate))
-        return Disagreement(reference, inputs, count, delta, rate, bound)
-
-    @property
-    def _share(self) -> float:
-        return round_down(self.delta / len(self.origins))
 
 
 @dataclass(frozen=True)

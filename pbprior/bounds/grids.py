@@ -12,7 +12,7 @@ from annotated_types import MinLen
 
 from pbprior.base.errors import require
 from pbprior.bounds.binomial import round_down
-from pbprior.bounds.losses import Positive, Weight
+from pbprior.bounds.fields import Positive, Weight
 
 
 def equally_weighted(values: Sequence[float], total: float = 1.0) -> list[tuple[float, float]]:

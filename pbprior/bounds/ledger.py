@@ -5,23 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pbprior.base.errors import require
-from pbprior.bounds.binomial import round_down, round_up
-from pbprior.bounds.claims import example_upper
+from pbprior.bounds.binomial import clopper_pearson, round_down, round_up
+from pbprior.bounds.deployable import Candidate, Disagreement, Named
+from pbprior.bounds.fields import Count, LedgerEntry, Probability, Size, Weight
 from pbprior.bounds.grids import ListGrid, Option, VarianceGrid
 from pbprior.bounds.inequalities import INEQUALITIES
-from pbprior.bounds.inequality import Inequality
-from pbprior.bounds.losses import Count, Probability, Size, Weight
-from pbprior.bounds.rates import Tally
+from pbprior.bounds.inequalities.catoni import Catoni
+from pbprior.bounds.inequalities.inequality import Inequality
+from pbprior.bounds.tally import Tally, example_upper
 
 GIBBS_EVENTS = ("PAC-Bayes inequality", "Monte Carlo estimate")
-
-
-@dataclass(frozen=True)
-class LedgerEntry:
-    """An event that can fail, and its share of δ."""
-
-    what: str
-    delta: Probability
 
 
 @dataclass(frozen=True)
@@ -144,3 +137,73 @@ class Accountant:
             distinct=distinct,
         )
         return Bounder(inequality, budget)
+
+
+_EVENTS = {
+    "drawn": "drawn networks",
+    "prior": "hold-out bounds of the priors",
+    "fixed": "disagreement of a network",
+}
+
+
+@dataclass(frozen=True)
+class DeployableAccountant:
+    delta: float
+    ks: int
+    family_size: int = 1
+    named: Named | None = None
+    covers_fixed: bool = True
+
+    @property
+    def origins(self) -> list[str]:
+        """The kinds of network that get a share. A disagreement covers only an error rate."""
+        kinds = _EVENTS if self.covers_fixed else ("drawn", "prior")
+        return [origin for origin in kinds if self.named in (None, origin)]
+
+    @property
+    def ledger(self) -> tuple[LedgerEntry, ...]:
+        return tuple(LedgerEntry(_EVENTS[origin], self._share) for origin in self.origins)
+
+    def part(self, weight: float = 1.0) -> float:
+        """The δ of one network. For a drawn one, `weight` is that of the chosen λ."""
+        return round_down(self._share / self.ks / self.family_size * weight)
+
+    def through_disagreement(
+        self, candidates: Sequence[Candidate], counts: Sequence[int], inputs: int
+    ) -> Disagreement:
+        """The best bound on a fixed network that differs from each candidate on so many inputs.
+
+        Each input is one trial. The choice of the candidate is paid for.
+        """
+        options = (
+            self.disagreement(*pair, inputs) for pair in zip(candidates, counts, strict=True)
+        )
+        return min(options, key=lambda option: option.bound)
+
+    def disagreement(self, reference: Candidate, count: int, inputs: int) -> Disagreement:
+        require("fixed" in self.origins, "The run kept no part of δ for a fixed network.")
+        delta = self.part(1 / 2)  # At each k there are two networks to compare with.
+        rate = clopper_pearson(count, inputs, delta)
+        bound = min(1.0, round_up(reference.bound + rate))
+        return Disagreement(reference, inputs, count, delta, rate, bound)
+
+    @property
+    def _share(self) -> float:
+        return round_down(self.delta / len(self.origins))
+
+
+def drawn_betas(budget: Budget) -> tuple[Option | None, ...]:
+    """A run that uses Catoni's inequality uses it, with the same grid, for its drawn networks."""
+    is_catoni = budget.inequality == Catoni.name
+    return budget.trade_offs.options if is_catoni and budget.trade_offs else (None,)
+
+
+def population_deltas(delta: float, subgroups: int) -> list[float]:
+    """The part of δ for all the examples, and then each subgroup's part."""
+    if subgroups == 0:
+        return [delta]
+    return [round_down(delta / 2), *[round_down(delta / 2 / subgroups)] * subgroups]
+
+
+def recall_delta(delta: float) -> float:
+    return round_down(delta / 2)

@@ -7,7 +7,7 @@ from typing import Literal
 
 from pbprior.base.errors import require
 from pbprior.bounds.binomial import kl_inverse, kl_inverse_lower, round_up
-from pbprior.bounds.losses import Count, Size
+from pbprior.bounds.fields import Count, Size
 
 Estimator = Literal["plain", "paired"]
 

@@ -8,8 +8,7 @@ from scipy.special import bdtr, ndtri
 
 from pbprior.base.errors import require
 from pbprior.bounds.betting import betting_upper, histogram_of
-from pbprior.bounds.claims import example_upper
-from pbprior.bounds.rates import Tally
+from pbprior.bounds.tally import Tally, example_upper
 
 _MOST_EXAMPLES = 10**9
 

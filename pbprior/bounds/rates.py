@@ -7,8 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from pbprior.bounds.betting import Histogram, histogram_of
-from pbprior.bounds.losses import Count, NonNegative
+from pbprior.bounds.tally import Tally
 
 Test = Callable[[Any, Any], Any]
 """From answers and labels, as arrays of class numbers in NumPy or torch, to an array of bools."""
@@ -75,47 +74,6 @@ def false_alarms(positive: int) -> Rate:
 def misflagged(positive: int) -> Rate:
     """The error on the question "is it positive?"."""
     return Rate("error", lambda answers, labels: (answers == positive) != (labels == positive))
-
-
-@dataclass(frozen=True)
-class Tally:
-    """`events` in `n` independent units. A group contributes the mean of its rows.
-
-    A unit's loss may lie between 0 and 1. `losses` then says how often each occurs.
-    """
-
-    n: Count
-    events: NonNegative
-    losses: Histogram | None = None
-
-    @classmethod
-    def of(cls, losses: np.ndarray, groups: np.ndarray | None, binary: bool) -> "Tally":
-        """From each row's loss. `binary` ones are 0 or 1 by their definition."""
-        if groups is not None:
-            rows = np.bincount(groups)
-            losses = np.bincount(groups, losses)[rows > 0] / rows[rows > 0]
-        is_count = binary and groups is None
-        return cls(len(losses), float(losses.sum()), None if is_count else histogram_of(losses))
-
-    @classmethod
-    def of_levels(cls, counts: np.ndarray) -> "Tally":
-        """From how often each of the evenly spaced losses from 0 to 1 occurs."""
-        losses = np.linspace(0, 1, len(counts))
-        histogram = histogram_of(losses, counts) if len(counts) > 2 else None
-        return cls(int(counts.sum()), float(losses @ counts), histogram)
-
-    @property
-    def mean(self) -> float:
-        return self.events / self.n
-
-    def worst(self, n: int) -> "Tally":
-        """Of the n units with the highest losses."""
-        if not self.losses:
-            return Tally(n, min(self.events, n))
-        losses = np.array(sorted(self.losses, reverse=True))
-        counts = np.diff(np.cumsum([self.losses[x] for x in losses]).clip(max=n), prepend=0)
-        kept = {float(x): int(count) for x, count in zip(losses, counts, strict=True) if count}
-        return Tally(n, float(losses @ counts), kept)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from pbprior.base.errors import PBPriorError, require
-from pbprior.bounds.losses import Count, NonNegative, Probability
+from pbprior.bounds.fields import Count, NonNegative, Probability
 from pbprior.bounds.rates import ABSTAINED, DOUBTFUL, OTHER
 
 Score = Literal["given", "log_odds", "outputs", "log_probability", "miss"]

@@ -7,20 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from pbprior.bounds.assessment import Assessment
-from pbprior.bounds.claims import (
-    Claim,
-    Claimer,
-    Upper,
-    Wanted,
-    example_upper,
-    group_upper,
-    population_deltas,
-    worse,
-)
-from pbprior.bounds.losses import ERROR_FACTS, RiskFacts, Subgroups, Summary
-from pbprior.bounds.rates import RISK, UNCOVERED, Outcomes, Rate, Tally
+from pbprior.bounds.claimer import Claimer
+from pbprior.bounds.claims import Assessment, Claim, Wanted, worse
+from pbprior.bounds.fields import ERROR_FACTS, RiskFacts, Subgroups, Summary
+from pbprior.bounds.ledger import population_deltas
+from pbprior.bounds.rates import RISK, UNCOVERED, Outcomes, Rate
+from pbprior.bounds.risks.risk import Risk
 from pbprior.bounds.rules import Rule
+from pbprior.bounds.tally import Tally, Upper, fixed_upper, tally_name
 
 # With groups and more classes than this, one pass sums each class's rates, and keeps no histogram.
 _FEW_CLASSES = 50
@@ -148,9 +142,28 @@ class Sample:
         return claims, tallies
 
 
-def tally_name(rate: str, population: int) -> str:
-    return f"{rate} in subgroup {population}" if population else rate
+def with_risk(sample: Sample, risk: Risk, covering: bool = False) -> Sample:
+    """For `covering`, each row's score becomes its label's. Sets need `class_scores`."""
+    if risk.kind == "error" and not covering:
+        return sample
+    labels, predictions = sample.labels, sample.answers
+    changes: dict[str, Any] = {
+        "risk": risk.facts,
+        "losses": risk.scaled_losses(predictions, labels),
+        "summary": risk.summary(predictions, labels, sample.widths),
+    }
+    if risk.labels == "class" and predictions.ndim == 2:  # The confusion matrix has the first.
+        changes["answers"] = predictions[:, 0]
+    if covering:
+        changes["scores"] = label_scores(sample)
+    return replace(sample, **changes)
 
 
-def fixed_upper(grouped: bool) -> Upper:
-    return group_upper if grouped else example_upper
+def label_scores(sample: Sample) -> np.ndarray:
+    """A prediction that is not finite covers nothing."""
+    if sample.class_scores is not None:
+        scores = sample.class_scores[np.arange(len(sample.labels)), sample.labels]
+    else:
+        scores = -abs(sample.answers - sample.labels)
+        scores = scores if sample.widths is None else scores / sample.widths
+    return np.where(np.isnan(scores), -np.inf, scores)

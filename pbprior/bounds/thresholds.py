@@ -8,8 +8,9 @@ from functools import cache
 
 import numpy as np
 
-from pbprior.bounds.assessment import Assessment
-from pbprior.bounds.claims import Wanted, most_misses, recall_delta, shortfall
+from pbprior.bounds.claimer import most_misses
+from pbprior.bounds.claims import Assessment, Wanted, shortfall
+from pbprior.bounds.ledger import recall_delta
 from pbprior.bounds.rates import UNCOVERED
 from pbprior.bounds.rules import Rule, Score, Target
 from pbprior.bounds.sample import Sample

@@ -10,18 +10,15 @@ import numpy as np
 from pbprior.base import files
 from pbprior.base.errors import require
 from pbprior.base.plugins import is_outside
-from pbprior.bounds.claims import Upper, risk_at_most, risk_bound
-from pbprior.bounds.deployable import (
-    Candidate,
-    DrawnUpper,
-    drawn_betas,
-)
+from pbprior.bounds.claims import risk_at_most, risk_bound
+from pbprior.bounds.deployable import Candidate, DrawnUpper
+from pbprior.bounds.fields import LedgerEntry
 from pbprior.bounds.grids import GeometricGrid, ListGrid, Option
-from pbprior.bounds.ledger import GIBBS_EVENTS, Bounder, LedgerEntry
+from pbprior.bounds.ledger import GIBBS_EVENTS, Bounder, drawn_betas
 from pbprior.bounds.monte_carlo import risk_upper_bound
-from pbprior.bounds.rates import ERROR, Tally
+from pbprior.bounds.rates import ERROR
 from pbprior.bounds.risks import RiskSettings, stored_risk
-from pbprior.bounds.sample import fixed_upper
+from pbprior.bounds.tally import Tally, Upper, fixed_upper
 from pbprior.certificate.claim_checks import check_assessment
 from pbprior.certificate.findings import ROUNDING, Findings
 from pbprior.certificate.issuing import (

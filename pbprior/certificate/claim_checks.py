@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from pbprior.base.errors import require
-from pbprior.bounds.assessment import Assessment
 from pbprior.bounds.betting import GRID
-from pbprior.bounds.claims import Claim, Claimer, Upper, population_deltas, worse
-from pbprior.bounds.rates import RISK, UNCOVERED, Rate, Tally
+from pbprior.bounds.claimer import Claimer
+from pbprior.bounds.claims import Assessment, Claim, worse
+from pbprior.bounds.ledger import population_deltas
+from pbprior.bounds.rates import RISK, UNCOVERED, Rate
 from pbprior.bounds.rules import Rule
-from pbprior.bounds.sample import fixed_upper, tally_name
+from pbprior.bounds.tally import Tally, Upper, fixed_upper, tally_name
 from pbprior.bounds.thresholds import LOG_ODDS_GRID, log_odds_grid
 from pbprior.certificate.findings import Findings
 from pbprior.certificate.records import EvaluationRecord

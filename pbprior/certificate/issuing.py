@@ -10,11 +10,18 @@ import numpy as np
 
 from pbprior.base import files
 from pbprior.base.plugins import is_outside
-from pbprior.bounds.assessment import Assessment, units_needed
-from pbprior.bounds.claims import Claim, in_units, risk_at_most, risk_bound, risk_claim, weakest
+from pbprior.bounds.claims import (
+    Assessment,
+    Claim,
+    in_units,
+    risk_at_most,
+    risk_bound,
+    risk_claim,
+    units_needed,
+    weakest,
+)
 from pbprior.bounds.deployable import Candidate, Deployable, Disagreement
-from pbprior.bounds.ledger import LedgerEntry
-from pbprior.bounds.losses import RiskFacts
+from pbprior.bounds.fields import LedgerEntry, RiskFacts
 from pbprior.certificate.records import (
     Conversion,
     EvaluationRecord,

@@ -9,7 +9,7 @@ from pydantic import Discriminator, Tag, TypeAdapter, ValidationError
 from pbprior.base.errors import PBPriorError, require
 from pbprior.bounds.claims import in_units, risk_claim
 from pbprior.bounds.deployable import Deployable
-from pbprior.bounds.losses import ERROR_FACTS
+from pbprior.bounds.fields import ERROR_FACTS
 from pbprior.certificate.issuing import RECORD_FAMILIES, run_headline, served_files
 from pbprior.certificate.records import (
     FORMAT,

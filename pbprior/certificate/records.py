@@ -10,16 +10,25 @@ from pydantic_core import to_json
 from typing_extensions import TypedDict
 
 from pbprior.base.errors import require
-from pbprior.bounds.assessment import Assessment
 from pbprior.bounds.betting import Histogram
-from pbprior.bounds.claims import Claim
-from pbprior.bounds.deployable import Candidate, Deployable, DeployableAccountant, Disagreement
+from pbprior.bounds.claims import Assessment, Claim
+from pbprior.bounds.deployable import Candidate, Deployable, Disagreement
+from pbprior.bounds.fields import (
+    Count,
+    K,
+    LedgerEntry,
+    NonNegative,
+    Probability,
+    RiskFacts,
+    Sha256,
+    Share,
+    Size,
+)
 from pbprior.bounds.grids import Option
-from pbprior.bounds.ledger import Bounder, Budget, LedgerEntry
-from pbprior.bounds.losses import Count, K, NonNegative, Probability, RiskFacts, Sha256, Share, Size
+from pbprior.bounds.ledger import Bounder, Budget, DeployableAccountant
 from pbprior.bounds.monte_carlo import Counts, Estimator, risk_upper_bound
-from pbprior.bounds.rates import Tally
 from pbprior.bounds.rules import Rule
+from pbprior.bounds.tally import Tally
 
 FORMAT: Literal[4] = 4
 Origin = Literal["drawn", "prior", "sgd", "own"]

@@ -16,7 +16,7 @@ from pbprior.base import files
 from pbprior.base.errors import PBPriorError, require
 from pbprior.base.seeds import drawn_noise
 from pbprior.bounds.deployable import Candidate
-from pbprior.bounds.losses import ERROR_FACTS
+from pbprior.bounds.fields import ERROR_FACTS
 from pbprior.certificate import trust
 from pbprior.certificate.findings import Findings
 from pbprior.certificate.records import EvaluationRecord, ExportRecord, Row, RunRecord

@@ -13,7 +13,7 @@ from pbprior.base.errors import one_line, require
 from pbprior.commands.job import Job
 from pbprior.config import Config
 from pbprior.deploy.export import export_from_files
-from pbprior.report import comparison_tables, text
+from pbprior.report import comparison, text
 from pbprior.report.certificate import shown
 from pbprior.storage.reserving import default_folder
 from pbprior.training.trainers import Trainers
@@ -75,7 +75,7 @@ def run_export(config: Namespace, _: ArgumentParser) -> None:
 def run_compare(config: Namespace, _: ArgumentParser) -> None:
     output = _path(config.output)
     tasks, notes = compare.compare([_path(run) for run in config.runs], output)
-    Console(width=160).print(text.terminal_table(*comparison_tables.plain(tasks)))
+    Console(width=160).print(text.terminal_table(*comparison.plain(tasks)))
     print(*notes, f"The figure and the tables are in {output}.", sep="\n")
 
 

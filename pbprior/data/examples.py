@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pbprior.base.tensors import Inputs, each, take, tensors
-from pbprior.bounds.losses import Subgroups
+from pbprior.bounds.fields import Subgroups
 from pbprior.bounds.risks import ERROR_RISK, Risk
 from pbprior.data.groups import Layout
 

@@ -17,7 +17,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from pbprior.base.errors import PBPriorError, collecting, require
 from pbprior.base.tensors import spec_of, tensors
-from pbprior.bounds.losses import Subgroups
+from pbprior.bounds.fields import Subgroups
 from pbprior.bounds.risks import Risk, RiskSettings
 from pbprior.data import independence, orders, oversampling
 from pbprior.data.conforming import conformed

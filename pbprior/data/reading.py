@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pbprior.base.errors import require
 from pbprior.base.seeds import hashed_order
-from pbprior.bounds.losses import LabelKind
+from pbprior.bounds.fields import LabelKind
 from pbprior.data.groups import Times
 from pbprior.data.readers.groups import require_enough_groups
 from pbprior.data.readers.names import Spelling

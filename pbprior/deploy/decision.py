@@ -6,7 +6,7 @@ from pbprior.bounds.rates import ABSTAINED, INVALID, OTHER
 from pbprior.deploy import network
 from pbprior.deploy.graph import Graph
 from pbprior.deploy.served import Decision
-from pbprior.report.review import answer_name
+from pbprior.report.sentences import answer_name
 
 
 def add_outputs(graph: Graph, logits: str, decision: Decision, width: int) -> None:

@@ -42,7 +42,7 @@ from pbprior.networks.factory import (
 )
 from pbprior.networks.forward import scored_answers
 from pbprior.networks.preparation import prepared
-from pbprior.report import figure, page
+from pbprior.report import figures, page
 from pbprior.report.certificate import NetworkCertificate
 from pbprior.run_folder import RunFolder, serialise
 from pbprior.settings import IN_MEMORY
@@ -218,7 +218,7 @@ def _export(
     contents = {name: content for name, content in written.items() if content is not None}
     hashes = {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
     record = describe(stored, origin, measured, network, warnings, gap, facts, conversion, hashes)
-    plot, layers = figure.network_bounds(record), outline(network)
+    plot, layers = figures.network_bounds(record), outline(network)
     contents[files.REPORT] = page.report(record, plot, preprocessing, layers)
     _write(destination, contents | {files.CERTIFICATE: record.to_json().encode()})
     return record

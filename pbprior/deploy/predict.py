@@ -28,7 +28,7 @@ from pbprior.deploy.served import Served, shown_names
 from pbprior.networks.factory import require_signature, stored_network, with_weights
 from pbprior.networks.forward import read_outputs
 from pbprior.report.certificate import NetworkCertificate
-from pbprior.report.review import answer_name
+from pbprior.report.sentences import answer_name
 from pbprior.run_folder import RunFolder
 from pbprior.settings import OF_NEW_ROWS
 

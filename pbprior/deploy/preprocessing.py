@@ -13,7 +13,7 @@ from pbprior.data.readers.tables import cells, scaling
 from pbprior.data.readers.tables.columns import Column, respellable
 from pbprior.deploy.graph import Graph
 from pbprior.deploy.runtime import has_image_bytes
-from pbprior.report.inventory import number_form
+from pbprior.report.tables import number_form
 
 # What `cells.clean` drops anywhere in a cell, and what it takes for a space.
 _HIDDEN = r"\x{feff}\x{200b}\x{200e}\x{200f}\x{1a}"

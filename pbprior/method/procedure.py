@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from pbprior.bounds.deployable import Candidate, Deployable, DeployableAccountant
-from pbprior.bounds.ledger import Accountant, LedgerEntry
+from pbprior.bounds.deployable import Candidate, Deployable
+from pbprior.bounds.fields import LedgerEntry
+from pbprior.bounds.ledger import Accountant, DeployableAccountant
 from pbprior.certificate.records import Row
 from pbprior.data.module import SplitDataModule
 from pbprior.method.stages import FullRun, Stages

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from pbprior.base.errors import require
 from pbprior.base.generators import seeded
 from pbprior.base.seeds import derive
-from pbprior.bounds.deployable import Candidate, DeployableAccountant
-from pbprior.bounds.ledger import Bounder
+from pbprior.bounds.deployable import Candidate
+from pbprior.bounds.ledger import Bounder, DeployableAccountant
 from pbprior.bounds.monte_carlo import Plan
 from pbprior.callbacks import Snapshot
 from pbprior.callbacks.snapshot import copy_weights

@@ -16,7 +16,7 @@ from pbprior.base.generators import seeded
 from pbprior.base.plugins import class_path, import_class, name_of
 from pbprior.base.seeds import derive
 from pbprior.base.tensors import Inputs, each, example_like, same_signature, tensors
-from pbprior.bounds.losses import ERROR_FACTS
+from pbprior.bounds.fields import ERROR_FACTS
 from pbprior.networks import forward
 from pbprior.networks.architectures import init_args
 from pbprior.networks.preparation import copied, prepared

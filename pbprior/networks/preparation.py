@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from pbprior.base.devices import PLACED, Placing
 from pbprior.base.tensors import example_like
-from pbprior.bounds.losses import ERROR_FACTS, RiskFacts
+from pbprior.bounds.fields import ERROR_FACTS, RiskFacts
 from pbprior.networks import forward
 from pbprior.networks.forward import ENDING, KEYS
 

@@ -12,8 +12,7 @@ from torch import nn
 
 from pbprior.base.tensors import each
 from pbprior.bounds.risks import Risk
-from pbprior.bounds.risks.samples import with_risk
-from pbprior.bounds.sample import Sample
+from pbprior.bounds.sample import Sample, with_risk
 from pbprior.data.examples import Examples, Subset
 from pbprior.networks import forward
 from pbprior.networks.forward import covering_answers, scored_answers

@@ -13,7 +13,7 @@ from pbprior.base.progress import tracking
 from pbprior.base.ranks import SOLO, Ranks
 from pbprior.base.seeds import derive
 from pbprior.bounds.monte_carlo import Counts, Plan, plan_from
-from pbprior.bounds.rates import Tally
+from pbprior.bounds.tally import Tally
 from pbprior.data.examples import Batch, Examples, Subset
 from pbprior.data.orders import OnePass
 from pbprior.metrics import Totals

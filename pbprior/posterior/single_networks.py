@@ -7,13 +7,12 @@ from typing import Any
 from torch import nn
 
 from pbprior.base.ranks import SOLO, Ranks
-from pbprior.bounds.assessment import Assessment
-from pbprior.bounds.claims import Wanted, risk_bound
-from pbprior.bounds.deployable import Candidate, DeployableAccountant, DrawnUpper, drawn_betas
+from pbprior.bounds.claims import Assessment, Wanted, risk_bound
+from pbprior.bounds.deployable import Candidate, DrawnUpper
+from pbprior.bounds.ledger import DeployableAccountant, drawn_betas
 from pbprior.bounds.rates import ERROR, RISK
-from pbprior.bounds.risks.samples import with_risk
 from pbprior.bounds.rules import Score, Target
-from pbprior.bounds.sample import Sample
+from pbprior.bounds.sample import Sample, with_risk
 from pbprior.bounds.thresholds import Scale, aimed, log_odds_grid
 from pbprior.certificate.records import Row
 from pbprior.data.module import SplitDataModule

@@ -5,7 +5,7 @@ from typing import Any
 
 from pbprior.certificate.records import EvaluationRecord, ExportRecord, Record, RunRecord
 from pbprior.certificate.verification import verify_json
-from pbprior.report import templating, text
+from pbprior.report import page, text
 
 
 class Certificate(RunRecord):
@@ -15,7 +15,7 @@ class Certificate(RunRecord):
         return text.plain(self)
 
     def _repr_html_(self) -> str:
-        return templating.render("notebook.html", certificate=self)
+        return page.render("notebook.html", certificate=self)
 
     @staticmethod
     def from_json(text: str | bytes) -> Any:

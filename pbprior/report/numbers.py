@@ -1,7 +1,12 @@
 """Printed figures, rounded to their safe side."""
 
 import unicodedata
-from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal, localcontext
+from dataclasses import dataclass
+from decimal import ROUND_CEILING, ROUND_FLOOR, ROUND_HALF_EVEN, Context, Decimal, localcontext
+
+from pbprior.bounds.claims import in_units
+from pbprior.bounds.fields import RiskFacts
+from pbprior.bounds.risks import RISKS, Risk
 
 
 def ceiling(bound: float, digits: int = 4) -> Decimal:
@@ -34,3 +39,57 @@ def amount(value: float, unit: str = "", rounding: str = ROUND_CEILING) -> str:
 def with_unit(text: str, unit: str) -> str:
     is_currency = len(unit) == 1 and unicodedata.category(unit) == "Sc"
     return f"{unit}{text}" if is_currency else f"{text} {unit}".strip()
+
+
+@dataclass(frozen=True)
+class Units:
+    """A `share` is a loss divided by the limit, as the rows store it."""
+
+    risk: RiskFacts
+
+    @property
+    def _kind(self) -> type[Risk]:
+        return RISKS.built_in.get(self.risk["kind"], Risk)
+
+    @property
+    def title(self) -> str:
+        return self._kind.title
+
+    @property
+    def axis(self) -> str:
+        if self.risk["kind"] == "error":
+            return "error rate"
+        has_unit = self.risk["unit"] and not self._kind.is_share
+        return f"{self.title} ({self.risk['unit']})" if has_unit else self.title
+
+    def amount(self, value: float) -> str:
+        return amount(value, self.risk["unit"], ROUND_HALF_EVEN)
+
+    def at_most(self, value: float) -> str:
+        return percent(value) if self._kind.is_share else amount(value, self.risk["unit"])
+
+    def bound(self, share: float) -> str:
+        return self.at_most(in_units(share, self.risk["limit"])["at_most"])
+
+    def measured(self, share: float) -> str:
+        return f"{share:.2%}" if self._kind.is_share else self.amount(share * self.risk["limit"])
+
+    def cell(self, share: float, is_bound: bool = False) -> str:
+        """A share as the text of a table's cell."""
+        if self._kind.is_share:
+            return str(ceiling(share)) if is_bound else f"{share:.4f}"
+        return self.bound(share) if is_bound else self.measured(share)
+
+    def promise(self, at_most: float) -> str:
+        """A sentence without its subject."""
+        given = self.risk["parameters"]
+        return self._kind.words.format(
+            value=self.at_most(at_most),
+            limit=self._exact(self.risk["limit"]),
+            tolerance=self._exact(given.get("tolerance", 0)),
+            k=given.get("k"),
+            kind=self.risk["kind"],
+        )
+
+    def _exact(self, value: float) -> str:
+        return with_unit(f"{value:,.15g}", self.risk["unit"])

@@ -16,11 +16,10 @@ from pbprior.certificate.findings import Findings
 from pbprior.certificate.gate import doubts, shipped
 from pbprior.certificate.issuing import VALIDATION, Promise, promise
 from pbprior.certificate.records import EvaluationRecord, ExportRecord, Record, RunRecord
+from pbprior.report.numbers import Units, confidence, percent
 from pbprior.report.numbers import ceiling as ceiling
 from pbprior.report.numbers import chance as chance
-from pbprior.report.numbers import confidence, percent
-from pbprior.report.review import Review
-from pbprior.report.units import Units
+from pbprior.report.sentences import Review
 
 _CLASSIFIERS = {
     "Gibbs": "the Gibbs classifier at k = {k:.15g}, which draws fresh weights from the posterior "

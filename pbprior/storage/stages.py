@@ -11,8 +11,9 @@ from typing import Any
 from pbprior.base import files
 from pbprior.base.errors import collecting
 from pbprior.base.progress import following
-from pbprior.bounds.deployable import Candidate, DeployableAccountant
+from pbprior.bounds.deployable import Candidate
 from pbprior.bounds.inequalities import INEQUALITIES
+from pbprior.bounds.ledger import DeployableAccountant
 from pbprior.bounds.monte_carlo import Plan
 from pbprior.callbacks import Snapshot
 from pbprior.certificate.issuing import outside_code, recorded_tuning, run_headline, with_warnings

@@ -6,8 +6,9 @@ import pytest
 from scipy.stats import beta, entropy
 
 from pbprior.bounds.binomial import clopper_pearson
-from pbprior.bounds.deployable import DeployableAccountant, DrawnUpper
-from pbprior.bounds.rates import Tally
+from pbprior.bounds.deployable import DrawnUpper
+from pbprior.bounds.ledger import DeployableAccountant
+from pbprior.bounds.tally import Tally
 
 
 def test_each_single_network_pays_its_part_of_one_delta():

@@ -14,7 +14,7 @@ from torch import nn
 import pbprior
 from pbprior.base.tensors import spec_of
 from pbprior.deploy import program
-from pbprior.report.inventory import inputs as listed_inputs
+from pbprior.report.tables import inputs as listed_inputs
 from tests.risks.conftest import QUICK, houses, others
 
 

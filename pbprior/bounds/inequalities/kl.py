@@ -3,7 +3,7 @@
 import math
 
 from pbprior.bounds.binomial import kl_inverse
-from pbprior.bounds.inequality import Inequality, complexity
+from pbprior.bounds.inequalities.inequality import Inequality, complexity
 
 
 class KL(Inequality):

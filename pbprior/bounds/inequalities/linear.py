@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pbprior.base.errors import require
 from pbprior.bounds.binomial import round_up
 from pbprior.bounds.inequalities.catoni import Catoni
-from pbprior.bounds.inequality import Inequality, complexity
+from pbprior.bounds.inequalities.inequality import Inequality, complexity
 
 
 class Linear(Inequality):

@@ -13,7 +13,7 @@ import numpy as np
 
 from pbprior.base.errors import PBPriorError, require
 from pbprior.base.plugins import Seam, is_outside
-from pbprior.bounds.losses import RiskFacts
+from pbprior.bounds.fields import RiskFacts
 from pbprior.bounds.risks.risk import Risk
 
 RISKS = Seam(Risk, __name__, "risk.kind")  # type: ignore[type-abstract]

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pbprior.bounds.losses import RiskFacts
+from pbprior.bounds.fields import RiskFacts
 from pbprior.bounds.rates import INVALID
 
 _MOST_CONSTANTS, LARGEST_LOG_WIDTH = 20, 7.0

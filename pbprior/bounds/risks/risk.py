@@ -11,7 +11,7 @@ import numpy as np
 
 from pbprior.base.errors import PBPriorError, require
 from pbprior.base.plugins import class_path
-from pbprior.bounds.losses import LabelKind, RiskFacts, Summary
+from pbprior.bounds.fields import LabelKind, RiskFacts, Summary
 from pbprior.bounds.rates import INVALID
 from pbprior.bounds.risks.heads import ClassHead, FlagsHead, NumberHead, far_from_the_rest, head_of
 

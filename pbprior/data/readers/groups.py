@@ -7,7 +7,7 @@ from unicodedata import normalize
 import numpy as np
 
 from pbprior.base.errors import require
-from pbprior.bounds.losses import Subgroups
+from pbprior.bounds.fields import Subgroups
 from pbprior.data.readers import names as naming
 from pbprior.data.readers.names import UNDECLARED, Spelling
 

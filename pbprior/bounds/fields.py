@@ -72,3 +72,11 @@ class Subgroups:
 
     def of_rows(self, rows: Any) -> "Subgroups":
         return Subgroups(self.column, self.names, self.codes[rows])
+
+
+@dataclass(frozen=True)
+class LedgerEntry:
+    """An event that can fail, and its share of δ."""
+
+    what: str
+    delta: Probability

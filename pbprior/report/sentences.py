@@ -5,12 +5,10 @@ from decimal import ROUND_FLOOR, Decimal
 
 import numpy as np
 
-from pbprior.bounds.assessment import Assessment
-from pbprior.bounds.claims import Claim
+from pbprior.bounds.claims import Assessment, Claim
 from pbprior.bounds.rates import ABSTAINED, DOUBTFUL, INVALID, OTHER
 from pbprior.certificate.issuing import Promise
-from pbprior.report.numbers import amount, percent
-from pbprior.report.units import Units
+from pbprior.report.numbers import Units, amount, percent
 
 _WORDS = {
     "coverage": "It has the label in its {2} for at least {0} of new examples.",
