@@ -13,11 +13,10 @@ from torch.utils._pytree import tree_map_only
 
 from pbprior.base.errors import PBPriorError, note, require
 from pbprior.base.generators import random_state, seeded
-from pbprior.data.conforming import conform
-from pbprior.data.examples import Batch
+from pbprior.data.examples import Batch, conform
 from pbprior.data.module import SplitDataModule
 from pbprior.data.orders import Steps
-from pbprior.data.readers.datamodules import require_no_transfer_hooks
+from pbprior.data.readers.datasets import require_no_transfer_hooks
 from pbprior.networks.checks import copies
 from pbprior.networks.checks.probes import described, input_forms, probe, require_no_faults
 from pbprior.networks.checks.weights import assign, drawn_anew, read_arrays

@@ -25,10 +25,10 @@ from pbprior.certificate.issuing import (
     target_message,
 )
 from pbprior.certificate.records import FORMAT, ModelFile
+from pbprior.data.groups import DECLARED_SUBGROUPS, name_of_subgroups
+from pbprior.data.labels import DECLARED_BY_THE_DATA
+from pbprior.data.names import Spelling
 from pbprior.data.readers import predictions as reading
-from pbprior.data.readers.groups import DECLARED_SUBGROUPS, name_of_subgroups
-from pbprior.data.readers.labels import DECLARED_BY_THE_DATA
-from pbprior.data.readers.names import Spelling
 from pbprior.report.certificate import EvaluationCertificate
 from pbprior.report.page import render
 from pbprior.settings import Settings

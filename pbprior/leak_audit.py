@@ -85,7 +85,7 @@ def require_no_leak(build: BuildPriors, data: SplitDataModule, ks: Sequence[floa
 def with_other_bound_set(data: SplitDataModule, size: int) -> SplitDataModule:
     """All but the first `size` examples are replaced."""
     train = data.loaded.train
-    order = data.reading.shuffle.order(len(train))
+    order = data.order
     sources, stretches = torch.arange(len(train)), torch.zeros(len(train))
     # Examples of S_k stand in, so that the full run can still reach its target error.
     sources[order[size:]] = order[torch.arange(len(order) - size) % max(size, 1)]

@@ -8,7 +8,7 @@ from pbprior.base.errors import require
 from pbprior.base.plugins import is_outside
 from pbprior.bounds.risks import stored_risk
 from pbprior.commands.job import load
-from pbprior.data.conforming import with_class_names
+from pbprior.data.examples import with_class_names
 from pbprior.data.module import SplitDataModule
 from pbprior.run_folder import RunFolder
 from pbprior.settings import BEFORE_FORMAT_4, IN_MEMORY

@@ -19,7 +19,7 @@ from pbprior.bounds.tally import Tally, group_upper
 from pbprior.certificate.records import Row, RunRecord
 from pbprior.certificate.verification import verify
 from pbprior.data.module import SplitDataModule
-from pbprior.data.readers.image_features import require_same_backbone
+from pbprior.data.readers.backbone import require_same_backbone
 from pbprior.networks.factory import stored_network
 from pbprior.posterior.module import PosteriorModule, RowTerms
 from pbprior.posterior.monte_carlo import near_ties

@@ -10,7 +10,7 @@ from PIL import Image
 
 from pbprior.base.ranks import SOLO
 from pbprior.config import Config
-from pbprior.data.readers import idx
+from pbprior.data.readers import published
 from pbprior.data.readers.sources import load_source
 from pbprior.data.reading import Reading
 from pbprior.posterior.monte_carlo import GibbsCounter, in_whole_blocks
@@ -45,7 +45,7 @@ def idx_bytes(array):
 
 def write_idx_folder(folder, train, test=None, packed=False):
     folder.mkdir(parents=True, exist_ok=True)
-    for name, array in zip(idx.TRAIN + idx.TEST, (*train, *(test or ())), strict=False):
+    for name, array in zip(published.TRAIN + published.TEST, (*train, *(test or ())), strict=False):
         content = idx_bytes(array)
         if packed:
             (folder / f"{name}.gz").write_bytes(gzip.compress(content))

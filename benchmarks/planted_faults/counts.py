@@ -14,7 +14,7 @@ from benchmarks.planted_faults.planting import Real, fault
 from pbprior.base.ranks import SOLO, Ranks
 from pbprior.bounds.risks import ERROR_RISK
 from pbprior.bounds.rules import Rule
-from pbprior.data.augment import augment
+from pbprior.data.augmentation import augment
 from pbprior.data.examples import Examples, Subset, Tensors
 from pbprior.metrics import RiskBound
 from pbprior.posterior.certifier import RowCertifier

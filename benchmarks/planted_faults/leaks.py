@@ -3,85 +3,19 @@
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
-from torch.nn import functional
 
 from benchmarks.planted_faults.planting import Real, fault, skipped
 from pbprior.callbacks import SnapshotCallback
-from pbprior.data import orders
 from pbprior.data.examples import Examples, Subset
-from pbprior.data.module import SplitDataModule
-from pbprior.data.readers.tables import columns
-from pbprior.data.reading import Reading, Shuffle
 from pbprior.method.stages import Stages
 from pbprior.training.recipe import Recipe, balanced_weights
 from pbprior.training.sgd_run import SGDRun
 from pbprior.training.trainers import Trainers
 
-_SPLIT = "data/test_split.py::"
-_ORDER = f"{_SPLIT}test_the_order_comes_from_the_split_seed_alone"
 _LEAK = "training/test_priors.py::test_the_prior_ignores_the_bound_set"
 _WORK = "api/test_order_of_work.py::"
 _REMEMBERS = f"{_WORK}test_a_module_that_remembers_everything_gets_a_true_bound[snapshot]"
-
-
-@fault(
-    "n counts the prior's examples",
-    SplitDataModule.bound_set,
-    f"{_SPLIT}test_the_two_sets_partition_s",
-)
-def _(real: Real, data: SplitDataModule, k: float) -> Any:
-    return real(data, 0)
-
-
-@fault(
-    "The first epoch is shuffled again",
-    orders.coupled,
-    f"{_SPLIT}test_the_first_epoch_is_in_order_and_later_ones_are_not",
-)
-def _(real: Real, m: int, seed: int) -> Any:
-    return orders.shuffled(m, seed)
-
-
-@fault("The split is stratified by label", SplitDataModule.examples, _ORDER)
-def _(real: Real, data: SplitDataModule) -> Any:
-    examples = real(data)
-    hot = functional.one_hot(examples.labels)
-    place_in_class = (hot.cumsum(0) * hot / hot.sum(0).clamp(min=1)).sum(1)
-    return Subset(examples, place_in_class.argsort(stable=True))
-
-
-@fault("Tuning with data.limit sees the bound set", Shuffle._units, _ORDER)
-def _(real: Real, shuffle: Shuffle, size: int) -> Any:
-    return real(replace(shuffle, limit=None), size)[-(shuffle.limit or 0) :]
-
-
-@fault(
-    "The split shares NumPy's stream",
-    Shuffle._units,
-    f"{_SPLIT}test_rows_that_other_code_picks_with_the_same_seed_fall_on_both_sides",
-)
-def _(real: Real, shuffle: Shuffle, size: int) -> Any:
-    return real(replace(shuffle, kind="legacy"), size)
-
-
-@fault(
-    "Rows of one group fall on both sides of the split",
-    Reading.shuffle,
-    "cli/test_claims.py::test_no_group_falls_on_both_sides_or_counts_twice",
-)
-def _(real: Real, reading: Reading) -> Any:
-    return replace(real(reading), groups=None)
-
-
-@fault(
-    "A table's scales and categories come from all of S",
-    columns.fit,
-    "data/test_tables.py::test_preprocessing_sees_only_the_rows_set_aside",
-)
-def _(real: Real, frame: Any, leading: np.ndarray, *more: Any) -> Any:
-    return real(frame, np.arange(len(frame)), *more)
 
 
 @fault(

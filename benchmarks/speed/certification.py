@@ -21,8 +21,7 @@ from benchmarks.speed.measures import (
 from pbprior.base.generators import seeded
 from pbprior.bounds.binomial import kl_inverse
 from pbprior.bounds.monte_carlo import risk_upper_bound
-from pbprior.data.examples import Examples
-from pbprior.data.resident import resident
+from pbprior.data.examples import Examples, resident
 from pbprior.networks.factory import stored_network
 from pbprior.networks.layout import Layout
 from pbprior.posterior.gibbs import GibbsClassifier

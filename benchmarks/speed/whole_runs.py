@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.speed.measures import Bench, Measure, dense_network, plain_epoch, seconds
-from pbprior.data.readers import idx
+from pbprior.data.readers import published
 
 # A child's peak starts at its parent's size, so a small process stands between us and the run.
 _REPORT_PEAK = """
@@ -80,7 +80,7 @@ def _write_shifted_copies(bench: Bench, folder: Path, copies: int) -> int:
     shifted = [np.roll(images, (copy // 3, copy % 3), (1, 2)) for copy in range(copies)]
     arrays = np.concatenate(shifted), np.tile(labels.byte().numpy(), copies)
     folder.mkdir()
-    for name, array in zip(idx.TRAIN, arrays, strict=True):
+    for name, array in zip(published.TRAIN, arrays, strict=True):
         header = struct.pack(f">4B{array.ndim}I", 0, 0, 8, array.ndim, *array.shape)
         (folder / name).write_bytes(header + array.tobytes())
     return sum(array.nbytes for array in arrays)

@@ -161,9 +161,9 @@ def _evaluate(parser: ArgumentParser, args: Sequence[str]) -> None:
     given = parser.parse_args(args)
     from pbprior.bounds.risks import RiskSettings
     from pbprior.bounds.rules import Target
+    from pbprior.data.names import Spelling
     from pbprior.data.readers import predictions
-    from pbprior.data.readers.names import Spelling
-    from pbprior.data.readers.tables.shape import Request
+    from pbprior.data.tables.shape import Request
     from pbprior.evaluation import evaluate_columns
     from pbprior.settings import Settings
 

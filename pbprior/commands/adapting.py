@@ -12,8 +12,7 @@ from pbprior.base.errors import PBPriorError
 from pbprior.base.generators import seeded
 from pbprior.bounds.risks import Risk
 from pbprior.bounds.rules import Target
-from pbprior.data.conforming import conform
-from pbprior.data.examples import Examples
+from pbprior.data.examples import Examples, conform
 from pbprior.data.module import SplitDataModule
 from pbprior.networks.checks.probes import input_forms, outputs, probe
 from pbprior.networks.preparation import prepared

@@ -12,10 +12,10 @@ from pbprior.bounds.risks import RiskSettings
 from pbprior.callbacks import SnapshotCallback
 from pbprior.commands.job import Job, Model, load
 from pbprior.config import Config, Given, Values, merged
+from pbprior.data.groups import name_of_subgroups
 from pbprior.data.module import SplitDataModule
 from pbprior.data.readers.arrays import is_frame
-from pbprior.data.readers.datamodules import loaders_of
-from pbprior.data.readers.groups import name_of_subgroups
+from pbprior.data.readers.datasets import loaders_of
 from pbprior.settings import IN_MEMORY
 
 _LARGE = 1_000_000

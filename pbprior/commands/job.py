@@ -17,7 +17,7 @@ from pbprior.commands import own_loop
 from pbprior.commands.adapting import adapted, name_positive
 from pbprior.config import Config
 from pbprior.data.module import SplitDataModule
-from pbprior.data.readers.datamodules import require_no_transfer_hooks
+from pbprior.data.readers.datasets import require_no_transfer_hooks
 from pbprior.data.readers.sources import absolute_paths, download
 from pbprior.networks.checks.probes import probe, require_no_faults
 from pbprior.networks.checks.weights import assign, drawn_anew, read_arrays

@@ -2,15 +2,17 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pbprior.base.tensors import Inputs, each, take, tensors
+from pbprior.base.errors import require
+from pbprior.base.seeds import derive
+from pbprior.base.tensors import Inputs, each, spec_of, take, tensors
 from pbprior.bounds.fields import Subgroups
 from pbprior.bounds.risks import ERROR_RISK, Risk
 from pbprior.data.groups import Layout
@@ -209,3 +211,116 @@ class Source:
     subgroups: Subgroups | None = None
     layout: Layout = field(default_factory=Layout)
     risk: Risk = ERROR_RISK
+
+
+def conformed(source: Source, spec: dict[str, Any], classes: Sequence[str]) -> Source:
+    """`classes` may omit a class that no example has, such as 0 when the labels start at 1."""
+    first = source.train.inputs(torch.tensor([0]))
+    if tuple(classes) == source.classes and spec_of(conform(first, spec)) == spec_of(first):
+        return source
+    if source.train.labels.is_floating_point():  # Numbers or flags need no renumbering.
+        test = source.test and Conformed(source.test, spec)
+        return replace(source, train=Conformed(source.train, spec), test=test)
+    numbers = torch.tensor([classes.index(c) if c in classes else -1 for c in source.classes])
+    train = Conformed(source.train, spec, numbers)
+    test = source.test and Conformed(source.test, spec, numbers)
+    require(
+        all(int(part.labels.min()) >= 0 for part in (train, test) if part),
+        f"The data has other classes than the network's {', '.join(classes[:10])}. Use two parts "
+        "of one data set, or the files that were certified.",
+    )
+    given = source.form.labels
+    form = replace(source.form, labels=None if given is None else given[numbers >= 0])
+    return replace(source, train=train, test=test, classes=tuple(classes), form=form)
+
+
+def with_class_names(source: Source, names: list[str] | None) -> Source:
+    """Names the classes, if the labels are the numbers from 0 and there is a name for each."""
+    if not names or source.classes != tuple(map(str, range(len(names)))):
+        return source
+    return replace(
+        source, classes=tuple(names), preprocessing=source.preprocessing | {"class_names": names}
+    )
+
+
+def conform(inputs: Inputs, spec: dict[str, Any]) -> Inputs:
+    """Gives the inputs the keys and types of `spec`. Any other mismatch is left as it is."""
+    if isinstance(inputs, dict) and "dict" in spec:
+        return {
+            key: conform(inputs[key], part) for key, part in spec["dict"].items() if key in inputs
+        }
+    if isinstance(inputs, tuple) and len(inputs) == len(spec.get("tuple", ())):
+        return tuple(map(conform, inputs, spec["tuple"]))
+    return (
+        inputs.float() if isinstance(inputs, Tensor) and spec.get("dtype") == "float32" else inputs
+    )
+
+
+class Conformed(Examples):
+    def __init__(
+        self, examples: Examples, spec: dict[str, Any], numbers: Tensor | None = None
+    ) -> None:
+        self._examples, self._spec, self.lengths = examples, spec, examples.lengths
+        self.labels = examples.labels if numbers is None else numbers[examples.labels]
+
+    def inputs(self, positions: Tensor) -> Inputs:
+        return conform(self._examples.inputs(positions), self._spec)
+
+    def identity(self, positions: Tensor) -> Inputs:
+        identity = self._examples.identity(positions)
+        return conform(identity, self._spec) if self.lengths is None else identity
+
+    def raw(self, positions: Tensor) -> Inputs:
+        return conform(self._examples.raw(positions), self._spec)
+
+
+_SHARE_OF_FREE_MEMORY = 0.25
+
+
+def resident(examples: Examples, device: torch.device) -> Examples:
+    """A copy on `device` if it is a GPU with room, and otherwise `examples` itself."""
+    if device.type != "cuda" or examples.labels.is_cuda or len(examples) == 0:
+        return examples
+    if examples.lengths is not None:
+        return examples
+    each_takes = sum(tensor.nbytes for tensor in tensors(examples.inputs(torch.tensor([0]))))
+    if each_takes * len(examples) > _SHARE_OF_FREE_MEMORY * torch.cuda.mem_get_info(device)[0]:
+        return examples
+    return copied_to(examples, device)
+
+
+def copied_to(examples: Examples, device: torch.device) -> Tensors:
+    def room_for(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.new_empty((len(examples), *tensor.shape[1:]), device=device)
+
+    values = each(room_for, examples.inputs(torch.tensor([0])))
+    for batch in examples.in_order():
+        for target, part in zip(tensors(values), tensors(batch.inputs), strict=True):
+            target[batch.positions] = part.to(device)
+    return Tensors(values, examples.labels.to(device))
+
+
+_RECORDED = (
+    "the labels are not the data's. As a control, each was replaced by a class that was drawn "
+    "uniformly, so the guarantee is about such labels."
+)
+
+
+def with_random_labels(source: Source, seed: int) -> Source:
+    require(
+        not source.train.labels.is_floating_point(),
+        "data.random_labels is for labels that are classes. Leave it out.",
+    )
+    generator = torch.Generator().manual_seed(derive(seed, "random labels"))
+    parts = {}
+    for name, examples in (("train", source.train), ("test", source.test)):
+        if examples is not None:  # A view, so that the caller's own examples keep their labels.
+            parts[name] = part = Subset(examples, torch.arange(len(examples)))
+            part.labels = torch.randint(len(source.classes), (len(part),), generator=generator)
+    return replace(
+        source,
+        name=f"{source.name} with random labels",
+        train=parts["train"],
+        test=parts.get("test"),
+        assumptions=(*source.assumptions, _RECORDED),
+    )

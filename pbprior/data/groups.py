@@ -4,10 +4,15 @@ import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 
 from pbprior.base.errors import require
+from pbprior.bounds.fields import Subgroups
+from pbprior.data import names as naming
+from pbprior.data.names import UNDECLARED, Spelling
 
 INDEPENDENT = "the rows, or their groups, were drawn independently, as their user declared."
 
@@ -94,26 +99,93 @@ def require_no_doubt(doubts: Sequence[str], option: str) -> None:
     )
 
 
-@dataclass(frozen=True)
-class Units:
-    """`starts` has the first row of each unit, and then the number of rows."""
+FEWEST_GROUPS, _MOST_SUBGROUPS = 20, 1000
+DECLARED_SUBGROUPS = "the list of subgroups is known in advance, as the one that the data shows."
+NO_VALUE = "(missing)"
+_PADDING = (
+    r"[.,]0*(?=\s*\0)|(?<!\d)\.(?!\d)",  # A float's ending, and full stops.
+    r"[\s'_/#:-](?:(?<!\d.)(?<!\0-)|(?!\d))",  # Spaces and signs, unless they part two digits.
+    r"[\ufeff\u200b\u200e\u200f]",
+)
+_ZEROS = r"0(?<![\d.]0)0*(?=\d)"
 
-    starts: np.ndarray
 
-    @classmethod
-    def of(cls, rows: int, groups: np.ndarray | None) -> "Units":
-        """`groups` is in the shuffled order, where each group's rows lie together."""
-        if groups is None:
-            return cls(np.arange(rows + 1))
-        return cls(np.concatenate([[0], np.flatnonzero(np.diff(groups)) + 1, [rows]]))
+def group_numbers(
+    values: Any, rows: int, what: str, decimal: str | None = None, spelling: Spelling = UNDECLARED
+) -> np.ndarray:
+    """Each row's group, numbered from 0."""
+    numbers, names, _ = naming.named(values, what, decimal, spelling, are_classes=False)
+    require(
+        len(numbers) == rows,
+        f"{what} has {len(numbers):,} values for {rows:,} rows. Give one each.",
+    )
+    require_enough_groups(len(names))
+    # Joined, since that is quicker than one by one.
+    joined = normalize("NFKC", "\0".join(["", *(name.replace("\0", "") for name in names), ""]))
+    for pattern in _PADDING:
+        joined = re.sub(pattern, "", joined)
+    if len(set(map(len, joined.split("\0")[1:-1]))) > 1:  # At one width, 01a1 is not 1a01.
+        joined = re.sub(_ZEROS, "", joined)
+    naming.require_one_spelling(names, joined.split("\0")[1:-1], what, "group", spelling)
+    return numbers
 
-    def __len__(self) -> int:
-        return len(self.starts) - 1
 
-    def before(self, row: int) -> int:
-        return int(np.searchsorted(self.starts, row))
+def require_enough_groups(count: int) -> None:
+    require(
+        count >= FEWEST_GROUPS,
+        f"There are {count} groups, too few groups for any bound: a group counts as one example, "
+        f"however many rows it has. Give at least {FEWEST_GROUPS}, and better some hundreds.",
+    )
 
-    def numbers_from(self, unit: int) -> np.ndarray:
-        """For each row from that unit on, its unit's number."""
-        sizes = np.diff(self.starts[unit:])
-        return np.repeat(np.arange(len(sizes)), sizes)
+
+def subgroups_of(
+    values: Any, rows: int, column: str, decimal: str | None = None, spelling: Spelling = UNDECLARED
+) -> Subgroups:
+    what = f"by names {column}, which"
+    codes, written = naming.coded(values, what)
+    names = [naming.cell_name(text, decimal) for text in written] if decimal else written
+    if not spelling.earlier:
+        names = _subgroup_names(written, names, spelling)
+    require(
+        len(codes) == rows, f"{what} has {len(codes):,} values for {rows:,} rows. Give one each."
+    )
+    shown = sorted(
+        set(names) - {""},
+        key=lambda name: (not name.isdecimal(), name.isdecimal() and int(name), name),
+    )
+    require(len(shown) > 0, f"{what} is empty. Name another column.")
+    require(
+        len(shown) <= min(_MOST_SUBGROUPS, max(rows / 5, min(20, rows / 2))),
+        f"{what} has {len(shown):,} different values in {rows:,} rows, such as "
+        f"{', '.join(shown[:3])}. Those are identifiers or amounts, and not subgroups. Put them "
+        "into a few bands. If they name patients or customers, give the column as the group.",
+    )
+    keys = [
+        name if re.fullmatch(r"\d+[.,]\d*[1-9]0*", name) else naming.loosely(name) for name in shown
+    ]
+    naming.require_one_spelling(shown, keys, what, "subgroup", spelling)
+    places = {name: place for place, name in enumerate(shown)}
+    if "" in names and not spelling.earlier:
+        places[""] = len(shown)
+        shown.append(NO_VALUE)
+    codes = np.array([places.get(name, -1) for name in names])[codes]
+    return Subgroups(column, tuple(shown), codes)
+
+
+def _subgroup_names(written: list[str], names: list[str], spelling: Spelling) -> list[str]:
+    """A gap is "". A fraction stays as it is written, since the versions 3.1 and 3.10 differ."""
+    missing, doubtful = naming.gaps(names)
+    are_codes = all(len(name) > 1 and name.isupper() for name in set(names) - missing - doubtful)
+    if not (spelling.verbatim or are_codes):  # Beside EU and APAC, NA is a region.
+        missing |= doubtful - {"None"}
+    return [
+        "" if name in missing or name == NO_VALUE else text if "." in name else name
+        for text, name in zip(written, names, strict=True)
+    ]
+
+
+def name_of_subgroups(by: Any) -> str | None:
+    """`by` is a column's name, or has a value for each example."""
+    if by is None or isinstance(by, str):
+        return by
+    return str(getattr(by, "name", None) or "subgroup")

@@ -1,59 +1,121 @@
-"""Every sign that a data set's rows are not independent, in one refusal."""
+"""Signs that rows were made from other rows, or depend on their neighbours. No torch."""
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from pbprior.data import neighbours, oversampling
-from pbprior.data.examples import Examples, Source
-from pbprior.data.groups import require_no_doubt
-
-_DECLARE = '--data.independent true (in Python, config={"data": {"independent": True}})'
-_MOST_CELLS = 2_000_000
+_MOST_REPEATS, _FEW_REPEATS = 0.4, 5
+_PROBES, _NEIGHBOURS = 50, 10
 
 
-def require(
-    source: Source, shuffled: Examples, hashes: np.ndarray, repeats: np.ndarray, has_classes: bool
-) -> None:
-    """`hashes` and `repeats` are those of the `shuffled` examples."""
-    layout, labels = source.layout, shuffled.labels.numpy()
-    classes = list(source.classes) if has_classes else []
-    doubts = oversampling.copied(hashes, repeats, labels, classes, layout.told_apart)
-    if classes and (rows := _first(source, shuffled)) is not None and rows.ndim == 2:
-        doubts += oversampling.interpolated(rows, labels[: len(rows)], classes)
-    doubts += [unit.doubt("--data.group") for unit in layout.units]
-    if not (doubts or layout.times or layout.is_declared or source.built_in):
-        doubts = _in_the_order_given(source, has_classes)
-    require_no_doubt(doubts, _DECLARE)
+def repeats_among(hashes: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """Which rows have the hash of a row of an earlier unit. The units are in order."""
+    _, firsts, places = np.unique(hashes, return_index=True, return_inverse=True)
+    return units[firsts][places] != units
 
 
-def _first(source: Source, examples: Examples, most: int = _MOST_CELLS) -> np.ndarray | None:
-    """The first inputs, or a table's cells, if they are one array."""
-    read = examples.identity if "columns" in source.preprocessing else examples.inputs
-    if examples.lengths is not None or not isinstance(one := read(torch.tensor([0])), Tensor):
-        return None
-    rows = min(len(examples), most, max(_MOST_CELLS // max(one.numel(), 1), 200))
-    return read(torch.arange(rows)).double().clamp(max=1e30).numpy()
+def copied(
+    hashes: np.ndarray,
+    repeats: np.ndarray,
+    labels: np.ndarray,
+    classes: list[str],
+    told_apart: bool = False,
+) -> list[str]:
+    """A sentence if so many rows may be copies that both counts would miss their errors.
 
-
-def _in_the_order_given(source: Source, has_classes: bool) -> list[str]:
-    if (inputs := _first(source, source.train, neighbours.MOST_ROWS)) is None:
+    Rows that are `told_apart` are no plain copies, so only an excess over the other classes counts.
+    """
+    labels = labels if classes else np.zeros(len(repeats), int)  # Other labels are one class.
+    counts, sizes = np.bincount(labels, repeats), np.bincount(labels)
+    shares = counts / sizes.clip(1)
+    excess = shares - told_apart * shares[sizes > _FEW_REPEATS].min(initial=1)
+    remedy = "If they are copies, as after oversampling or a join, remove them."
+    for label in np.flatnonzero((excess >= _MOST_REPEATS) & (counts >= _FEW_REPEATS)):
+        whose = f" of the class {classes[label]}" if classes else ""
+        found = f"{int(counts[label]):,} of the {sizes[label]:,} rows{whose}"
+        return [f"{found} repeat another row's inputs. {remedy}"]
+    # Chance repeats more inputs once than several times.
+    again = np.unique(hashes[repeats], return_counts=True)[1]
+    several, once = int((again > 1).sum()), int((again == 1).sum())
+    distinct = int((~repeats).sum())
+    is_bump = several > max(2 * once + _FEW_REPEATS, distinct / 200)
+    # An input that occurs four times is nearly always in S_k, and so is never counted as distinct.
+    are_hidden = (again >= 3).sum() > max(20, 0.03 * distinct)
+    if told_apart or not (is_bump or are_hidden):
         return []
-    count, rows = len(inputs), inputs.reshape(len(inputs), -1)
-    groups = np.arange(count) if source.groups is None else source.groups[:count]
-    labels = source.train.labels[:count].numpy() if has_classes else np.zeros(count)
-    some = rows[:, :: 1 + rows.shape[1] // neighbours.MOST_COLUMNS]
-    doubts = neighbours.overlap(inputs, groups) or neighbours.alike(some, labels, groups)
-    has_names = source.preprocessing["kind"] == "table" or "names" in source.preprocessing
-    if doubts or has_names or inputs.ndim != 2 or rows.shape[1] >= neighbours.MOST_COLUMNS:
-        return doubts
-    import pandas as pd
+    return [f"{several:,} inputs are each repeated several times, and {once:,} once. {remedy}"]
 
-    from pbprior.data.readers.tables import identifiers
 
+def interpolated(rows: np.ndarray, labels: np.ndarray, classes: list[str]) -> list[str]:
+    """A sentence if the rows of one class lie on lines through others, and another's do not."""
+    rows = rows[:, np.isfinite(rows).all(0) & (rows % 1 != 0).any(0)]  # Whole numbers form a grid.
+    if rows.shape[1] < 3:
+        return []
+    rows = (rows - rows.mean(0)) / rows.std(0).clip(1e-30)
+    largest = np.argsort(-np.bincount(labels), kind="stable")[:20]
+    parts = {classes[label]: np.unique(rows[labels == label], axis=0) for label in largest}
+    shares = {name: _on_lines(part) for name, part in parts.items() if len(part) >= _PROBES}
     return [
-        f"The column {unit.column} of the array looks like the identifier of {unit.count:,} units "
-        "with several rows each. Give its values as the group."
-        for unit in identifiers.units(pd.DataFrame(rows).rename(columns=str), groups)
-        if unit.are_alike
+        f"About {share:.0%} of the rows of the class {name} lie on a line through two others. If "
+        "they were made up, as by SMOTE, remove them."
+        for name, share in shares.items()
+        if share >= _MOST_REPEATS and min(shares.values()) < 0.05
+    ][:1]
+
+
+def _on_lines(rows: np.ndarray) -> float:
+    probes, found = rows[np.linspace(0, len(rows) - 1, _PROBES).astype(int)], 0
+    distances = (rows**2).sum(1) - 2 * probes @ rows.T
+    for probe, nearest in zip(
+        probes, np.argpartition(distances, _NEIGHBOURS)[:, :_NEIGHBOURS], strict=True
+    ):
+        ways = rows[nearest] - probe
+        ways /= np.linalg.norm(ways, axis=1, keepdims=True).clip(1e-30)
+        found += bool((abs(np.triu(ways @ ways.T, 1)) > 1 - 1e-6).any())
+    return found / _PROBES
+
+
+MOST_ROWS, MOST_COLUMNS = 3000, 200
+_FEWEST_PAIRS, _FAR = 50, 15
+# Of the distance between two random rows. Sorted public tables reach 0.35.
+_PLAIN = 0.6
+
+
+def overlap(inputs: np.ndarray, groups: np.ndarray) -> list[str]:
+    """A sentence if each input is the one before it, moved along some axis by a few steps."""
+    apart = np.flatnonzero(np.diff(groups))[:_FEWEST_PAIRS]
+    first, second = inputs[apart], inputs[apart + 1]
+    for axis in range(1, inputs.ndim) if len(apart) == _FEWEST_PAIRS else ():
+        one, other = (np.moveaxis(part, axis, 1) for part in (first, second))
+        for step in range(1, min(one.shape[1] // 2, 64) + 1):
+            is_moved = (one[:, step:] == other[:, :-step]).reshape(len(apart), -1).all(1)
+            if is_moved.mean() > 0.8 and (one[:, step:] != other[:, step:]).mean() > 0.5:
+                return [
+                    "The inputs are windows of a series that overlap. Cut windows that do not, or "
+                    "give each recording or period as the group."
+                ]
+    return []
+
+
+def alike(rows: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> list[str]:
+    """A sentence if a row is much nearer to the next of its class than to one further on.
+
+    Further on is a small part of the class, so that a table may be sorted by any amount.
+    """
+    ranks = np.stack([np.unique(column, return_inverse=True)[1] for column in rows.T], 1)
+    triples = []
+    for members in (np.flatnonzero(labels == label) for label in np.unique(labels)):
+        far = max(len(members) // _FAR, 8)
+        triples.append(np.stack([members[:-far], members[1:][: len(members[far:])], members[far:]]))
+    first, near, far = np.concatenate(triples, 1)
+    # Exact copies are counted both ways.
+    counted = (groups[first] != groups[near]) & (ranks[first] != ranks[near]).any(1)
+    if counted.sum() < _FEWEST_PAIRS or rows.shape[1] < 3:
+        return []
+    first, near, far = (ranks[part[counted]] for part in (first, near, far))
+    strangers = abs(first - np.roll(first, len(first) // 3, 0)).mean(0)
+    gains = (abs(first - far) - abs(first - near)).mean(0)[strangers > 0] / strangers[strangers > 0]
+    if len(gains) == 0 or np.median(gains) < _PLAIN:
+        return []
+    return [
+        "Each row is much like the next, as in a recording or a table sorted by patient. Give what "
+        "they share as the group, or their time as data.time."
     ]

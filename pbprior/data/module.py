@@ -14,24 +14,29 @@ import numpy as np
 import torch
 from lightning import LightningDataModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import Tensor
 
 from pbprior.base.errors import PBPriorError, collecting, require
 from pbprior.base.tensors import spec_of, tensors
 from pbprior.bounds.fields import Subgroups
 from pbprior.bounds.risks import Risk, RiskSettings
-from pbprior.data import independence, orders, oversampling
-from pbprior.data.conforming import conformed
-from pbprior.data.examples import Batch, Examples, Source, Subset
+from pbprior.data import independence, orders
+from pbprior.data.examples import (
+    Batch,
+    Examples,
+    Source,
+    Subset,
+    conformed,
+    resident,
+    with_random_labels,
+)
 from pbprior.data.fingerprints import Fingerprints, fingerprints_of, repeated_share
-from pbprior.data.groups import INDEPENDENT, Units
-from pbprior.data.random_labels import with_random_labels
-from pbprior.data.readers.datamodules import loaders_of
-from pbprior.data.readers.datasets import Collate
-from pbprior.data.readers.groups import DECLARED_SUBGROUPS, name_of_subgroups
+from pbprior.data.groups import DECLARED_SUBGROUPS, INDEPENDENT, name_of_subgroups, require_no_doubt
+from pbprior.data.readers.datasets import Collate, loaders_of
 from pbprior.data.readers.in_memory import source_in_memory
 from pbprior.data.readers.sources import download, load_source
-from pbprior.data.reading import Reading, Shuffle
-from pbprior.data.resident import resident
+from pbprior.data.reading import Reading
+from pbprior.data.split import Shuffle, Units
 from pbprior.settings import IN_MEMORY, DataSettings, SplitOrder
 
 _UNSHARED = (
@@ -102,7 +107,7 @@ class SplitDataModule(LightningDataModule):
     def with_source(self, source: Source) -> "SplitDataModule":
         """The same split, of other examples."""
         module = type(self).__new__(type(self))
-        stale = ("examples", "units", "sha256", "fingerprints", "repeats")
+        stale = ("order", "examples", "units", "sha256", "fingerprints", "repeats")
         vars(module).update({name: v for name, v in vars(self).items() if name not in stale})
         module._loaded = source
         return module
@@ -180,6 +185,12 @@ class SplitDataModule(LightningDataModule):
         return self.load()
 
     @cached_property
+    def order(self) -> torch.Tensor:
+        """For each row of `examples`, its position in the data as it was given."""
+        rows = len(self.loaded.train)
+        return self.reading.shuffle.order(rows)
+
+    @cached_property
     def examples(self) -> Examples:
         """The examples that were set aside for preprocessing, if any, and then S."""
         train = self.loaded.train
@@ -212,7 +223,7 @@ class SplitDataModule(LightningDataModule):
     @cached_property
     def repeats(self) -> np.ndarray:
         """Which rows of `examples` have the inputs of an earlier row, outside their own group."""
-        return oversampling.repeats_among(
+        return independence.repeats_among(
             self.fingerprints["exact"].numpy(), self.units.numbers_from(0)
         )
 
@@ -230,7 +241,7 @@ class SplitDataModule(LightningDataModule):
         """Refuses rows that may depend on each other in a way that no count allows for."""
         if not self.reading.independent:
             hashes, has_classes = self.fingerprints["exact"].numpy(), self.reading.labels == "class"
-            independence.require(self.loaded, self.examples, hashes, self.repeats, has_classes)
+            require_independent(self.loaded, self.examples, hashes, self.repeats, has_classes)
 
     @property
     def input_spec(self) -> dict[str, Any]:
@@ -387,3 +398,54 @@ def _checked(source: Source, shuffle: Shuffle) -> Source:
             f"{_shapes(source.test)}. Use two parts of one data set.",
         )
     return source
+
+
+_DECLARE = '--data.independent true (in Python, config={"data": {"independent": True}})'
+_MOST_CELLS = 2_000_000
+
+
+def require_independent(
+    source: Source, shuffled: Examples, hashes: np.ndarray, repeats: np.ndarray, has_classes: bool
+) -> None:
+    """`hashes` and `repeats` are those of the `shuffled` examples."""
+    layout, labels = source.layout, shuffled.labels.numpy()
+    classes = list(source.classes) if has_classes else []
+    doubts = independence.copied(hashes, repeats, labels, classes, layout.told_apart)
+    if classes and (rows := _first(source, shuffled)) is not None and rows.ndim == 2:
+        doubts += independence.interpolated(rows, labels[: len(rows)], classes)
+    doubts += [unit.doubt("--data.group") for unit in layout.units]
+    if not (doubts or layout.times or layout.is_declared or source.built_in):
+        doubts = _in_the_order_given(source, has_classes)
+    require_no_doubt(doubts, _DECLARE)
+
+
+def _first(source: Source, examples: Examples, most: int = _MOST_CELLS) -> np.ndarray | None:
+    """The first inputs, or a table's cells, if they are one array."""
+    read = examples.identity if "columns" in source.preprocessing else examples.inputs
+    if examples.lengths is not None or not isinstance(one := read(torch.tensor([0])), Tensor):
+        return None
+    rows = min(len(examples), most, max(_MOST_CELLS // max(one.numel(), 1), 200))
+    return read(torch.arange(rows)).double().clamp(max=1e30).numpy()
+
+
+def _in_the_order_given(source: Source, has_classes: bool) -> list[str]:
+    if (inputs := _first(source, source.train, independence.MOST_ROWS)) is None:
+        return []
+    count, rows = len(inputs), inputs.reshape(len(inputs), -1)
+    groups = np.arange(count) if source.groups is None else source.groups[:count]
+    labels = source.train.labels[:count].numpy() if has_classes else np.zeros(count)
+    some = rows[:, :: 1 + rows.shape[1] // independence.MOST_COLUMNS]
+    doubts = independence.overlap(inputs, groups) or independence.alike(some, labels, groups)
+    has_names = source.preprocessing["kind"] == "table" or "names" in source.preprocessing
+    if doubts or has_names or inputs.ndim != 2 or rows.shape[1] >= independence.MOST_COLUMNS:
+        return doubts
+    import pandas as pd
+
+    from pbprior.data.tables import identifiers
+
+    return [
+        f"The column {unit.column} of the array looks like the identifier of {unit.count:,} units "
+        "with several rows each. Give its values as the group."
+        for unit in identifiers.units(pd.DataFrame(rows).rename(columns=str), groups)
+        if unit.are_alike
+    ]

@@ -83,7 +83,7 @@ def _columns(examples: Examples, preprocessing: dict[str, Any]) -> Iterator[tupl
         for name in batches[0]:
             yield name, torch.cat([batch[name] for batch in batches]).double().numpy()
         return
-    from pbprior.data.readers.tables.cells import is_missing
+    from pbprior.data.tables.cells import is_missing
 
     # In parts, since each text is padded to the longest.
     parts = zip(*(map(raw_cells, examples.raw(part)) for part in rows.split(500)), strict=True)

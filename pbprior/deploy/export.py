@@ -21,8 +21,7 @@ from pbprior.bounds.risks import stored_risk
 from pbprior.certificate.issuing import export_headline, lasting, served_files, with_warnings
 from pbprior.certificate.records import FORMAT, Conversion, ExportRecord, RunRecord, UnlabelledFacts
 from pbprior.data import profile
-from pbprior.data.conforming import Conformed
-from pbprior.data.examples import Examples
+from pbprior.data.examples import Conformed, Examples
 from pbprior.data.fingerprints import require_fresh
 from pbprior.data.module import SplitDataModule
 from pbprior.data.readers import new_inputs

@@ -9,8 +9,8 @@ import numpy as np
 
 from pbprior.base.errors import note
 from pbprior.base.files import leaves
-from pbprior.data.readers.tables import cells, scaling
-from pbprior.data.readers.tables.columns import Column, respellable
+from pbprior.data.tables import cells, columns
+from pbprior.data.tables.columns import Column, respellable
 from pbprior.deploy.graph import Graph
 from pbprior.deploy.runtime import has_image_bytes
 from pbprior.report.tables import number_form
@@ -57,7 +57,7 @@ def _scaled(graph: Graph, column: Column) -> str:
     is_gap, shifted = graph("IsNaN", given), graph("Sub", given, terms["centre"])
     tamed = graph("Asinh", graph.cast(graph("Div", shifted, terms["width"]), np.float32))
     tamed = graph("Sub", graph("Where", is_gap, np.float32(0), tamed), np.float32(terms["mean"]))
-    limits = np.float32(-scaling.LARGEST), np.float32(scaling.LARGEST)
+    limits = np.float32(-columns.LARGEST), np.float32(columns.LARGEST)
     found = graph("Clip", graph("Div", tamed, np.float32(terms["std"])), *limits)
     return graph.side_by_side([found, graph.cast(is_gap, np.float32)][: 1 + column["flag_missing"]])
 

@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 
 from pbprior.base.errors import note
 from pbprior.base.tensors import Inputs, each, example_like
-from pbprior.data.readers.image_features import load_backbone
+from pbprior.data.readers.backbone import load_backbone
 
 
 class Program(nn.Module):

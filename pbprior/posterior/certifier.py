@@ -12,8 +12,8 @@ from pbprior.base.seeds import derive, drawn_noise
 from pbprior.bounds.ledger import Bounder
 from pbprior.bounds.monte_carlo import Counts, Plan
 from pbprior.certificate.records import Evidence
+from pbprior.data.examples import resident
 from pbprior.data.module import SplitDataModule
-from pbprior.data.resident import resident
 from pbprior.networks.features import on_cached_features
 from pbprior.posterior.gibbs import GibbsClassifier
 from pbprior.posterior.monte_carlo import GibbsCounter, MonteCarlo, require_as_loaded, tally_losses

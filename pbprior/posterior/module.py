@@ -27,7 +27,7 @@ from pbprior.data import orders
 from pbprior.data.examples import Batch, Tensors, unpacked
 from pbprior.data.module import SplitDataModule
 from pbprior.data.orders import NoValidation
-from pbprior.data.readers.datamodules import require_no_transfer_hooks
+from pbprior.data.readers.datasets import require_no_transfer_hooks
 from pbprior.metrics import float32_above
 from pbprior.posterior.certifier import RowCertifier
 from pbprior.posterior.gibbs import GibbsClassifier

@@ -94,7 +94,7 @@ class StoredStages(Stages):
 
     def _tuning(self) -> str | None:
         settings, source = self.settings, self.data.loaded
-        rows = self.data.reading.shuffle.order(len(source.train)).numpy()
+        rows = self.data.order.numpy()
         terms = (
             source.name,
             source.train.labels.numpy(),

@@ -19,8 +19,7 @@ from pbprior.base.seeds import derive
 from pbprior.bounds.risks import Risk
 from pbprior.callbacks import Snapshot
 from pbprior.data import orders
-from pbprior.data.examples import Examples, Subset
-from pbprior.data.resident import resident
+from pbprior.data.examples import Examples, Subset, resident
 from pbprior.networks import forward
 from pbprior.networks.factory import with_weights
 from pbprior.settings import PriorSettings

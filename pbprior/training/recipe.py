@@ -17,10 +17,9 @@ from pbprior.base.errors import require
 from pbprior.base.plugins import is_outside, name_of
 from pbprior.base.tensors import Inputs
 from pbprior.bounds.risks import ERROR_RISK, Risk
-from pbprior.data.augment import augment
+from pbprior.data.augmentation import Transform, augment
 from pbprior.data.examples import Batch, Form
 from pbprior.data.module import SplitDataModule
-from pbprior.data.transforms import Transform
 from pbprior.networks import Tabular, forward
 from pbprior.settings import PriorSettings, Settings, SGDSettings
 from pbprior.training.own_module import has_own_steps

@@ -17,7 +17,7 @@ from torchvision import datasets, transforms
 import pbprior
 from pbprior import PBPriorError, SplitDataModule
 from pbprior.__main__ import main
-from pbprior.data.readers import image_files
+from pbprior.data.readers import images as image_files
 from pbprior.method.stages import Stages
 from tests.api.conftest import QUICK
 from tests.support import quick_settings, quiet_trainers, same_tensors, write_image_folder
@@ -116,7 +116,7 @@ def test_workers_change_no_bit_and_get_only_the_examples_of_their_run(tmp_path):
     alone, helped = stages_with(noisy, 0, prior), stages_with(recorded, 2, prior)
     assert same_tensors(prior_of(alone), prior_of(helped))
     met = {int(line) for path in tmp_path.iterdir() for line in path.read_text().split()}
-    assert met == set(helped.data.reading.shuffle.order(200)[:100].tolist())
+    assert met == set(helped.data.order[:100].tolist())
     assert len(list(tmp_path.iterdir())) > 2
     assert same_tensors(alone.full_run.trained.state_dict(), helped.full_run.trained.state_dict())
 

@@ -49,7 +49,7 @@ def train(replace_bound_set=False, module=SplitDataModule, **options):
     labels = (inputs[:, 0] > 0).long()
     data = module.from_dataset((inputs, labels), batch_size=10)
     if replace_bound_set:
-        inputs[data.reading.shuffle.order(400)[200:]] *= -3
+        inputs[data.order[200:]] *= -3
     model, callback = Mine(), SnapshotCallback([0.25, 0.5])
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     trainer = lightning.Trainer(

@@ -17,7 +17,7 @@ from torchvision.transforms import v2
 
 import pbprior
 from pbprior import PBPriorError
-from pbprior.data.transforms import Transform
+from pbprior.data.augmentation import Transform
 from tests.api.conftest import QUICK
 from tests.cli.conftest import cli  # noqa: F401
 

@@ -321,7 +321,7 @@ class RareClosure(Closure):
 
 def test_a_branch_that_only_the_last_example_takes_is_found(certify):
     data = SplitDataModule.from_dataset((torch.randn(400, 4), torch.arange(400) % 2))
-    data.loaded.train.values[data.reading.shuffle.order(400)[-1]] = 99
+    data.loaded.train.values[data.order[-1]] = 99
     with pytest.raises(PBPriorError, match="On some inputs"):
         certify(stack([RareClosure]), data)
 

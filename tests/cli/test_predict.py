@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from pbprior.__main__ import main
-from pbprior.data.readers.image_files import decode
+from pbprior.data.readers.images import decode
 from tests.support import sample_arrays, write_image_folder
 
 CLASSES = ["<b>=1+1", "=2+2", "-1"]

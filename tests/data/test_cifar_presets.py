@@ -9,7 +9,8 @@ import torch
 from scipy.stats import chisquare
 
 import pbprior
-from pbprior.data.readers import image_features, published
+from pbprior.data.readers import images as image_features
+from pbprior.data.readers import published
 from pbprior.data.readers.backbone import Backbone
 from pbprior.data.readers.sources import load_source
 from pbprior.data.reading import Reading
@@ -90,7 +91,7 @@ def test_the_bound_set_of_cifar_takes_no_part_in_scaling_features(
 
     data, before = loaded()
     changed = IMAGES.copy()
-    changed[data.reading.shuffle.order(40)[10:]] = 0
+    changed[data.order[10:]] = 0
     monkeypatch.setitem(globals(), "IMAGES", changed)
     torch.testing.assert_close(loaded()[1], before)
 

@@ -4,7 +4,7 @@ import torch
 from PIL import Image
 
 from pbprior import PBPriorError, SplitDataModule
-from pbprior.data.readers.image_files import decode
+from pbprior.data.readers.images import decode
 from tests.support import sample_arrays, write_image_folder
 
 
@@ -73,7 +73,7 @@ def test_a_backbones_features_are_scaled_without_the_bound_set(folder, backbone)
     first = read()
     assert (first.m, len(first.input_shape)) == (30, 1)
     paths = sorted(folder.glob("*/*.png"))
-    for position in first.reading.shuffle.order(40)[10:]:
+    for position in first.order[10:]:
         Image.new("L", (3, 3), 255).save(paths[position])
     second = read()
     assert second.loaded.preprocessing == first.loaded.preprocessing

@@ -14,9 +14,9 @@ import pbprior
 from pbprior import PBPriorError, SplitDataModule
 from pbprior.base.errors import collecting
 from pbprior.bounds.rates import INVALID
+from pbprior.data.names import Spelling
 from pbprior.data.readers import predictions
-from pbprior.data.readers.names import Spelling
-from pbprior.data.readers.tables.shape import Request
+from pbprior.data.tables.shape import Request
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -63,7 +63,7 @@ def with_copies(seed=0):
 def test_repeats_are_counted_both_ways_unless_declared(independent, tmp_path):
     frame, named = with_copies(), {"certify": "prior", "claims": ["error"]}
     found = certified(frame, {"independent": independent}, config=named, run_dir=tmp_path)
-    order = SplitDataModule.from_dataset(frame, label="y").reading.shuffle.order(650).numpy()
+    order = SplitDataModule.from_dataset(frame, label="y").order.numpy()
     shuffled = frame.iloc[order].reset_index(drop=True)
     shuffled["wrong"] = pbprior.load(tmp_path).predict(shuffled.drop(columns="y")) != shuffled.y
     held_out = shuffled.index >= 650 - found.rows[0].n
@@ -359,7 +359,7 @@ IN_ORDER = {
 def test_a_table_in_order_of_time_is_split_by_it(form, k):
     days, dated = IN_ORDER[form]
     data = module_of(dated(table(420)))
-    days, cut = days[data.reading.shuffle.order(420).numpy()], data.prior_size(k)
+    days, cut = days[data.order.numpy()], data.prior_size(k)
     assert days[:cut].max() < days[cut:].min()
     assert abs(cut - (42 + int(k * 378))) <= 8
     assert inputs_of(data) == ["x0", "x1", "x2", "x3"]
@@ -409,7 +409,7 @@ def test_a_group_goes_by_its_first_date():
     who = np.random.default_rng(0).integers(0, 150, 420)
     data = module_of(table(420).assign(when=DATES, patient=who), group="patient")
     first = pd.Series(DAYS).groupby(who).transform("min").to_numpy()
-    first, cut = first[data.reading.shuffle.order(420).numpy()], data.prior_size(0.5)
+    first, cut = first[data.order.numpy()], data.prior_size(0.5)
     assert first[:cut].max() < first[cut:].min()
 
 

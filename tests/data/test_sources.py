@@ -12,7 +12,8 @@ import torch
 from torchvision import datasets
 
 from pbprior.base.errors import PBPriorError
-from pbprior.data.readers import idx, published, sources
+from pbprior.data.readers import published, sources
+from pbprior.data.readers import published as idx
 from pbprior.data.reading import Reading
 from tests.support import idx_bytes, write_idx_folder
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from pbprior.data import orders, sample
-from pbprior.data.augment import augment
+from pbprior.data.augmentation import augment
 from pbprior.data.module import SplitDataModule
 from pbprior.settings import AugmentSettings
 from tests.support import write_idx_folder

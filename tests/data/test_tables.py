@@ -11,8 +11,9 @@ import torch
 
 from pbprior import PBPriorError, SplitDataModule
 from pbprior.data.readers import new_inputs
-from pbprior.data.readers.tables import cells, shape
-from pbprior.data.reading import Reading, Shuffle
+from pbprior.data.reading import Reading
+from pbprior.data.split import Shuffle
+from pbprior.data.tables import cells, shape
 
 
 def clean_frame(rows=200):

@@ -17,8 +17,7 @@ from scipy.stats import beta
 from pbprior.base.ranks import Ranks
 from pbprior.certificate.verification import verify
 from pbprior.data import orders
-from pbprior.data.examples import Tensors
-from pbprior.data.resident import copied_to, resident
+from pbprior.data.examples import Tensors, copied_to, resident
 from tests.distributed.job import FIT, fit
 from tests.support import CPU, same_tensors
 

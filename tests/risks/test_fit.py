@@ -78,7 +78,7 @@ def test_predict_the_export_and_validate_give_what_was_counted(regression, cli, 
     data = pbprior.SplitDataModule(
         str(regression.parent / "t.csv"), label="price", risk="absolute_error"
     )
-    rows = data.reading.shuffle.order(len(TRAIN)).numpy()[data.prior_size(0.5) :]
+    rows = data.order.numpy()[data.prior_size(0.5) :]
     table, prices = table.iloc[rows], TRAIN.price.iloc[rows]
     tallies = network.certificate.measured.assessment.tallies
     assert ((prices < table.lower) | (prices > table.upper)).sum() == tallies["uncovered"].events
@@ -114,7 +114,7 @@ def test_the_limit_and_the_scale_ignore_the_bound_set(monkeypatch):
 
     frame = TRAIN[:200]
     data = pbprior.SplitDataModule.from_dataset(frame, label="price", risk="absolute_error")
-    later = data.reading.shuffle.order(200).numpy()[data.loaded.set_aside :]
+    later = data.order.numpy()[data.loaded.set_aside :]
     changed = frame.assign(price=frame.price * (1 + np.isin(np.arange(200), later)))
     assert facts(frame) == facts(changed)
     # The planted fault: the rows of all of S are taken for the leading slice.

@@ -9,7 +9,7 @@ from torch import nn
 import pbprior
 from pbprior.data.examples import Tensors
 from pbprior.data.module import SplitDataModule
-from pbprior.data.reading import Shuffle
+from pbprior.data.split import Shuffle
 from pbprior.method.stages import Stages
 from pbprior.storage.checkpoints import Checkpoints
 from pbprior.training import head

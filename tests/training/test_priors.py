@@ -9,7 +9,7 @@ from pbprior.callbacks.snapshot import Snapshot, copy_weights
 from pbprior.data import orders
 from pbprior.data.examples import Tensors
 from pbprior.data.module import SplitDataModule
-from pbprior.data.reading import Shuffle
+from pbprior.data.split import Shuffle
 from pbprior.method.stages import Stages
 from pbprior.networks import FullyConnected, SmallCNN
 from pbprior.training.continuation import Continuation

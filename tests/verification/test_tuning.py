@@ -9,7 +9,7 @@ import yaml
 from benchmarks.defaults import GRID, STEPS
 from pbprior.certificate.issuing import recorded_tuning
 from pbprior.config import Config
-from pbprior.data.reading import Shuffle
+from pbprior.data.split import Shuffle
 from pbprior.presets import presets, read_config
 
 FIRST = {

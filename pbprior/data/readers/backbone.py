@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from pbprior.base.devices import full_precision
-from pbprior.base.errors import PBPriorError
-from pbprior.base.tensors import example_like
+from pbprior.base.errors import PBPriorError, require
+from pbprior.base.tensors import example_like, same_signature
 
 
 class Backbone(nn.Module):
@@ -90,3 +90,24 @@ class Backbone(nn.Module):
         for tensor in self.state_dict().values():
             digest.update(tensor.cpu().numpy().tobytes())
         return digest.hexdigest()
+
+
+def load_backbone(preprocessing: dict[str, Any]) -> Backbone:
+    fitted = preprocessing["backbone"]
+    backbone = Backbone(fitted["name"], fitted.get("features", "stages"), preprocessing["size"])
+    require_same_backbone(fitted, backbone.identity())
+    return backbone
+
+
+def require_same_backbone(fitted: dict[str, Any], found: dict[str, Any]) -> None:
+    require(
+        found["sha256"] == fitted["sha256"],
+        f"The weights of {fitted['name']} differ from those that were certified. "
+        "Restore that version of the backbone, or run pbprior fit again.",
+    )
+    stored = fitted.get("signature", found["signature"])  # Format 1 stored no signature.
+    require(
+        same_signature(found["signature"], stored),
+        f"With the same weights, {fitted['name']} no longer gives the features that were "
+        f"certified. Install timm {fitted.get('timm')}, or run pbprior fit again.",
+    )

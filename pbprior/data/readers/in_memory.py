@@ -9,16 +9,14 @@ import torch
 from torch import Tensor
 
 from pbprior.base.errors import PBPriorError, require
-from pbprior.data.conforming import with_class_names
-from pbprior.data.examples import Examples, Form, Source
-from pbprior.data.groups import Layout
+from pbprior.data import labels as labelling
+from pbprior.data.examples import Examples, Form, Source, with_class_names
+from pbprior.data.groups import Layout, group_numbers, subgroups_of
+from pbprior.data.labels import columns_of, labels_of
+from pbprior.data.names import aligned, as_array, named, one_each
 from pbprior.data.readers import arrays, datasets
-from pbprior.data.readers import labels as labelling
-from pbprior.data.readers.groups import group_numbers, subgroups_of
-from pbprior.data.readers.names import aligned, as_array, named, one_each
-from pbprior.data.readers.tables.cells import clean
-from pbprior.data.readers.targets import columns_of, labels_of
 from pbprior.data.reading import Reading
+from pbprior.data.tables.cells import clean
 from pbprior.settings import NO_TIME
 
 
@@ -109,7 +107,7 @@ def source_in_memory(
 
 def _inputs_of(frame: Any, group: Any, reading: Reading) -> tuple[Any, Any, Layout]:
     """A DataFrame of numbers without its group and its ignored columns, the groups, the layout."""
-    from pbprior.data.readers.tables import source as tables
+    from pbprior.data.tables import source as tables
 
     table, levels = tables.with_index(tables.opened(frame, (), reading), frame)
     ignored = table.find("data.ignore", reading.ignore)
@@ -155,7 +153,7 @@ def layout_of_arrays(
         return Layout(), groups
     import pandas as pd
 
-    from pbprior.data.readers.tables import source as tables
+    from pbprior.data.tables import source as tables
 
     frame = pd.DataFrame(columns, index)
     table = tables.with_index(tables.opened(frame, (), reading), frame)[0]
@@ -164,7 +162,7 @@ def layout_of_arrays(
 
 
 def _table(frame: Any, test: Any, group: Any, by: Any, reading: Reading) -> Source:
-    from pbprior.data.readers.tables import source as tables
+    from pbprior.data.tables import source as tables
 
     require(test is None or arrays.is_frame(test), "Give test as a DataFrame too.")
     source = tables.load(frame, reading, test, None if isinstance(group, str) else group, by)

@@ -12,10 +12,10 @@ from torch.utils.data import DataLoader, Dataset
 
 from pbprior.base.errors import PBPriorError, require
 from pbprior.base.tensors import each, example_like, spec_of
-from pbprior.data.conforming import Conformed
-from pbprior.data.examples import Examples, Images
-from pbprior.data.readers import arrays, datasets, idx, image_features, npz
-from pbprior.data.readers.image_files import SUFFIXES, ImageFiles, decode, find_images
+from pbprior.data.examples import Conformed, Examples, Images
+from pbprior.data.readers import arrays, datasets, images, npz, published
+from pbprior.data.readers.backbone import load_backbone
+from pbprior.data.readers.images import SUFFIXES, ImageFiles, decode, find_images
 from pbprior.data.reading import Reading
 
 Places = Sequence[str | int]
@@ -64,7 +64,7 @@ def _from_path(
     if _has_names(preprocessing) and path.suffix.lower() != ".npz":
         return _from_table(path, preprocessing, reading)
     require(kind != "images", f"This network takes images. {path} is no image or folder.")
-    array = idx.read_images(path) if "idx3" in path.name else npz.read_inputs(path)
+    array = published.read_images(path) if "idx3" in path.name else npz.read_inputs(path)
     return read(array, preprocessing, reading)
 
 
@@ -87,7 +87,7 @@ def _as_frame(rows: Any, names: list[str] | None) -> Any:
 def _from_table(
     given: Any, preprocessing: dict[str, Any], reading: Reading
 ) -> tuple[Examples, Places]:
-    from pbprior.data.readers.tables import source as tables
+    from pbprior.data.tables import source as tables
 
     names = preprocessing.get("names") or [column["name"] for column in preprocessing["columns"]]
     table = tables.opened(given, names, replace(reading, stored=preprocessing), only=True)
@@ -142,6 +142,6 @@ def _images(paths: list[Path], preprocessing: dict[str, Any], reading: Reading) 
     files = ImageFiles(paths, labels, preprocessing["size"])
     if "backbone" not in preprocessing:
         return files
-    backbone = image_features.load_backbone(preprocessing)
-    features = image_features.features_of(files, backbone, reading)
-    return image_features.standardised(files, features, preprocessing["backbone"])
+    backbone = load_backbone(preprocessing)
+    features = images.features_of(files, backbone, reading)
+    return images.standardised(files, features, preprocessing["backbone"])

@@ -11,8 +11,8 @@ import torch
 
 from pbprior.base.errors import PBPriorError, require
 from pbprior.data.examples import Examples, Images, Source, Tensors
+from pbprior.data.groups import group_numbers
 from pbprior.data.readers.arrays import as_inputs, require_finite
-from pbprior.data.readers.groups import group_numbers
 from pbprior.data.readers.in_memory import layout_of_arrays, source_in_memory
 from pbprior.data.reading import Reading
 
@@ -58,7 +58,7 @@ def load(path: Path, reading: Reading) -> Source:
     preprocessing |= {"time": layout.times.column} if layout.times else {}
     reading = replace(reading, times=layout.times)
     if reading.standardise and inputs[0].ndim == 2:
-        from pbprior.data.readers.tables import columns
+        from pbprior.data.tables import columns
 
         leading = replace(reading.shuffle, groups=groups).leading_slice(len(inputs[0]))
         preprocessing["columns"] = columns.fit(_frame_of(inputs[0]), leading.numpy(), "point")
@@ -94,7 +94,7 @@ def prepare(array: np.ndarray, preprocessing: dict[str, Any]) -> Examples:
     """The network's inputs, with every label 0."""
     labels = torch.zeros(len(array), dtype=torch.long)
     if "columns" in preprocessing:
-        from pbprior.data.readers.tables import encoding
+        from pbprior.data.tables import encoding
 
         require(
             array.ndim == 2 and array.shape[1] == preprocessing["width"],

@@ -16,13 +16,12 @@ from pbprior.bounds.rates import INVALID
 from pbprior.bounds.risks import ERROR_RISK, Risk
 from pbprior.bounds.rules import class_named
 from pbprior.bounds.sample import Sample
-from pbprior.data import oversampling
-from pbprior.data.groups import INDEPENDENT, require_no_doubt
-from pbprior.data.readers import labels as labelling
-from pbprior.data.readers import names, targets
-from pbprior.data.readers.groups import group_numbers, subgroups_of
-from pbprior.data.readers.tables import cells, dependence, files, identifiers, probes, times, values
-from pbprior.data.readers.tables.shape import INDEX, Request
+from pbprior.data import independence, names
+from pbprior.data import labels as labelling
+from pbprior.data import labels as targets
+from pbprior.data.groups import INDEPENDENT, group_numbers, require_no_doubt, subgroups_of
+from pbprior.data.tables import cells, dependence, files, identifiers, probes, times, values
+from pbprior.data.tables.shape import INDEX, Request
 
 OPTIONS = ("label", "prediction", "score", "group", "by")
 _FEWEST_ROWS = 20
@@ -62,9 +61,9 @@ class Columns:
             return sample, [*assumed, INDEPENDENT]
         # A copy has the group of its original, which counts once.
         if sample.groups is None and (hashes := self._copies(frame, sample)) is not None:
-            repeats = oversampling.repeats_among(hashes, np.arange(len(hashes)))
+            repeats = independence.repeats_among(hashes, np.arange(len(hashes)))
             classes = list(sample.classes) if sample.labels.ndim == 1 else []
-            doubts += oversampling.copied(hashes, repeats, sample.labels, classes)
+            doubts += independence.copied(hashes, repeats, sample.labels, classes)
             sample = replace(sample, repeats=repeats)
         exempt = {*self.answers, *filter(times.is_named, frame)}
         doubts += [u.doubt("--group") for u in identifiers.units(frame, sample.groups, (), exempt)]

@@ -6,7 +6,8 @@ from pathlib import Path
 from pbprior.base.errors import PBPriorError, require
 from pbprior.data import sample
 from pbprior.data.examples import Source
-from pbprior.data.readers import idx, image_folder, npz, published
+from pbprior.data.readers import images, npz, published
+from pbprior.data.readers import published as idx
 from pbprior.data.readers.backbone import Backbone
 from pbprior.data.reading import Reading
 from pbprior.settings import IN_MEMORY, OF_NEW_ROWS
@@ -47,7 +48,7 @@ def load_source(source: str, reading: Reading) -> Source:
         return _load_idx_folder(path, f"IDX files in {path.resolve().name}")
     if path.is_dir():
         reading.allow_only(source, *_OF_IMAGES, "standardise", "group", *_OF_NAMES)
-        return image_folder.load(path, reading)
+        return images.load(path, reading)
     if not path.is_file():
         raise PBPriorError(
             f"data.source is {source}, and there is no such file or folder. "
@@ -56,7 +57,7 @@ def load_source(source: str, reading: Reading) -> Source:
     if path.suffix.lower() == ".npz":
         reading.allow_only(source, "standardise", "group", "time", "ignore", *_OF_NAMES)
         return npz.load(path, reading)
-    from pbprior.data.readers.tables import source as tables
+    from pbprior.data.tables import source as tables
 
     columns = "label", "group", "ignore", "categorical", "time"
     reading.allow_only(source, *columns, *OF_NEW_ROWS, "standardise", *_OF_NAMES)

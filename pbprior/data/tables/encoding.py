@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from pbprior.data.examples import Examples
-from pbprior.data.readers.tables import dates, scaling
-from pbprior.data.readers.tables.columns import Column, category_names, checked_numbers, numbers_in
+from pbprior.data.tables import dates
+from pbprior.data.tables.columns import Column, category_names, checked_numbers, numbers_in, scaled
 
 
 class Encoded(Examples):
@@ -85,7 +85,7 @@ def encode(
                 if checked
                 else numbers(series, column, decimal, date_order)
             )
-            parts.append((scaling.apply(found, **column["scaling"]).astype(np.float32), width))
+            parts.append((scaled(found, **column["scaling"]).astype(np.float32), width))
             parts += [(np.isnan(found), width + 1)] if column["flag_missing"] else []
             width += 1 + column["flag_missing"]
         # One spelling for zero, and a number in place of NaN.

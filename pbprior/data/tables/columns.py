@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from pbprior.base.errors import PBPriorError, note, require
-from pbprior.data.readers.tables import cells, dates, scaling, values
+from pbprior.data.tables import cells, dates, values
 
 MOST_CATEGORIES = 200
 # Below this share of numbers, a column is text.
@@ -117,7 +117,11 @@ def _scaled(seen: pd.Series, kind: Column, decimal: str, texts: pd.Series) -> Co
             f"such as {texts.iloc[0]!r}, count as missing, in new rows too."
         )
         kind = kind if "date" in kind else kind | {"text": True}
-    return {"scaling": scaling.fit(present), "flag_missing": len(present) < len(found), **kind}
+    return {
+        "scaling": fit_scaling(present),
+        "flag_missing": len(present) < len(found),
+        **kind,
+    }
 
 
 def numbers_in(series: pd.Series, column: Column, decimal: str) -> tuple[np.ndarray, np.ndarray]:
@@ -197,3 +201,22 @@ def category_names(
     if known := respellable(column):
         names = [known.get(_typed(name), name) for name in names]
     return codes, names, [cell if isinstance(cell, str) else name for cell, name in pairs]
+
+
+LARGEST = 6.0
+
+
+def fit_scaling(values: np.ndarray) -> dict[str, float]:
+    """`values` holds at least one number, and no NaN."""
+    centre = float(np.median(values))
+    width = float(np.abs(values - centre).mean()) or 1.0
+    tamed = np.arcsinh((values - centre) / width)
+    mean, std = float(tamed.mean()), float(tamed.std()) or 1.0
+    return {"centre": centre, "width": width, "mean": mean, "std": std}
+
+
+def scaled(values: np.ndarray, centre: float, width: float, mean: float, std: float) -> np.ndarray:
+    """The asinh tames heavy tails. A NaN becomes the median."""
+    tamed = np.arcsinh((values - centre) / width)
+    tamed[np.isnan(tamed)] = 0
+    return ((tamed - mean) / std).clip(-LARGEST, LARGEST)

@@ -8,8 +8,8 @@ import pandas as pd
 
 from pbprior.base.errors import require
 from pbprior.data.groups import Times, Unit
-from pbprior.data.readers.tables import dates, identifiers, probes
-from pbprior.data.readers.tables.shape import INDEX
+from pbprior.data.tables import dates, identifiers, probes
+from pbprior.data.tables.shape import INDEX
 
 _NAME = re.compile(
     r"(?!.*\bper\b)(.* )?(t|ts|dt|time|stamp|timestamp|date|datetime|datum|elapsed|epoch|step|tick|"

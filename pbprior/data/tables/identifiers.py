@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from pbprior.data.groups import Unit, stem_of
-from pbprior.data.readers.tables import probes
-from pbprior.data.readers.tables.shape import INDEX
+from pbprior.data.tables import probes
+from pbprior.data.tables.shape import INDEX
 
 _UNIT = (
     "patient|customer|client|speaker|subject|user|account|device|session|participant|household|"

@@ -15,9 +15,9 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from pbprior.base.errors import PBPriorError, note, require
-from pbprior.data.readers.tables import shape
-from pbprior.data.readers.tables.cells import clean
-from pbprior.data.readers.tables.values import TEXT
+from pbprior.data.tables import shape
+from pbprior.data.tables.cells import clean
+from pbprior.data.tables.values import TEXT
 
 _SEPARATORS = "\t;|,"  # In a tie the comma loses, since it may be a decimal mark.
 _QUOTED, _BLANKS = r'"[^"]*(?:""[^"]*)*"', " \xa0\ufeff"

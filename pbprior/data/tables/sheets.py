@@ -10,8 +10,8 @@ from typing import Any
 import pandas as pd
 
 from pbprior.base.errors import PBPriorError, require
-from pbprior.data.readers.tables import shape
-from pbprior.data.readers.tables.cells import from_value, key
+from pbprior.data.tables import shape
+from pbprior.data.tables.cells import from_value, key
 
 
 def read(name: str, content: bytes, request: shape.Request) -> pd.DataFrame:

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from pbprior.data.readers.tables.values import TEXT, numbers
+from pbprior.data.tables.values import TEXT, numbers
 
 _MARKS = ("point", "comma")
 _TOTAL = (

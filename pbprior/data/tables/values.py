@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pbprior.base.errors import PBPriorError, require
-from pbprior.data.readers.tables import cells
+from pbprior.data.tables import cells
 
 TEXT = pd.StringDtype("pyarrow")
 _PLAIN = {"point": r"^-?\d+(\.\d+)?([eE][-+]?\d+)?$", "comma": r"^-?\d+(,\d+)?([eE][-+]?\d+)?$"}

@@ -16,8 +16,8 @@ import pandas as pd
 import pyarrow
 
 from pbprior.base.errors import PBPriorError, require
-from pbprior.data.readers.tables import delimited, dependence, shape, sheets
-from pbprior.data.readers.tables.cells import clean, from_value, key
+from pbprior.data.tables import delimited, dependence, shape, sheets
+from pbprior.data.tables.cells import clean, from_value, key
 
 _ZIP, _GZIP, _PARQUET = b"PK\x03\x04", b"\x1f\x8b", b"PAR1"
 _NUMBERS = ("integer", "integer-na", "floating", "mixed-integer-float")

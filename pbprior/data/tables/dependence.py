@@ -10,8 +10,8 @@ import pandas as pd
 
 from pbprior.base.errors import note, require
 from pbprior.data.groups import Layout
-from pbprior.data.readers.tables import cells, identifiers, probes, times
-from pbprior.data.readers.tables.shape import INDEX
+from pbprior.data.tables import cells, identifiers, probes, times
+from pbprior.data.tables.shape import INDEX
 from pbprior.settings import NO_TIME
 
 

@@ -10,9 +10,9 @@ from typing import Any
 import pandas as pd
 
 from pbprior.base.errors import note, require
-from pbprior.data.readers.tables import dates, totals
-from pbprior.data.readers.tables.cells import amount_in, is_missing, key, number
-from pbprior.data.readers.tables.values import TEXT
+from pbprior.data.tables import dates, totals
+from pbprior.data.tables.cells import amount_in, is_missing, key, number
+from pbprior.data.tables.values import TEXT
 
 MOST_BYTES, MOST_CELLS, MOST_COLUMNS = 2**30, 100_000_000, 10_000
 HEADER_SEARCH = 50

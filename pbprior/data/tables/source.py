@@ -11,22 +11,18 @@ import torch
 
 from pbprior.base.errors import PBPriorError, note, require
 from pbprior.data.examples import Examples, Source
-from pbprior.data.groups import Layout
-from pbprior.data.readers.groups import FEWEST_GROUPS, group_numbers, subgroups_of
-from pbprior.data.readers.labels import DECLARED_BY_THE_DATA, classes_to_learn, numbered
-from pbprior.data.readers.names import named
-from pbprior.data.readers.tables import (
-    columns,
-    dependence,
-    encoding,
-    files,
-    identifiers,
-    times,
-    values,
+from pbprior.data.groups import FEWEST_GROUPS, Layout, group_numbers, subgroups_of
+from pbprior.data.labels import (
+    DECLARED_BY_THE_DATA,
+    classes_to_learn,
+    flags_of,
+    numbered,
+    numbers_of,
 )
-from pbprior.data.readers.tables.shape import INDEX, Request
-from pbprior.data.readers.targets import flags_of, numbers_of
+from pbprior.data.names import named
 from pbprior.data.reading import Reading
+from pbprior.data.tables import columns, dependence, encoding, files, identifiers, times, values
+from pbprior.data.tables.shape import INDEX, Request
 from pbprior.settings import NO_TIME
 
 READER = 2

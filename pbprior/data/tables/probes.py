@@ -6,7 +6,7 @@ from contextlib import suppress
 import numpy as np
 import pandas as pd
 
-from pbprior.data.readers.tables import cells, dates, values
+from pbprior.data.tables import cells, dates, values
 
 ROWS = 5000
 """So many rows show a table's layout."""
