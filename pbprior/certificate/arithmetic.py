@@ -145,7 +145,7 @@ def _check_export(network: ExportRecord, findings: Findings) -> None:
     hashes = network.files
     findings.expect(
         not network.conversion
-        if hashes is None
+        if hashes is None or files.NETWORK not in hashes
         else set(hashes) | {files.PROGRAM, files.ONNX} == set(files.EXPORTED)
         and (files.ONNX in hashes) == bool(network.conversion)
         and hashes[files.WEIGHTS] == network.weights_sha256

@@ -1,8 +1,12 @@
-"""The parts of a certificate that follow from its other fields, for writers and `verify` alike."""
+"""The one way to make each kind of certificate from its evidence.
+
+`fit`, `export` and `evaluate` issue a certificate with these functions, and `verify` issues it
+again with them.
+"""
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -23,34 +27,192 @@ from pbprior.bounds.claims import (
 from pbprior.bounds.deployable import Candidate, Deployable, Disagreement
 from pbprior.bounds.fields import LedgerEntry, RiskFacts
 from pbprior.certificate.records import (
+    FORMAT,
     Conversion,
     EvaluationRecord,
     ExportRecord,
+    ModelFile,
     Origin,
     Record,
     Row,
     RunRecord,
+    SampleFacts,
+    UnlabelledFacts,
 )
 
 R = TypeVar("R", bound=Record)
 
 UNSEEN = "the test set played no part in training or choosing the model, as its user declared."
+FROM_MODEL = "the predictions were made by the model in the file {}, as its user declared."
 VALIDATION = "this is validation number"
-_NO_BETTER, _UNMET = "The bound does not beat", "The target cannot be proved"
 _FRESH_INPUTS = (
     "the unlabelled inputs were drawn independently from the same distribution, and played no "
     "part in training or choosing this network."
 )
-
 _FORM = (
     "the form {} was not picked for its bound. Each form of a network (torch, onnx, onnx-int8) "
     "spends δ anew, so the best of N forms fails with a chance of up to N times δ."
 )
 _RUNTIME = "the file model.onnx runs on ONNX Runtime's CPU provider, which counted its errors."
-FROM_MODEL = "the predictions were made by the model in the file {}, as its user declared."
+# The first words of the two warnings about a classifier's claims.
+_NO_BETTER = "The bound does not beat"
+_UNMET = "The target cannot be proved"
 
 
-def outside_code(prior: str, inequality: str, risk: str) -> list[str]:
+def run_certificate(
+    facts: Mapping[str, Any],
+    ledger: Sequence[LedgerEntry],
+    rows: Sequence[Row],
+    networks: Deployable,
+) -> RunRecord:
+    """`facts` are the fields that no posterior changes. They may omit `format` and `doubts`."""
+    outside = outside_code(facts["prior"], rows[0].budget.inequality, facts["risk"]["kind"])
+    fields = {
+        "doubts": (),
+        **facts,
+        **run_headline(rows, networks, facts["risk"]),
+        "format": FORMAT,
+        "assumptions": _each_once(facts["assumptions"], outside),
+        "ledger": tuple(ledger),
+        "rows": tuple(rows),
+        "deployable": networks,
+    }
+    return with_warnings(RunRecord(**fields))
+
+
+def export_certificate(
+    run: RunRecord,
+    *,
+    origin: Origin,
+    measured: Candidate,
+    weights_sha256: str,
+    hashes: Mapping[str, str] | None = None,
+    warnings: Sequence[str] = (),
+    disagreement: Disagreement | None = None,
+    unlabelled: UnlabelledFacts | None = None,
+    conversion: Conversion | None = None,
+) -> ExportRecord:
+    """The certificate of one network of `run`, or of a fixed network with its `disagreement`.
+
+    Args:
+        run: The run's own certificate. Its assumptions and warnings carry over.
+        origin: Where the shipped network comes from.
+        measured: The network whose errors were counted.
+        weights_sha256: The hash of model.safetensors.
+        hashes: The hash of each file that is written, if any is.
+        warnings: Those that arose during the export.
+        disagreement: Between a fixed network and `measured`.
+        unlabelled: The inputs on which the disagreement was counted.
+        conversion: Describes model.onnx, if that is what ships.
+    """
+    headline = export_headline(run, origin, measured, disagreement, conversion)
+    known = {files.WEIGHTS: weights_sha256, files.PREPROCESSING: run.data["preprocessing_sha256"]}
+    record = ExportRecord(
+        **headline,
+        format=FORMAT,
+        warnings=_each_once(run.warnings, warnings),
+        doubts=run.doubts,
+        origin=origin,
+        weights_sha256=weights_sha256,
+        measured=measured,
+        disagreement=disagreement,
+        unlabelled=unlabelled,
+        run=run,
+        files={**(hashes or {}), **known},
+        conversion=conversion,
+        served=served_files(headline["rule"], run.risk, is_converted=conversion is not None),
+    )
+    return with_warnings(record)
+
+
+def evaluation_certificate(
+    assessment: Assessment,
+    *,
+    delta: float,
+    m: int,
+    risk: RiskFacts,
+    data: SampleFacts,
+    versions: Mapping[str, str],
+    assumptions: Sequence[str] = (),
+    warnings: Sequence[str] = (),
+    model: ModelFile | None = None,
+) -> EvaluationRecord:
+    """The certificate of a model's predictions on m examples or groups.
+
+    `assumptions` and `warnings` are those about the data. The rest are added here.
+    """
+    from_model = [FROM_MODEL.format(model["name"])] if model else []
+    outside = outside_code(risk=risk["kind"])
+    record = EvaluationRecord(
+        format=FORMAT,
+        classifier="evaluated predictions",
+        bound=risk_at_most(assessment.claims),
+        delta=float(delta),
+        m=m,
+        assumptions=_each_once([UNSEEN], assumptions, from_model, outside),
+        warnings=_each_once(warnings),
+        doubts=(),
+        risk=risk,
+        claims=assessment.claims,
+        rule=assessment.rule,
+        assessment=assessment,
+        data=data,
+        versions=dict(versions),
+        model=model,
+    )
+    return with_warnings(record)
+
+
+def run_headline(rows: Sequence[Row], networks: Deployable, risk: RiskFacts) -> dict[str, Any]:
+    """About the network that `export` and `load` give, or else the Gibbs classifier."""
+    if networks.candidates:
+        best = networks.best()
+        return {"classifier": _kind(best.origin), "bound": risk_at_most(best.claims), "k": best.k}
+    row = min(rows, key=lambda row: row.bound)
+    bound = in_units(row.bound, risk["limit"])["at_most"]
+    return {"classifier": "Gibbs", "bound": bound, "k": row.k}
+
+
+def export_headline(
+    run: RunRecord,
+    origin: Origin,
+    measured: Candidate,
+    disagreement: Disagreement | None,
+    conversion: Conversion | None,
+) -> dict[str, Any]:
+    """The fields of an export that say what is promised, and under which assumptions."""
+    claims = measured.claims
+    assumptions = run.assumptions
+    if disagreement:
+        delta = measured.delta + disagreement.delta
+        claims = (risk_claim(run.risk, disagreement.bound, measured.n, delta),)
+        assumptions += (_FRESH_INPUTS,)
+    if conversion:
+        assumptions += (_FORM.format(conversion["format"]), _RUNTIME)
+    return {
+        "classifier": _kind(origin),
+        "bound": risk_at_most(claims),
+        "k": measured.k,
+        "delta": run.delta,
+        "risk": run.risk,
+        "m": run.m,
+        "ledger": run.deployable.ledger,
+        "claims": claims,
+        "rule": measured.assessment.rule if measured.assessment else None,
+        "assumptions": assumptions,
+    }
+
+
+def served_files(rule: object, risk: RiskFacts, is_converted: bool) -> tuple[str, ...]:
+    """The weights alone are the certified classifier only without a rule, costs or a scale."""
+    if is_converted:
+        return (files.ONNX,)
+    if rule or risk["kind"] == "cost" or (risk["centre"], risk["spread"]) != (0, 1):
+        return (files.PROGRAM,)
+    return files.WEIGHTS, files.PROGRAM
+
+
+def outside_code(prior: str = "", inequality: str = "", risk: str = "") -> list[str]:
     """The assumptions that a plugged-in prior, inequality or risk adds."""
     claims = (
         ("prior", prior, "reads nothing but S_k"),
@@ -64,60 +226,12 @@ def outside_code(prior: str, inequality: str, risk: str) -> list[str]:
     ]
 
 
-def run_certificate(
-    facts: Mapping[str, Any],
-    ledger: Sequence[LedgerEntry],
-    rows: Sequence[Row],
-    networks: Deployable,
-) -> RunRecord:
-    """`facts` are the fields that no posterior changes."""
-    headline = run_headline(rows, networks, facts["risk"])
-    found = {"ledger": tuple(ledger), "rows": tuple(rows), "deployable": networks}
-    return with_warnings(RunRecord(**facts, **headline, **found))
-
-
-def run_headline(rows: Sequence[Row], networks: Deployable, risk: RiskFacts) -> dict[str, Any]:
-    """About the network that `export` and `load` give, or else the Gibbs classifier."""
-    if networks.candidates:
-        best = networks.best()
-        return {"classifier": _kind(best.origin), "bound": risk_at_most(best.claims), "k": best.k}
-    row = min(rows, key=lambda row: row.bound)
-    bound = in_units(row.bound, risk["limit"])["at_most"]
-    return {"classifier": "Gibbs", "bound": bound, "k": row.k}
-
-
 def _kind(origin: Origin) -> str:
     return "drawn network" if origin == "drawn" else "fixed network"
 
 
-def export_headline(
-    run: RunRecord,
-    origin: Origin,
-    measured: Candidate,
-    gap: Disagreement | None,
-    conversion: Conversion | None,
-) -> dict[str, Any]:
-    converted = (_FORM.format(conversion["format"]), _RUNTIME) if conversion else ()
-    return {
-        "classifier": _kind(origin),
-        "bound": gap.bound if gap else risk_at_most(measured.claims),
-        "k": measured.k,
-        "delta": run.delta,
-        "risk": run.risk,
-        "m": run.m,
-        "ledger": run.deployable.ledger,
-        "claims": (risk_claim(run.risk, gap.bound, measured.n, measured.delta + gap.delta),)
-        if gap
-        else measured.claims,
-        "rule": measured.assessment.rule if measured.assessment else None,
-        "assumptions": run.assumptions + ((_FRESH_INPUTS,) if gap else ()) + converted,
-    }
-
-
-def served_files(rule: object, risk: RiskFacts, is_converted: bool) -> tuple[str, ...]:
-    """The weights alone are the certified classifier only without a rule, costs or a scale."""
-    is_plain = not rule and risk["kind"] != "cost" and (risk["centre"], risk["spread"]) == (0, 1)
-    return (files.ONNX,) if is_converted else (*[files.WEIGHTS] * is_plain, files.PROGRAM)
+def _each_once(*lists: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(sentence for sentences in lists for sentence in sentences))
 
 
 @dataclass(frozen=True)
@@ -136,6 +250,7 @@ class Promise:
 
 
 def promise(record: Record) -> Promise:
+    """The classifier that the certificate leads with, and the claims about it."""
     if isinstance(record, EvaluationRecord):
         return Promise("evaluated", None, record.claims, record.assessment)
     if isinstance(record, ExportRecord):
@@ -190,9 +305,11 @@ def with_warnings(record: R) -> R:
 
 
 def target_message(assessment: Assessment) -> str:
-    rule, needed = assessment.rule, units_needed(assessment)
+    """Why the target was missed, and what would reach it."""
+    rule = assessment.rule
     assert rule is not None
-    first, units = weakest(assessment.claims, rule), "groups" if assessment.grouped else "examples"
+    first = weakest(assessment.claims, rule)
+    units = "groups" if assessment.grouped else "examples"
     if rule.abstains:
         best = f"an error of {math.ceil(first['at_most'] * 1e4) / 1e4:.2%} on what is answered"
         counted = f"answered {units}"
@@ -200,22 +317,25 @@ def target_message(assessment: Assessment) -> str:
         best = f"a {rule.rate} of {math.floor(first['at_least'] * 1e4) / 1e4:.2%}"
         counted = units if rule.covers else f"{units} of the class {first['class']}"
     counted += "".join(f" where {by} is {name}" for by, name in (first["where"] or {}).items())
-    remedy = (
-        "At that threshold the observed rate misses the target too. More data may prove it at "
-        "another. Otherwise improve the model, or ease the target."
-    )
-    if needed:
-        remedy = f"At the observed rate it needs about {needed:,}, and more for a useful rule."
-        remedy += " Add data."
+    if needed := units_needed(assessment):
+        remedy = (
+            f"At the observed rate it needs about {needed:,}, and more for a useful rule. Add data."
+        )
+    else:
+        remedy = (
+            "At that threshold the observed rate misses the target too. More data may prove it at "
+            "another. Otherwise improve the model, or ease the target."
+        )
     return (
         f"{_UNMET}. With {first['n']:,} held-out {counted}, the best that can be proved is {best}, "
         f"and the target is {rule.target:.2%}. {remedy}"
     )
 
 
-_SIZE, _SAMPLE = 60_000, "MNIST sample"
+_MNIST_SIZE = 60_000
+_SAMPLE = "MNIST sample"
 _TITLES = {"mnist": "MNIST", "fashion-mnist": "Fashion-MNIST"}
-# These tell a data set in any format, and under any name.
+# The first labels identify a data set in any file format, and under any name.
 _FIRST_LABELS = {
     "MNIST": "504192131435361728694091",
     "Fashion-MNIST": "900302725509557910643148",
@@ -224,7 +344,8 @@ _FIRST_LABELS = {
 TUNED_INSIDE = re.compile(r"(mnist|fashion-mnist):(\d+)")
 """A preset's `tuning`: it saw so many examples of the legacy order, with split seed 0."""
 RECORD_FAMILIES = (2**128, 2**164)
-RECORD_TUNED = (
+"""The family sizes of the presets that were tuned on all of MNIST and Fashion-MNIST."""
+_RECORD_TUNED = (
     "This preset was tuned on all of MNIST and Fashion-MNIST, in a family that was widened during "
     "the search and written down after it, so the bound pays for that only approximately. It pays "
     "for no further tuning."
@@ -234,7 +355,11 @@ RECORD_TUNED = (
 def recorded_tuning(
     stated: str | None, family_size: int, name: str, labels: np.ndarray, counted: np.ndarray
 ) -> str | None:
-    """The note to store. `counted` are the places of the largest bound set in `labels`."""
+    """The certificate's `tuning`: a note if these settings were tuned on counted examples.
+
+    `stated` is the setting `tuning`, and `name` is the data's. `counted` are the places of the
+    largest bound set in `labels`.
+    """
     inside = TUNED_INSIDE.fullmatch(stated or "")
     if stated and not inside:
         return stated
@@ -242,10 +367,10 @@ def recorded_tuning(
         if labels[: len(first)].tolist() == list(map(int, first)):
             name = title
     if family_size in RECORD_FAMILIES and name in _FIRST_LABELS:
-        return RECORD_TUNED
+        return _RECORD_TUNED
     if not inside or name.removesuffix(" sample") != _TITLES[inside[1]]:
         return None
-    seen = np.random.RandomState(0).permutation(_SIZE)[: int(inside[2])]
+    seen = np.random.RandomState(0).permutation(_MNIST_SIZE)[: int(inside[2])]
     if name != _SAMPLE and not np.isin(counted, seen).any():
         return None
     return (

@@ -1,4 +1,4 @@
-"""From the JSON of any released format to today's."""
+"""Reads what any released version stored, in today's form. No other module knows of formats."""
 
 import json
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import Discriminator, Tag, TypeAdapter, ValidationError
 
+from pbprior.base import files
 from pbprior.base.errors import PBPriorError, require
 from pbprior.bounds.claims import in_units, risk_claim
 from pbprior.bounds.deployable import Deployable
@@ -21,6 +22,10 @@ from pbprior.certificate.records import (
 )
 
 Json = dict[str, Any]
+
+# A run's config.yaml lists these in every format, and a file that a person wrote rarely does.
+_FIRST_DATA_KEYS = {"split_seed", "limit", "decimal", "encoding", "standardise", "image_size"}
+_DELETED_SETTINGS = {"cuda_graphs"}
 # The first words of those warnings of format 2 that leave the guarantee true.
 _REMARKS_OF_2 = (
     "The bound does not beat",
@@ -39,21 +44,112 @@ _FAMILY_TUNED = (
 )
 
 
-def kind_of(stored: Json) -> str:
-    return "export" if "run" in stored else "evaluation" if "assessment" in stored else "run"
+def config(stored: Json) -> Json:
+    """A run's config.yaml, or what --print_config wrote, as settings for today's `fit`.
+
+    A preset or a user's own file, which lists only some settings, comes back as it is.
+    """
+    data = stored.get("data")
+    if not (isinstance(data, dict) and data.keys() >= _FIRST_DATA_KEYS):
+        return stored
+    now = _without_deleted_settings(stored)
+    now["data"] = {"split_order": "legacy", **data}  # Format 1 had no other order.
+    if "tuning" in stored:
+        was_tuned = "settings were chosen on all of MNIST" in str(stored["tuning"])
+    else:  # Before format 3, only `paper` and the defaults had this prior.
+        prior = stored.get("prior")
+        was_tuned = isinstance(prior, dict) and prior.get("kind") == "snapshot"
+    if was_tuned:
+        now["tuning"] = "mnist:60000"
+    return now
 
 
-def upgraded(stored: Json) -> Json:
-    found = stored.get("format")
-    require(type(found) is int and found >= 1, "it is malformed (no format number)")
+def data_options(stored: Json) -> Json:
+    """From a finished run's config, the options that read and split its data as it did then.
+
+    They are only for counting that run again. Before format 4 the rows were taken to be
+    independent, and a new run must not inherit that as if its user had declared it.
+    """
+    data = stored["data"]
+    is_before_4 = "verbatim" not in data  # That setting came with format 4.
+    return {"independent": True, "time": "none", **data, "earlier": is_before_4}
+
+
+def checkpoint(stored: Json) -> Json:
+    """The JSON in the checkpoint of a `PosteriorModule`. The first had format 3."""
+    facts = stored["facts"]
+    return {
+        "distinct": None,
+        **stored,
+        "settings": _without_deleted_settings(stored["settings"]),
+        "facts": facts_from_3(facts) if facts.get("format") == 3 else facts,
+    }
+
+
+def _without_deleted_settings(settings: Json) -> Json:
+    return {name: value for name, value in settings.items() if name not in _DELETED_SETTINGS}
+
+
+def _kind(stored: Json) -> str:
+    if "run" in stored:
+        return "export"
+    return "evaluation" if "assessment" in stored else "run"
+
+
+RECORDS: TypeAdapter[Record] = TypeAdapter(
+    Annotated[
+        Annotated[RunRecord, Tag("run")]
+        | Annotated[ExportRecord, Tag("export")]
+        | Annotated[EvaluationRecord, Tag("evaluation")],
+        Discriminator(_kind),
+    ]
+)
+
+
+def parse(content: str | bytes, name: str) -> Record:
+    """A certificate.json of any format. This checks types and ranges, and no arithmetic."""
+    try:
+        stored = json.loads(content, object_pairs_hook=_without_repeated_keys)
+        require(isinstance(stored, dict), "it is malformed (not a JSON object)")
+        return RECORDS.validate_json(json.dumps(certificate(stored)), strict=True)
+    except PBPriorError as error:
+        raise PBPriorError(f"Cannot read {name}: {error}.") from error
+    except (ValueError, RecursionError, KeyError, TypeError) as error:
+        raise PBPriorError(
+            f"Cannot read {name}: it is malformed ({_reason(error)}). Give a certificate.json as "
+            "pbprior wrote it."
+        ) from error
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, KeyError):
+        return f"at {error}: 'Field required'"
+    if not isinstance(error, ValidationError):
+        return repr(error)
+    first = error.errors()[0]
+    return f"at {'.'.join(map(str, first['loc'][1:]))!r}: {first['msg'][:200]!r}"
+
+
+def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> Json:
+    """With a key that occurs twice, a person and this check could read different values."""
+    stored = dict(pairs)
+    if len(stored) < len(pairs):
+        raise ValueError("a key occurs twice in one object")
+    return stored
+
+
+def certificate(stored: Json) -> Json:
+    """The JSON of a certificate, taken through each later format in turn."""
+    number: Any = stored.get("format")
+    require(type(number) is int and number >= 1, "it is malformed (no format number)")
     require(
-        stored["format"] <= FORMAT,
-        f"it has format {found}, and this version reads up to format {FORMAT}. Upgrade pbprior",
+        number <= FORMAT,
+        f"it has format {number}, and this version reads up to format {FORMAT}. Upgrade pbprior",
     )
-    require(stored.get("run", stored)["format"] == found, "it is malformed (it has two formats)")
-    for step, added in _STEPS[stored["format"] - 1 :]:
-        require(added not in stored, f"it is malformed (format {found} has no {added})")
-        stored = step(stored) | {"format": stored["format"] + 1}
+    require(stored.get("run", stored)["format"] == number, "it is malformed (it has two formats)")
+    for step, added in _STEPS[number - 1 :]:
+        require(added not in stored, f"it is malformed (format {number} has no {added})")
+        stored = step(stored)
     return stored
 
 
@@ -67,33 +163,33 @@ def _from_1(stored: Json) -> Json:
     def network(candidate: Json) -> Json:
         return candidate | {"trade_off": None, "assessment": None}
 
-    if "run" in stored:
-        run, gap = _from_1(stored["run"]) | {"format": 2}, stored["disagreement"]
+    if _kind(stored) == "export":
+        run = _from_1(stored["run"])
+        measured, disagreement = stored["measured"], stored["disagreement"]
+        delta = measured["delta"]
+        if disagreement:
+            delta += disagreement["delta"]
+            disagreement = disagreement | {"reference": network(disagreement["reference"])}
         return stored | {
+            "format": 2,
             "run": run,
-            "claims": [
-                risk_claim(
-                    ERROR_FACTS,
-                    stored["bound"],
-                    stored["measured"]["n"],
-                    stored["measured"]["delta"] + (gap["delta"] if gap else 0),
-                )
-            ],
+            "claims": [risk_claim(ERROR_FACTS, stored["bound"], measured["n"], delta)],
             "rule": None,
             "warnings": run["warnings"],
-            "measured": network(stored["measured"]),
-            "disagreement": gap and gap | {"reference": network(gap["reference"])},
+            "measured": network(measured),
+            "disagreement": disagreement,
         }
-    singles, data = stored["deployable"], stored["data"]
+    data = stored["data"]
+    candidates = [network(candidate) for candidate in stored["deployable"]["candidates"]]
     return stored | {
+        "format": 2,
         "split_order": "legacy",
         "family_size": 1,
         "headline": "gibbs",
         "data": data | {"label": None, "group": None, "rows": stored["m"] + data["set_aside"]},
         "warnings": _about_repeats(data),
         "rows": [row | {"tensor_variances": None} for row in stored["rows"]],
-        "deployable": singles
-        | {"named": None, "candidates": [network(c) for c in singles["candidates"]]},
+        "deployable": stored["deployable"] | {"named": None, "candidates": candidates},
     }
 
 
@@ -102,70 +198,88 @@ def _from_2(stored: Json) -> Json:
 
     It had no ONNX files, and no hashes of model.pt2, network.json or an evaluated model.
     """
-    score = "given" if "assessment" in stored else "outputs"
-
-    def with_rules(part: Any) -> Any:
-        if isinstance(part, list):
-            return list(map(with_rules, part))
-        if not isinstance(part, dict):
-            return part
-        added: Json = (
-            {"score": score, "margin": 0.0, "ordered": False} if "threshold" in part else {}
-        )
-        if "rate" in part:
-            added = {"where": None} | ({"limit": 1.0} if part["rate"] == "error" else {})
-        return {key: with_rules(value) for key, value in part.items()} | added
-
-    now = with_rules(stored) | {"risk": ERROR_FACTS}
+    kind = _kind(stored)
+    now: Json = _with_rules_and_claims_of_3(stored, "given" if kind == "evaluation" else "outputs")
+    now["format"] = 3
+    now["risk"] = ERROR_FACTS
     now["remarks"] = [w for w in stored["warnings"] if str(w).startswith(_REMARKS_OF_2)]
-    if "run" in stored:
-        now |= {"run": _from_2(stored["run"]) | {"format": 3}, "files": None, "conversion": None}
-    elif "rows" not in stored:
+    if kind == "export":
+        now["run"] = _from_2(stored["run"])
+        now["conversion"] = None
+        now["files"] = None
+    elif kind == "evaluation":
         now["model"] = None
     else:
         now["data"]["unused_rows"] = None
-        # Only `paper` and the defaults have this prior or this inequality.
-        used = {stored["prior"], *(row["budget"]["inequality"] for row in stored["rows"])}
-        on_mnist = stored["data"]["name"] in ("MNIST", "MNIST sample")
-        now["tuning"] = _DEFAULTS_TUNED if on_mnist and used & {"snapshot", "linear"} else None
-        if stored["family_size"] in RECORD_FAMILIES:
-            now["tuning"] = _FAMILY_TUNED
+        now["tuning"] = _tuning_of_2(stored)
     return now
+
+
+def _with_rules_and_claims_of_3(part: Any, score: str) -> Any:
+    if isinstance(part, list):
+        return [_with_rules_and_claims_of_3(item, score) for item in part]
+    if not isinstance(part, dict):
+        return part
+    now = {key: _with_rules_and_claims_of_3(value, score) for key, value in part.items()}
+    if "threshold" in part:  # A rule.
+        now |= {"score": score, "margin": 0.0, "ordered": False}
+    if "rate" in part:  # A claim.
+        now["where"] = None
+        if part["rate"] == "error":
+            now["limit"] = 1.0
+    return now
+
+
+def _tuning_of_2(run: Json) -> str | None:
+    if run["family_size"] in RECORD_FAMILIES:
+        return _FAMILY_TUNED
+    # Only `paper` and the defaults had this prior or this inequality.
+    used = {run["prior"], *(row["budget"]["inequality"] for row in run["rows"])}
+    on_mnist = run["data"]["name"] in ("MNIST", "MNIST sample")
+    return _DEFAULTS_TUNED if on_mnist and used & {"snapshot", "linear"} else None
 
 
 def _from_3(stored: Json) -> Json:
     """Format 3's `bound` was a share of the limit, and a run's was the Gibbs classifier's."""
-    now, kind = facts_from_3(stored), kind_of(stored)
+    now = facts_from_3(stored)
     now["bound"] = in_units(stored["bound"], stored["risk"]["limit"])["at_most"]
-    if kind == "export":
-        # Its model.pt2 applied neither a rule nor the costs.
-        lacks_rule = (stored["rule"] or stored["risk"]["kind"] == "cost") and not stored[
-            "conversion"
-        ]
-        terms = stored["rule"], stored["risk"], bool(stored["conversion"])
-        now["served"] = () if lacks_rule else served_files(*terms)
+    if _kind(stored) == "run":
+        now |= _headline_of_3(stored)
+    elif _kind(stored) == "export":
+        rule, risk, is_converted = stored["rule"], stored["risk"], bool(stored["conversion"])
+        now["served"] = served_files(rule, risk, is_converted)
+        if not is_converted and (rule or risk["kind"] == "cost"):
+            now["served"] = ()  # Its model.pt2 applied neither a rule nor the costs.
+        now["files"] = stored["files"] or {
+            files.WEIGHTS: stored["weights_sha256"],
+            files.PREPROCESSING: stored["run"]["data"]["preprocessing_sha256"],
+        }
         now["run"] = _from_3(stored["run"])
         added = [doubt for doubt in now["run"]["doubts"] if doubt not in stored["run"]["warnings"]]
-        now |= {key: [*now[key], *added] for key in ("warnings", "doubts")}
-    elif kind == "run":
-        parts = json.dumps([stored["rows"], stored["deployable"]])
-        try:
-            rows, networks = TypeAdapter(tuple[list[Row], Deployable]).validate_json(parts)
-        except ValidationError:  # Reading the whole record names the field.
-            return now
-        best = min(rows, key=lambda row: row.bound)
-        # An edited figure stays, for `verify` to find.
-        if (stored["classifier"], stored["bound"], stored["k"]) == ("Gibbs", best.bound, best.k):
-            now |= run_headline(rows, networks, stored["risk"])
+        for key in ("warnings", "doubts"):
+            now[key] = [*now[key], *added]
     return now
 
 
+def _headline_of_3(run: Json) -> Json:
+    """Today's headline, or nothing if the stored one is faulty: `verify` must find that."""
+    parts = json.dumps([run["rows"], run["deployable"]])
+    try:
+        rows, networks = TypeAdapter(tuple[list[Row], Deployable]).validate_json(parts)
+    except ValidationError:
+        return {}
+    best = min(rows, key=lambda row: row.bound)
+    if (run["classifier"], run["bound"], run["k"]) != ("Gibbs", best.bound, best.k):
+        return {}
+    return run_headline(rows, networks, run["risk"])
+
+
 def facts_from_3(stored: Json) -> Json:
-    """The fields that need no row. The checkpoint of a posterior holds them too."""
-    now: Json = {key: value for key, value in stored.items() if key != "remarks"}
+    """The fields that need no row. Format 3 still issued a certificate that it had doubts about."""
+    now = {key: value for key, value in stored.items() if key != "remarks"}
     now["format"] = 4
     now["doubts"] = [w for w in stored["warnings"] if w not in stored["remarks"]]
-    if kind_of(stored) == "run":
+    if _kind(stored) == "run":
         now["data"] = stored["data"] | {"time": None}
         for key in ("warnings", "doubts"):
             now[key] = list(dict.fromkeys([*now[key], *_about_repeats(stored["data"])]))
@@ -187,45 +301,3 @@ _STEPS: tuple[tuple[Callable[[Json], Json], str], ...] = (
     (_from_2, "remarks"),
     (_from_3, "doubts"),
 )
-
-
-RECORDS: TypeAdapter[Record] = TypeAdapter(
-    Annotated[
-        Annotated[RunRecord, Tag("run")]
-        | Annotated[ExportRecord, Tag("export")]
-        | Annotated[EvaluationRecord, Tag("evaluation")],
-        Discriminator(kind_of),
-    ]
-)
-
-
-def parse(content: str | bytes, name: str) -> Record:
-    """Checks types and ranges, and no arithmetic."""
-    try:
-        stored = json.loads(content, object_pairs_hook=_without_repeats)
-        require(isinstance(stored, dict), "it is malformed (not a JSON object)")
-        return RECORDS.validate_json(json.dumps(upgraded(stored)), strict=True)
-    except PBPriorError as error:
-        raise PBPriorError(f"Cannot read {name}: {error}.") from error
-    except (ValueError, RecursionError, KeyError, TypeError) as error:
-        raise PBPriorError(
-            f"Cannot read {name}: it is malformed ({_reason(error)}). Give a certificate.json as "
-            "pbprior wrote it."
-        ) from error
-
-
-def _reason(error: Exception) -> str:
-    if isinstance(error, KeyError):
-        return f"at {error}: 'Field required'"
-    if not isinstance(error, ValidationError):
-        return repr(error)
-    first = error.errors()[0]
-    return f"at {'.'.join(map(str, first['loc'][1:]))!r}: {first['msg'][:200]!r}"
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """With a key that occurs twice, a person and this check could read different values."""
-    stored = dict(pairs)
-    if len(stored) < len(pairs):
-        raise ValueError("a key occurs twice in one object")
-    return stored

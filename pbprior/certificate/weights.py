@@ -57,7 +57,7 @@ def check(
         findings.trusted += trust.trusted(certificate, trust.WITHOUT_RUN_FILES)
         for name in (n for n in files.EXPORTED if n not in hashes and (folder / n).exists()):
             findings.expect(
-                certificate.files is None and name != files.ONNX,
+                files.NETWORK not in hashes and name != files.ONNX,
                 f"{name} is no part of this export.",
             )
             findings.unchecked.append(

@@ -8,7 +8,7 @@ import pytest
 
 import pbprior
 from pbprior import evaluation
-from pbprior.certificate.migrate import upgraded
+from pbprior.certificate import migrate
 from pbprior.presets import families, read_config
 from pbprior.storage.reserving import flat_settings
 from tests.verification.conftest import RELEASED
@@ -101,7 +101,8 @@ def test_a_fixed_networks_export_says_that_another_spends_delta_again(stored):
 )
 def test_an_older_certificate_gets_the_caveat_of_its_preset(change, caveat):
     record = read(RELEASED[1] / "run")
-    found = upgraded(record | change | {"data": record["data"] | change.get("data", {})})["tuning"]
+    record = record | change | {"data": record["data"] | change.get("data", {})}
+    found = migrate.certificate(record)["tuning"]
     assert caveat in found if caveat else found is None
 
 
