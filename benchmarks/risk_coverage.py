@@ -22,7 +22,7 @@ from torch import nn
 import pbprior
 from benchmarks.claims_coverage import verdict
 from benchmarks.coverage import Tally
-from pbprior.bounds import sample
+from pbprior.bounds import claimer
 from pbprior.bounds import tally as tallies
 from pbprior.bounds.binomial import clopper_pearson
 from pbprior.evaluation import evaluate
@@ -171,7 +171,7 @@ def _clopper_pearson_on_fractions(random: np.random.Generator) -> Gaps:
 
 
 def _subgroups_with_all_of_delta(random: np.random.Generator) -> Gaps:
-    with patch.object(sample, "population_deltas", lambda delta, more: [delta] * (1 + more)):
+    with patch.object(claimer, "population_deltas", lambda delta, more: [delta] * (1 + more)):
         return Model("outside_tolerance", by=True)(random)
 
 

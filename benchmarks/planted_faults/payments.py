@@ -31,12 +31,12 @@ def _(real: Real, kind: type, bounder: Bounder, *more: Any, **described: Any) ->
     return replace(row, bound=bounder.bound(row.empirical_risk, row.kl, row.prior_variance)[0])
 
 
-@fault("τ or β is optimised and not paid for", Bounder._terms, _THEOREM)
+@fault("τ or β is optimised and not paid for", Bounder._delta, _THEOREM)
 def _(real: Real, bounder: Bounder, variance: Option, trade_off: Option | None) -> Any:
     return real(bounder, variance, _free(trade_off))
 
 
-@fault("λ is optimised and not paid for", Bounder._terms, _THEOREM)
+@fault("λ is optimised and not paid for", Bounder._delta, _THEOREM)
 def _(real: Real, bounder: Bounder, variance: Option, trade_off: Option | None) -> Any:
     return real(bounder, _free(variance), trade_off)
 

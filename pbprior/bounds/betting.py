@@ -17,7 +17,8 @@ Histogram = dict[Share, Size]
 """How often each loss occurs."""
 
 _STAKES = 1 / (1 + 2.0 ** -np.arange(-9, 7))
-_BITS, _OCTAVES = 7, 12
+_BITS = 7
+_OCTAVES = 12
 _STEPS = 1 + np.arange(1, 2 ** (_BITS - 1) + 1) / 2 ** (_BITS - 1)
 GRID = np.concatenate([[0, 2.0**-_OCTAVES], *(_STEPS * 2.0**-j for j in range(_OCTAVES, 0, -1))])
 """Losses with 7 significant bits. Rounding up to them adds about half a percent."""

@@ -1,23 +1,70 @@
-"""From one classifier's tallies to its claims."""
+"""From one classifier's tallies to its claims. Issuing and verifying both come through here."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple, cast
 
 from pbprior.bounds import rates
 from pbprior.bounds.binomial import clopper_pearson, round_down, round_up
 from pbprior.bounds.claims import Claim, Wanted, in_units
 from pbprior.bounds.fields import ERROR_FACTS, RiskFacts
-from pbprior.bounds.ledger import recall_delta
+from pbprior.bounds.ledger import claim_deltas, population_deltas
 from pbprior.bounds.rates import Rate
 from pbprior.bounds.rules import Rule
 from pbprior.bounds.tally import Tally, Upper, example_upper
 
+# The claims that can be wanted for each class, and the rate that each is one minus.
+_PER_CLASS = {"recall": rates.missed, "precision": rates.imprecise}
 _LOWER_BOUNDS = ("recall", "precision", "answered", "coverage")
+
+
+def all_claims(
+    measure: Callable[[int, Rate], Tally],
+    *,
+    classes: Sequence[str],
+    risk: RiskFacts,
+    upper: Upper,
+    wanted: Sequence[Wanted],
+    rule: Rule | None,
+    by: str | None,
+    subgroups: Sequence[str],
+    delta: float,
+) -> list[Claim]:
+    """The claims about all examples, and then about each of the `subgroups` of the column `by`.
+
+    With probability 1 − δ, they all hold. `measure` gives a rate's tally in a population, which is
+    0 for all examples, 1 for the first subgroup, and so on.
+    """
+    conditions = [None, *({by or "": name} for name in subgroups)]
+    claims = []
+    for population, share in enumerate(population_deltas(delta, len(subgroups))):
+        claimer = Claimer(
+            classes=classes,
+            measure=partial(measure, population),
+            upper=upper,
+            risk=risk,
+            where=conditions[population],
+        )
+        claims += claimer.claims(wanted, rule, share)
+    return claims
+
+
+class _Planned(NamedTuple):
+    """A claim before it is measured: its name, the rate to bound, and the class that it names."""
+
+    name: str
+    rate: Rate
+    label: int | None = None
 
 
 @dataclass(frozen=True)
 class Claimer:
-    """`measure` gives the tally of a rate among the examples `where`, and `upper` bounds it."""
+    """The claims about one population, which is the examples `where`, or all of them.
+
+    `measure` gives the tally of a rate among those examples, and `upper` bounds it.
+    """
 
     classes: Sequence[str]
     measure: Callable[[Rate], Tally]
@@ -26,115 +73,155 @@ class Claimer:
     where: dict[str, str] | None = None
 
     def claims(self, wanted: Sequence[Wanted], rule: Rule | None, delta: float) -> list[Claim]:
-        kind = self.risk["kind"]
-        listed: list[tuple] = [(kind, None, rates.ERROR if kind == "error" else rates.RISK)]
+        """The first claim is about the rule's target, or without a rule about the risk."""
         if rule is None:
-            for name, rate in (("recall", rates.missed), ("precision", rates.imprecise)):
-                listed += [(name, c, rate(c)) for c in range(len(self.classes)) if name in wanted]
-            return self._measured(listed, delta)
+            return self._without_rule(wanted, delta)
         if rule.covers:
-            half = recall_delta(delta)
-            return [self._coverage(rule.target, half), *self._measured(listed, half)]
-        positive = rule.positive
-        if positive is None:
+            return self._covering(rule, delta)
+        if rule.positive is None:
             return self._abstaining(rule, delta)
-        if rule.grid_size == 0:
-            return self._order_statistic(positive, rule.target, "precision" in wanted, delta)
-        listed = [
-            ("recall", positive, rates.missed(positive)),
-            ("false_alarms", positive, rates.false_alarms(positive)),
-            ("error", None, rates.misflagged(positive)),
-            ("precision", positive, rates.imprecise(positive)),
-        ]
-        claims = self._measured(listed[: 3 + ("precision" in wanted)], delta, rule.grid_size)
-        if rule.ordered:  # A test in a fixed order proves the target, and nothing more.
-            missed, _ = self._bounded(rates.missed(positive), claims[0]["delta"])
-            claims[0]["at_least"] = min(rule.target, round_down(1 - missed))
-        return claims
+        if rule.grid_size:
+            return self._flagging_on_grid(rule, rule.positive, wanted, delta)
+        return self._flagging_at_order_statistic(rule, rule.positive, wanted, delta)
 
-    def _measured(self, listed: Sequence[tuple], delta: float, grid_size: int = 1) -> list[Claim]:
-        others = len(listed) - 1
-        shares = (
-            [round_down(delta / 2), *[round_down(delta / 2 / others)] * others]
-            if others
-            else [delta]
-        )
-        return [
-            self._claim(name, label, *self._bounded(rate, share / grid_size), share)
-            for (name, label, rate), share in zip(listed, shares, strict=True)
-        ]
+    def _without_rule(self, wanted: Sequence[Wanted], delta: float) -> list[Claim]:
+        kind = self.risk["kind"]
+        planned = [_Planned(kind, rates.ERROR if kind == "error" else rates.RISK)]
+        for name, rate_of in _PER_CLASS.items():
+            if name in wanted:
+                planned += [_Planned(name, rate_of(c), c) for c in range(len(self.classes))]
+        return self._measured(planned, delta)
 
-    def _bounded(self, rate: Rate, delta: float) -> tuple[float, int]:
-        """The upper bound, and the number of units behind it."""
-        if rate.conditioned_on_answer and self.upper is not example_upper:
-            # The selected examples are no independent sample here, so both parts are bounded.
-            (bad, n), (not_good, _) = (self._bounded(part, delta / 2) for part in rate.parts())
-            return min(1.0, round_up(bad / (bad + (1 - not_good)))), n
-        tally = self.measure(rate)
-        return (self.upper(rate.name, tally, delta) if tally.n else 1.0), tally.n
-
-    def _coverage(self, target: float, delta: float) -> Claim:
+    def _covering(self, rule: Rule, delta: float) -> list[Claim]:
         """The width was chosen on these examples, so only the target itself is claimed.
 
         If they are too few for the target, the claim is the coverage that zero misses prove.
         """
+        coverage_delta, risk_delta = claim_deltas(delta, claims=2)
         tally = self.measure(rates.UNCOVERED)
-        missed = self.upper(rates.UNCOVERED.name, tally, delta) if tally.n else 1.0
-        proved = round_down(1 - missed) if tally.events == 0 else 0.0
-        claim = self._claim("coverage", None, missed, tally.n, delta)
-        return claim | {"at_least": target if missed <= 1 - target else min(target, proved)}
+        missed = self.upper(rates.UNCOVERED.name, tally, coverage_delta) if tally.n else 1.0
+        coverage = self._claim("coverage", missed, n=tally.n, delta=coverage_delta)
+        if missed <= 1 - rule.target:
+            coverage["at_least"] = rule.target
+        elif tally.events == 0:
+            coverage["at_least"] = min(rule.target, coverage["at_least"])
+        else:
+            coverage["at_least"] = 0.0
+        return [coverage, *self._without_rule(wanted=(), delta=risk_delta)]
 
     def _abstaining(self, rule: Rule, delta: float) -> list[Claim]:
-        listed = [
-            ("answered_error", None, rates.ANSWERED_ERROR),
-            ("answered", None, rates.UNANSWERED),
+        planned = [
+            _Planned("answered_error", rates.ANSWERED_ERROR),
+            _Planned("answered", rates.UNANSWERED),
         ]
-        wrong, answered = self._measured(listed, delta, rule.grid_size)
+        wrong, answered = self._measured(planned, delta, rule.grid_size)
+        # The share that is wrong or unanswered follows from those two, and needs no δ.
         error = min(1.0, round_up(1 - answered["at_least"] * (1 - wrong["at_most"])))
-        return [wrong, answered, self._claim("error", None, error, answered["n"], 0.0)]
+        return [wrong, answered, self._claim("error", error, n=answered["n"], delta=0.0)]
 
-    def _order_statistic(
-        self, positive: int, target: float, precision: bool, delta: float
+    def _flagging_on_grid(
+        self, rule: Rule, positive: int, wanted: Sequence[Wanted], delta: float
+    ) -> list[Claim]:
+        planned = [
+            _Planned("recall", rates.missed(positive), positive),
+            _Planned("false_alarms", rates.false_alarms(positive), positive),
+            _Planned("error", rates.misflagged(positive)),
+        ]
+        if "precision" in wanted:
+            planned.append(_Planned("precision", rates.imprecise(positive), positive))
+        claims = self._measured(planned, delta, rule.grid_size)
+        if rule.ordered:
+            # Tests in a fixed order pay nothing for the grid, and prove no more than the target.
+            recall = claims[0]
+            missed, _ = self._bounded(rates.missed(positive), recall["delta"])
+            recall["at_least"] = min(rule.target, round_down(1 - missed))
+        return claims
+
+    def _flagging_at_order_statistic(
+        self, rule: Rule, positive: int, wanted: Sequence[Wanted], delta: float
     ) -> list[Claim]:
         """The threshold depends on the positives, so only the negatives are an independent sample.
 
-        The error and the precision follow from both rates and the share of positives.
+        The error and the precision follow from both rates and the prevalence, which is the share
+        of positives. It is bounded from both sides, with the error's part of δ.
         """
-        half, quarter = recall_delta(delta), round_down(delta / 4)
+        recall_delta, alarms_delta, error_delta = claim_deltas(delta, claims=3)
         misses = self.measure(rates.missed(positive))
-        alarms, negatives = self._bounded(rates.false_alarms(positive), quarter)
-        recall, n = 0.0, misses.n + negatives
-        if misses.n and misses.events <= max(0, most_misses(misses.n, target, half)):
-            recall = min(target, round_down(1 - clopper_pearson(0, misses.n, half)))
-        shares = (0.0, 1.0)
-        if n:
-            fewest = 1 - clopper_pearson(negatives, n, quarter / 2)
-            shares = fewest, clopper_pearson(misses.n, n, quarter / 2)
-        error = max(share * (1 - recall) + (1 - share) * alarms for share in shares)
-        found = shares[0] * recall
-        claims = [
-            self._claim("recall", positive, 1 - recall, misses.n, half) | {"at_least": recall},
-            self._claim("false_alarms", positive, alarms, negatives, quarter),
-            self._claim("error", None, min(1.0, round_up(error)), n, quarter),
-            self._claim(
-                "precision", positive, 1 - found / (found + (1 - shares[0]) * alarms), n, 0
-            ),
-        ]
-        return claims[: 3 + precision]
+        alarms, negatives = self._bounded(rates.false_alarms(positive), alarms_delta)
+        positives = misses.n
+        n = positives + negatives
 
-    def _claim(self, name: str, label: int | None, upper: float, n: int, delta: float) -> Claim:
-        value = {"at_least": round_down(1 - upper)} if name in _LOWER_BOUNDS else {"at_most": upper}
+        recall = 0.0
+        if positives and misses.events <= max(0, most_misses(positives, rule.target, recall_delta)):
+            recall = min(rule.target, round_down(1 - clopper_pearson(0, positives, recall_delta)))
+        lowest, highest = 0.0, 1.0
+        if n:
+            lowest = 1 - clopper_pearson(negatives, n, error_delta / 2)
+            highest = clopper_pearson(positives, n, error_delta / 2)
+        error = max(
+            prevalence * (1 - recall) + (1 - prevalence) * alarms
+            for prevalence in (lowest, highest)
+        )
+
+        claims = [
+            self._claim("recall", 1 - recall, label=positive, n=positives, delta=recall_delta),
+            self._claim("false_alarms", alarms, label=positive, n=negatives, delta=alarms_delta),
+            self._claim("error", min(1.0, round_up(error)), n=n, delta=error_delta),
+        ]
+        claims[0]["at_least"] = recall  # Not rounded again, so that it can equal the target.
+        if "precision" in wanted:
+            found = lowest * recall
+            imprecision = 1 - found / (found + (1 - lowest) * alarms)
+            claims.append(self._claim("precision", imprecision, label=positive, n=n, delta=0.0))
+        return claims
+
+    def _measured(
+        self, planned: Sequence[_Planned], delta: float, grid_size: int = 1
+    ) -> list[Claim]:
+        """Each claim gets its part of δ, and holds for all `grid_size` thresholds at once."""
+        claims = []
+        for plan, share in zip(planned, claim_deltas(delta, len(planned)), strict=True):
+            upper, n = self._bounded(plan.rate, share / grid_size)
+            claims.append(self._claim(plan.name, upper, label=plan.label, n=n, delta=share))
+        return claims
+
+    def _bounded(self, rate: Rate, delta: float) -> tuple[float, int]:
+        """The upper bound, and the number of units behind it."""
+        if rate.conditioned_on_answer and self.upper is not example_upper:
+            # With groups or a drawn network, the examples that an answer selects are no
+            # independent sample. So the rate is bounded as bad/(bad + good).
+            bad_rate, not_good_rate = rate.parts()
+            bad, n = self._bounded(bad_rate, delta / 2)
+            not_good, _ = self._bounded(not_good_rate, delta / 2)
+            return min(1.0, round_up(bad / (bad + (1 - not_good)))), n
+        tally = self.measure(rate)
+        return (self.upper(rate.name, tally, delta) if tally.n else 1.0), tally.n
+
+    def _claim(
+        self, name: str, upper: float, *, n: int, delta: float, label: int | None = None
+    ) -> Claim:
+        """`upper` bounds the bad outcome, so a recall is at least 1 − `upper`."""
         if name == self.risk["kind"]:
             value = in_units(upper, self.risk["limit"])
-        named = {"rate": name, "class": None if label is None else self.classes[label]}
-        return named | {"where": self.where} | value | {"n": n, "delta": float(delta)}  # type: ignore[return-value]
+        elif name in _LOWER_BOUNDS:
+            value = {"at_least": round_down(1 - upper)}
+        else:
+            value = {"at_most": upper}
+        claim = {
+            "rate": name,
+            "class": None if label is None else self.classes[label],
+            "where": self.where,
+            **value,
+            "n": n,
+            "delta": float(delta),
+        }
+        return cast(Claim, claim)
 
 
 def most_misses(positives: int, recall: float, delta: float) -> int:
     """The most misses with which Clopper–Pearson still proves this recall, or −1."""
-    low, high = -1, positives
-    while high - low > 1:
-        middle = (low + high) // 2
-        proves = clopper_pearson(middle, positives, delta) <= 1 - recall
-        low, high = (middle, high) if proves else (low, middle)
-    return low
+
+    def fails(misses: int) -> bool:
+        return clopper_pearson(misses, positives, delta) > 1 - recall
+
+    return bisect_left(range(positives), True, key=fails) - 1

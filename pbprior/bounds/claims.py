@@ -1,8 +1,4 @@
-"""What may be claimed about one classifier, from its tallies. All the claims share one δ.
-
-The first claim gets half of δ, or all of it if it is alone. The others divide the rest equally.
-With subgroups, the claims about all examples share half of δ, and the subgroups divide the rest.
-"""
+"""What is claimed about one classifier, and the evidence that is stored with the claims."""
 
 import math
 from collections.abc import Sequence
@@ -15,6 +11,7 @@ import numpy as np
 from annotated_types import Ge, MinLen
 from typing_extensions import NotRequired, TypedDict
 
+from pbprior.bounds import rates
 from pbprior.bounds.binomial import binary_kl, round_up
 from pbprior.bounds.fields import (
     Count,
@@ -25,7 +22,7 @@ from pbprior.bounds.fields import (
     Size,
     Summary,
 )
-from pbprior.bounds.rates import DOUBTFUL, OTHER, Outcomes
+from pbprior.bounds.rates import DOUBTFUL, OTHER, Outcomes, Rate
 from pbprior.bounds.rules import Rule
 from pbprior.bounds.tally import Tally
 
@@ -43,15 +40,46 @@ Claim = TypedDict(
         "delta": Share,
     },
 )
+"""A rate is `at_least` or `at_most` a value. Only the claim about the risk has a `limit`."""
 
 
 def in_units(bound: float, limit: float) -> dict[str, float]:
-    return {"at_most": bound if limit == 1 else min(limit, round_up(bound * limit)), "limit": limit}
+    """A claim's `at_most` and `limit`, from a bound that is a share of the limit."""
+    at_most = bound if limit == 1 else min(limit, round_up(bound * limit))
+    return {"at_most": at_most, "limit": limit}
 
 
 def risk_claim(risk: RiskFacts, bound: float, n: int, delta: float) -> Claim:
-    named = {"rate": risk["kind"], "class": None, "where": None}
-    return named | in_units(bound, risk["limit"]) | {"n": n, "delta": delta}  # type: ignore[return-value]
+    """The claim about the risk over all the examples, from a bound in [0, 1]."""
+    return {
+        "rate": risk["kind"],
+        "class": None,
+        "where": None,
+        "at_most": in_units(bound, risk["limit"])["at_most"],
+        "limit": risk["limit"],
+        "n": n,
+        "delta": delta,
+    }
+
+
+def risk_at_most(claims: Sequence[Claim]) -> float:
+    """The bound on the risk over all the examples, in the label's units."""
+    return next(claim["at_most"] for claim in claims if "limit" in claim)
+
+
+def risk_bound(claims: Sequence[Claim]) -> float:
+    """The bound on the risk over all the examples, as a share of the limit."""
+    return next(claim["at_most"] / claim["limit"] for claim in claims if "limit" in claim)
+
+
+def weakness(claim: Claim) -> float:
+    """Of two claims about one rate, the one that promises less has the higher weakness."""
+    return claim["at_most"] if "at_most" in claim else -claim["at_least"]
+
+
+def worse(first: Sequence[Claim], second: Sequence[Claim]) -> list[Claim]:
+    """The same claims were counted in two ways. Returns the weaker of each pair."""
+    return [max(pair, key=weakness) for pair in zip(first, second, strict=True)]
 
 
 def shortfall(claim: Claim, rule: Rule) -> float:
@@ -63,24 +91,6 @@ def weakest(claims: Sequence[Claim], rule: Rule) -> Claim:
     """The claim that decides the target. A recall or a coverage must hold in every subgroup."""
     aimed = [claim for claim in claims if claim["rate"] == rule.rate]
     return aimed[0] if rule.abstains else max(aimed, key=lambda claim: shortfall(claim, rule))
-
-
-def risk_at_most(claims: Sequence[Claim]) -> float:
-    """The bound on the risk over all the examples, in the label's units."""
-    return next(claim["at_most"] for claim in claims if "limit" in claim)
-
-
-def worse(first: Sequence[Claim], second: Sequence[Claim]) -> list[Claim]:
-    """Of two counts of the same claims, each time the weaker."""
-    return [
-        max(pair, key=lambda claim: claim["at_most"] if "at_most" in claim else -claim["at_least"])
-        for pair in zip(first, second, strict=True)
-    ]
-
-
-def risk_bound(claims: Sequence[Claim]) -> float:
-    """The bound on the risk over all the examples, as a share of the limit."""
-    return next(claim["at_most"] / claim["limit"] for claim in claims if "limit" in claim)
 
 
 @dataclass(frozen=True)
@@ -157,14 +167,27 @@ def units_needed(assessment: Assessment) -> int | None:
     """About how many units would prove the target. None if the observed rate misses it."""
     rule = assessment.rule
     assert rule is not None
-    first, tallies = weakest(assessment.claims, rule), list(assessment.tallies.values())
+    claim = weakest(assessment.claims, rule)
     allowed = rule.target if rule.abstains else 1 - rule.target
-    observed = tallies[0].mean if tallies[0].n and rule.grid_size and not first["where"] else 0.0
-    if rule.covers:  # Even the widest interval misses where a prediction is not finite.
-        observed = tallies[0].mean if not first["where"] and tallies[0].events else 0.0
-    if rule.abstains and assessment.grouped:  # The rate is a/(a + b), tallied as a and 1 − b.
-        observed /= max(observed + 1 - tallies[1].mean, 1e-12)
+    observed = 0.0 if claim["where"] else _observed_failures(assessment, rule)
     if observed >= allowed:
         return None
-    nats = math.log((1 if rule.ordered else max(1, rule.grid_size)) / first["delta"])
-    return math.ceil(nats / binary_kl(observed, allowed))
+    thresholds = 1 if rule.ordered else max(1, rule.grid_size)
+    return math.ceil(math.log(thresholds / claim["delta"]) / binary_kl(observed, allowed))
+
+
+def _observed_failures(assessment: Assessment, rule: Rule) -> float:
+    """The rate of the outcome that the target limits, over all the examples."""
+
+    def mean(rate: Rate) -> float:
+        tally = assessment.tallies[rate.name]
+        return tally.mean if tally.n else 0.0
+
+    if rule.covers:  # Even the widest interval misses where a prediction is not finite.
+        return mean(rates.UNCOVERED)
+    if rule.positive is not None:  # Without a grid, the threshold can go below every positive.
+        return mean(rates.missed(rule.positive)) if rule.grid_size else 0.0
+    if not assessment.grouped:
+        return mean(rates.ANSWERED_ERROR)
+    bad, not_good = map(mean, rates.ANSWERED_ERROR.parts())
+    return bad / max(bad + 1 - not_good, 1e-12)

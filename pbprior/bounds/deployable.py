@@ -1,9 +1,4 @@
-"""Guarantees for single networks, which unlike the Gibbs classifier can be shipped.
-
-The drawn networks, the priors' networks and one fixed network share one δ, split before any of
-them is seen. So all their bounds hold at once, and anyone may pick the lowest. A kind of network
-that is named in advance gets all of δ.
-"""
+"""Single networks, which unlike the Gibbs classifier can be shipped, and their guarantees."""
 
 import math
 from dataclasses import dataclass
@@ -12,7 +7,7 @@ from typing import Literal
 from pbprior.base.errors import require
 from pbprior.bounds.betting import betting_upper
 from pbprior.bounds.binomial import round_down
-from pbprior.bounds.claims import Assessment, Claim, risk_claim, weakest
+from pbprior.bounds.claims import Assessment, Claim, risk_claim, weakest, weakness
 from pbprior.bounds.fields import (
     ERROR_FACTS,
     Count,
@@ -47,12 +42,13 @@ class DrawnUpper:
     def __call__(self, rate: str, tally: Tally, delta: float) -> float:
         require(not math.isnan(self.log_ratio), "The log density ratio is NaN.")
         nats = max(self.log_ratio, 0.0)  # Raising a negative log ratio only loosens the bound.
-        beta, mean = self.beta, min(1.0, tally.mean)
         if tally.losses:
             return betting_upper(tally.losses, delta, nats)
-        if beta is None or rate not in (ERROR.name, RISK.name):
+        mean = min(1.0, tally.mean)
+        if self.beta is None or rate not in (ERROR.name, RISK.name):
             return KL().bound(mean, nats, tally.n, delta)
-        return Catoni().bound(mean, nats, tally.n, round_down(delta * beta.weight), beta.value)
+        beta_delta = round_down(delta * self.beta.weight)
+        return Catoni().bound(mean, nats, tally.n, beta_delta, self.beta.value)
 
 
 @dataclass(frozen=True)
@@ -88,8 +84,9 @@ class Candidate:
         if not (self.assessment and self.assessment.rule):
             return False, self.bound
         met = self.assessment.meets_target
+        # The second claim is what the rule costs, such as its false alarms.
         claim = self.claims[1] if met else weakest(self.claims, self.assessment.rule)
-        return not met, claim["at_most"] if "at_most" in claim else -claim["at_least"]
+        return not met, weakness(claim)
 
 
 @dataclass(frozen=True)
@@ -114,5 +111,5 @@ class Deployable:
     named: Named | None
 
     def best(self, origin: str | None = None) -> Candidate:
-        matching = (c for c in self.candidates if origin in (None, c.origin))
+        matching = [c for c in self.candidates if origin in (None, c.origin)]
         return min(matching, key=lambda candidate: candidate.rank)

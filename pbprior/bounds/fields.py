@@ -1,4 +1,4 @@
-"""The ranges of the numbers in a record, and what the mathematics knows of a risk."""
+"""The ranges of the numbers in a certificate, and the small records that its parts share."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal

@@ -93,11 +93,15 @@ def _forecast(pilot: Counts, n: int, passes: int, delta: float) -> Plan:
         # One standard deviation more than the pilot saw, so that the slack is usually met.
         return min(round((flips + math.sqrt(flips)) * growth), passes * most)
 
-    turned = (
-        expected(pilot.turned_wrong, n * pilot.levels - mean_errors),
-        expected(pilot.turned_right, mean_errors),
+    counts = Counts(
+        n=n,
+        passes=passes,
+        block_size=pilot.block_size,
+        mean_errors=mean_errors,
+        turned_wrong=expected(pilot.turned_wrong, most=n * pilot.levels - mean_errors),
+        turned_right=expected(pilot.turned_right, most=mean_errors),
+        levels=pilot.levels,
     )
-    counts = Counts(n, passes, pilot.block_size, mean_errors, *turned, pilot.levels)
     estimators: tuple[Estimator, ...] = ("plain", "paired")
     upper, estimator = min((risk_upper_bound(counts, name, delta), name) for name in estimators)
     slack = upper - counts.risk

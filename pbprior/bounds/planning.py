@@ -7,8 +7,8 @@ import numpy as np
 from scipy.special import bdtr, ndtri
 
 from pbprior.base.errors import require
-from pbprior.bounds.betting import betting_upper, histogram_of
-from pbprior.bounds.tally import Tally, example_upper
+from pbprior.bounds.betting import histogram_of
+from pbprior.bounds.tally import Tally
 
 _MOST_EXAMPLES = 10**9
 
@@ -23,7 +23,7 @@ def chance_of_success(
 
     def fails(errors: int) -> bool:
         means = histogram_of(np.array([0.0, 1.0]), np.array([n - errors, errors]))
-        return example_upper("", Tally(n, errors, means if grouped else None), delta) > bound
+        return Tally(n, errors, means if grouped else None).upper(delta) > bound
 
     too_many = bisect_left(range(n + 1), True, key=fails)
     return float(bdtr(too_many - 1, n, error)) if too_many else 0.0
@@ -50,7 +50,7 @@ def examples_needed(
 def examples_for_mean(
     mean: float, spread: float | None, bound: float, delta: float, chance: float
 ) -> int:
-    """For a loss in [0, 1] with this mean and standard deviation, by the betting bound.
+    """For a loss in [0, 1] with this mean and standard deviation, by `Tally.upper`.
 
     The losses are taken to be 0 or one other value, and their sample mean to be normal.
     """
@@ -64,7 +64,7 @@ def examples_for_mean(
         high = min(1.0, seen + spread**2 / seen) if seen else 1.0
         count = min(n, math.ceil(n * seen / high))
         histogram = histogram_of(np.array([0, high]), np.array([n - count, count]))
-        return betting_upper(histogram, delta) <= bound
+        return Tally(n, high * count, histogram).upper(delta) <= bound
 
     needed = 1 + bisect_left(range(1, _MOST_EXAMPLES), True, key=suffices)
     require(needed < _MOST_EXAMPLES, "That needs over a billion examples. Give a higher --bound.")

@@ -1,13 +1,13 @@
-"""From one classifier's answers on held-out rows to its claims."""
+"""One classifier's answers on held-out rows. `Sample.assess` turns them into its claims."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 
-from pbprior.bounds.claimer import Claimer
+from pbprior.bounds.claimer import Claimer, all_claims
 from pbprior.bounds.claims import Assessment, Claim, Wanted, worse
 from pbprior.bounds.fields import ERROR_FACTS, RiskFacts, Subgroups, Summary
 from pbprior.bounds.ledger import population_deltas
@@ -16,20 +16,22 @@ from pbprior.bounds.risks.risk import Risk
 from pbprior.bounds.rules import Rule
 from pbprior.bounds.tally import Tally, Upper, fixed_upper, tally_name
 
-# With groups and more classes than this, one pass sums each class's rates, and keeps no histogram.
+# With groups and more classes than this, a pass for each class's histogram would be too slow.
 _FEW_CLASSES = 50
 _BY_ROW = ("labels", "answers", "scores", "groups", "losses", "widths", "class_scores", "repeats")
 
 
 @dataclass(frozen=True)
 class Sample:
-    """
+    """The held-out rows, with a classifier's answer to each.
+
     Attributes:
-        scores: What a rule's threshold applies to: the positive class's, the answer's, or for a
-            coverage the label's.
-        losses: Each row's, in [0, 1], for any risk but the error.
+        scores: What a rule's threshold applies to: the positive class's score, the answer's, or
+            for a coverage the label's.
+        groups: Each row's group. The groups are then the independent units.
+        losses: Each row's loss, in [0, 1], for any risk but the error. `with_risk` adds them.
         widths: The relative widths of intervals.
-        class_scores: Every class's, for the size of sets.
+        class_scores: The score of every class, for the size of sets.
         repeats: Which rows repeat an earlier input, unless all are declared independent.
     """
 
@@ -46,13 +48,117 @@ class Sample:
     class_scores: np.ndarray | None = None
     repeats: np.ndarray | None = None
 
+    def assess(
+        self,
+        wanted: Sequence[Wanted],
+        delta: float,
+        rule: Rule | None = None,
+        upper: Upper | None = None,
+    ) -> Assessment:
+        """The claims, which all hold with probability 1 − δ, and their evidence.
+
+        With no `upper`, the classifier must have been fixed without these rows.
+        """
+        has_classes = self.risk["labels"] == "class"
+        if not has_classes or self.risk["kind"] == "top_k":
+            wanted = ("error",)  # A recall or a precision needs answers of one class each.
+
+        claims, tallies = self._count(wanted, delta, rule, upper)
+        distinct_tallies = None
+        if len(self.readings) > 1:
+            distinct_claims, distinct_tallies = self.readings[1]._count(wanted, delta, rule, upper)
+            claims = worse(claims, distinct_claims)
+
+        confusion = self._outcomes(rule).pooled() if has_classes else None
+        assessment = Assessment(
+            wanted=tuple(wanted),
+            grouped=self.grouped,
+            rule=rule,
+            confusion=confusion.entries() if confusion else (),
+            tallies=tallies,
+            claims=tuple(claims),
+            by=self.subgroups.column if self.subgroups else None,
+            subgroups=self.subgroups.names if self.subgroups else (),
+            summary=self._summary(rule),
+            distinct=distinct_tallies,
+        )
+        if confusion:  # Fill the cached property, which would make these arrays again.
+            vars(assessment)["outcomes"] = confusion
+        return assessment
+
+    def _count(
+        self, wanted: Sequence[Wanted], delta: float, rule: Rule | None, upper: Upper | None
+    ) -> tuple[list[Claim], dict[str, Tally]]:
+        """The claims if every unit is independent, and each tally that they used."""
+        measures = [population.measure(rule) for population in self._populations]
+        tallies = {}
+
+        def measure_and_keep(population: int, rate: Rate) -> Tally:
+            tally = measures[population](rate)
+            tallies[tally_name(rate.name, population)] = tally
+            return tally
+
+        claims = all_claims(
+            measure_and_keep,
+            classes=self.classes,
+            risk=self.risk,
+            upper=upper or fixed_upper(self.grouped),
+            wanted=wanted,
+            rule=rule,
+            by=self.subgroups.column if self.subgroups else None,
+            subgroups=self.subgroups.names if self.subgroups else (),
+            delta=delta,
+        )
+        return claims, tallies
+
+    def measure(self, rule: Rule | None) -> Callable[[Rate], Tally]:
+        """A function that tallies any rate on these rows, after the rule is applied."""
+
+        @cache
+        def outcomes() -> Outcomes:
+            return self._outcomes(rule) if self.grouped else self._outcomes(rule).pooled()
+
+        def tally(rate: Rate) -> Tally:
+            if len(self.labels) == 0:
+                return Tally(0, 0.0)
+            if rate is RISK and self.losses is not None:
+                return Tally.of(self.losses, self.groups, binary=self.risk["binary"])
+            if rate is UNCOVERED and rule and self.scores is not None:
+                covered = self.scores - rule.margin >= rule.threshold
+                return Tally.of(~covered, self.groups, binary=True)
+            if self.grouped and len(self.classes) <= _FEW_CLASSES:
+                return outcomes().tally_alone(rate)
+            return outcomes().tally(rate)
+
+        return tally
+
+    def claimer(self, rule: Rule | None) -> Claimer:
+        """For a fixed classifier on these rows alone, as when a threshold is tried."""
+        return Claimer(self.classes, self.measure(rule), fixed_upper(self.grouped), self.risk)
+
+    def _outcomes(self, rule: Rule | None) -> Outcomes:
+        answers = self.answers
+        if rule and not rule.covers and self.scores is not None:
+            answers = rule.at_worst(answers, self.scores, self.labels, len(self.classes))
+        return Outcomes.of(self.labels, answers, self.groups)
+
+    def _summary(self, rule: Rule | None) -> Summary | None:
+        if not (self.summary and rule and self.class_scores is not None):
+            return self.summary
+        set_size = (self.class_scores >= rule.threshold).sum() / len(self.labels)
+        return self.summary | {"set_size": float(set_size)}
+
+    @property
+    def grouped(self) -> bool:
+        return self.groups is not None
+
     def of_rows(self, rows: Any) -> "Sample":
         arrays = {n: getattr(self, n)[rows] for n in _BY_ROW if getattr(self, n) is not None}
         return replace(self, **arrays, subgroups=self.subgroups and self.subgroups.of_rows(rows))
 
     @cached_property
     def readings(self) -> list["Sample"]:
-        """The independent rows, if repeats are honest draws and if they are copies.
+        """The independent rows if repeats are honest draws, and then if they are copies.
 
         Only one reading is true, so a claim that holds under both costs no more δ.
         """
@@ -62,108 +168,44 @@ class Sample:
 
     def populations(self, delta: float) -> list[tuple["Sample", float]]:
         """All the rows and then each subgroup's, with their parts of δ."""
-        parts = [self, *self._parts]
-        return list(zip(parts, population_deltas(delta, len(parts) - 1), strict=True))
+        deltas = population_deltas(delta, subgroups=len(self._subgroup_samples))
+        return list(zip(self._populations, deltas, strict=True))
+
+    @property
+    def _populations(self) -> list["Sample"]:
+        return [self, *self._subgroup_samples]
 
     @cached_property
-    def _parts(self) -> list["Sample"]:
+    def _subgroup_samples(self) -> list["Sample"]:
         if self.subgroups is None:
             return []
         codes = self.subgroups.codes
         return [self.of_rows(np.flatnonzero(codes == c)) for c in range(len(self.subgroups.names))]
 
-    def outcomes(self, rule: Rule | None) -> Outcomes:
-        answers = self.answers
-        if rule and not rule.covers and self.scores is not None:
-            answers = rule.at_worst(answers, self.scores, self.labels, len(self.classes))
-        return Outcomes.of(self.labels, answers, self.groups)
-
-    def claimer(self, rule: Rule | None, upper: Upper | None = None) -> Claimer:
-        grouped = self.groups is not None
-
-        @cache
-        def outcomes() -> Outcomes:
-            return self.outcomes(rule) if grouped else self.outcomes(rule).pooled()
-
-        def measure(rate: Rate) -> Tally:
-            if len(self.labels) == 0:
-                return Tally(0, 0.0)
-            if rate is RISK and self.losses is not None:
-                return Tally.of(self.losses, self.groups, self.risk["binary"])
-            if rate is UNCOVERED and rule and self.scores is not None:
-                covered = self.scores - rule.margin >= rule.threshold
-                return Tally.of(~covered, self.groups, binary=True)
-            by_group = grouped and len(self.classes) <= _FEW_CLASSES
-            return outcomes().tally(replace(rate, label=None) if by_group else rate)
-
-        return Claimer(self.classes, measure, upper or fixed_upper(grouped), self.risk)
-
-    def assess(
-        self,
-        wanted: Sequence[Wanted],
-        delta: float,
-        rule: Rule | None = None,
-        upper: Upper | None = None,
-    ) -> Assessment:
-        """With no `upper`, the classifier must have been fixed without these rows."""
-        has_classes = self.risk["labels"] == "class"
-        wanted = tuple(wanted) if has_classes and self.risk["kind"] != "top_k" else ("error",)
-        by, names = (self.subgroups.column, self.subgroups.names) if self.subgroups else (None, ())
-        (claims, tallies), distinct = self._counted(wanted, delta, rule, upper), None
-        for reading in self.readings[1:]:
-            others, distinct = reading._counted(wanted, delta, rule, upper)
-            claims = worse(claims, others)
-        summary, confusion = self.summary, []
-        if summary and rule and self.class_scores is not None:
-            size = (self.class_scores >= rule.threshold).sum() / len(self.labels)
-            summary = summary | {"set_size": float(size)}
-        if has_classes:
-            pooled = self.outcomes(rule).pooled()
-            confusion = np.rec.fromarrays([pooled.labels, pooled.answers, pooled.counts]).tolist()
-        evidence = tuple(confusion), tallies, tuple(claims), by, names, summary, distinct
-        found = Assessment(wanted, self.groups is not None, rule, *evidence)
-        if has_classes:
-            vars(found)["outcomes"] = pooled  # Fills the cached property.
-        return found
-
-    def _counted(
-        self, wanted: Sequence[Wanted], delta: float, rule: Rule | None, upper: Upper | None
-    ) -> tuple[list[Claim], dict[str, Tally]]:
-        claims, tallies, by = [], {}, self.subgroups
-        for place, (part, share) in enumerate(self.populations(delta)):
-            claimer = part.claimer(rule, upper)
-
-            def measure(rate: Rate, claimer: Claimer = claimer, place: int = place) -> Tally:
-                tallies[tally_name(rate.name, place)] = tally = claimer.measure(rate)
-                return tally
-
-            where = {by.column: by.names[place - 1]} if by and place else None
-            claims += replace(claimer, measure=measure, where=where).claims(wanted, rule, share)
-        return claims, tallies
-
 
 def with_risk(sample: Sample, risk: Risk, covering: bool = False) -> Sample:
-    """For `covering`, each row's score becomes its label's. Sets need `class_scores`."""
+    """The sample with each row's loss. For `covering`, each row's score becomes its label's."""
     if risk.kind == "error" and not covering:
         return sample
-    labels, predictions = sample.labels, sample.answers
-    changes: dict[str, Any] = {
-        "risk": risk.facts,
-        "losses": risk.scaled_losses(predictions, labels),
-        "summary": risk.summary(predictions, labels, sample.widths),
-    }
-    if risk.labels == "class" and predictions.ndim == 2:  # The confusion matrix has the first.
-        changes["answers"] = predictions[:, 0]
-    if covering:
-        changes["scores"] = label_scores(sample)
-    return replace(sample, **changes)
+    predictions = sample.answers
+    is_ranking = risk.labels == "class" and predictions.ndim == 2
+    return replace(
+        sample,
+        risk=risk.facts,
+        losses=risk.scaled_losses(predictions, sample.labels),
+        summary=risk.summary(predictions, sample.labels, sample.widths),
+        # The confusion matrix has the first of several ranked classes.
+        answers=predictions[:, 0] if is_ranking else predictions,
+        scores=label_scores(sample) if covering else sample.scores,
+    )
 
 
 def label_scores(sample: Sample) -> np.ndarray:
-    """A prediction that is not finite covers nothing."""
+    """The score of each row's label. A prediction that is not finite covers nothing."""
     if sample.class_scores is not None:
         scores = sample.class_scores[np.arange(len(sample.labels)), sample.labels]
     else:
         scores = -abs(sample.answers - sample.labels)
-        scores = scores if sample.widths is None else scores / sample.widths
+        if sample.widths is not None:
+            scores = scores / sample.widths
     return np.where(np.isnan(scores), -np.inf, scores)

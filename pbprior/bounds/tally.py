@@ -11,6 +11,10 @@ from pbprior.bounds.betting import Histogram, betting_upper, histogram_of
 from pbprior.bounds.binomial import clopper_pearson, kl_inverse, round_up
 from pbprior.bounds.fields import Count, NonNegative
 
+# Among thousands of classes, the same counts recur.
+_clopper_pearson = lru_cache(4096)(clopper_pearson)
+_kl_inverse = lru_cache(4096)(kl_inverse)
+
 
 @dataclass(frozen=True)
 class Tally:
@@ -25,7 +29,7 @@ class Tally:
 
     @classmethod
     def of(cls, losses: np.ndarray, groups: np.ndarray | None, binary: bool) -> "Tally":
-        """From each row's loss. `binary` ones are 0 or 1 by their definition."""
+        """From each row's loss. `binary` losses are 0 or 1 by their definition."""
         if groups is not None:
             rows = np.bincount(groups)
             losses = np.bincount(groups, losses)[rows > 0] / rows[rows > 0]
@@ -43,8 +47,19 @@ class Tally:
     def mean(self) -> float:
         return self.events / self.n
 
+    def upper(self, delta: float) -> float:
+        """With probability 1 − δ, at least the true mean loss of a classifier fixed in advance.
+
+        Counts get Clopper and Pearson's bound, and other losses the betting bound.
+        """
+        if self.n == 0:
+            return 1.0
+        if self.losses:
+            return betting_upper(self.losses, delta)
+        return _clopper_pearson(round(self.events), self.n, delta)
+
     def worst(self, n: int) -> "Tally":
-        """Of the n units with the highest losses."""
+        """The tally of the n units with the highest losses."""
         if not self.losses:
             return Tally(n, min(self.events, n))
         losses = np.array(sorted(self.losses, reverse=True))
@@ -54,28 +69,27 @@ class Tally:
 
 
 Upper = Callable[[str, Tally, float], float]
-"""From a rate's name, its tally and a δ to an upper bound."""
+"""From a rate's name, its tally and a δ to an upper bound on the rate.
 
-# Among thousands of classes, the same counts recur.
-_clopper_pearson, _kl_inverse = lru_cache(4096)(clopper_pearson), lru_cache(4096)(kl_inverse)
+A fixed classifier has `example_upper` or `group_upper`, and a drawn one `deployable.DrawnUpper`.
+"""
 
 
-def example_upper(_: str, tally: Tally, delta: float) -> float:
+def example_upper(rate: str, tally: Tally, delta: float) -> float:
+    return tally.upper(delta)
+
+
+def group_upper(rate: str, tally: Tally, delta: float) -> float:
+    """If only the sum of the groups' means was kept, it is no count, and gets Hoeffding's bound."""
     if tally.losses:
-        return betting_upper(tally.losses, delta)
-    return _clopper_pearson(round(tally.events), tally.n, delta)
-
-
-def group_upper(_: str, tally: Tally, delta: float) -> float:
-    """The betting bound on the groups' means, or Hoeffding's if only their sum was kept."""
-    if tally.losses:
-        return betting_upper(tally.losses, delta)
+        return tally.upper(delta)
     return _kl_inverse(min(1.0, round_up(tally.mean)), -math.log(delta) / tally.n)
-
-
-def tally_name(rate: str, population: int) -> str:
-    return f"{rate} in subgroup {population}" if population else rate
 
 
 def fixed_upper(grouped: bool) -> Upper:
     return group_upper if grouped else example_upper
+
+
+def tally_name(rate: str, population: int) -> str:
+    """A tally's key in a certificate. Population 0 is all examples, and the subgroups follow."""
+    return f"{rate} in subgroup {population}" if population else rate

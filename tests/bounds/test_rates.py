@@ -1,16 +1,16 @@
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 
 from pbprior.bounds.rates import ERROR, Outcomes, Rate, imprecise, missed
+from pbprior.bounds.tally import Tally
 
 
-@pytest.mark.parametrize("array", [np.array, torch.tensor])
-def test_a_rate_counts_its_event_among_the_examples_that_meet_its_condition(array):
-    answers, labels = array([0, 1, 1, 2, -1]), array([0, 0, 1, 1, 1])
-    assert ERROR.count(answers, labels) == 3
-    assert Rate("missed", ERROR.event, lambda _, y: y == 1).count(answers, labels) == 2
+def test_a_rate_counts_its_event_among_the_examples_that_meet_its_condition():
+    answers, labels = np.array([0, 1, 1, 2, -1]), np.array([0, 0, 1, 1, 1])
+    outcomes = Outcomes.of(labels, answers, groups=None)
+    assert outcomes.tally(ERROR) == Tally(5, 3)
+    assert outcomes.tally(Rate("missed", ERROR.event, lambda _, y: y == 1)) == Tally(3, 2)
 
 
 @pytest.mark.parametrize("grouped", [False, True])
