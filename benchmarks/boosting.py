@@ -19,7 +19,7 @@ from sklearn import datasets
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
 import pbprior
-from pbprior.report.text import markdown_table, mean_loss
+from pbprior.report.text import markdown_table
 
 _FILES = {"spambase": "type", "letter": "lettr", "credit": "Status"}
 _BUNDLED = ("breast_cancer", "digits", "diabetes")
@@ -36,7 +36,7 @@ def ours(frame: pd.DataFrame, label: str, risk: Any, seed: int) -> tuple[float, 
     config = {"data": {"split_seed": seed, "independent": True}}
     run = pbprior.certify(None, frame, label=label, risk=risk, config=config, progress=False)
     exported = run.deployable.best()
-    return exported.bound, mean_loss(exported)
+    return exported.bound, exported.mean_loss
 
 
 def boosting(frame: pd.DataFrame, label: str, risk: Any, seed: int) -> tuple[float, float]:

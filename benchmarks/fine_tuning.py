@@ -23,7 +23,7 @@ from torchvision.io import decode_image
 from torchvision.transforms import v2
 
 import pbprior
-from pbprior.report.text import markdown_table, mean_loss
+from pbprior.report.text import markdown_table
 
 _RESNET, _ENCODER = "resnet18.a1_in1k", "sentence-transformers/all-MiniLM-L6-v2"
 Task = tuple[nn.Module, Any, Any, float]
@@ -63,7 +63,7 @@ def ours(task: Task) -> tuple[float, float]:
     model, items, collate, _ = task
     run = pbprior.certify(model, items, collate_fn=collate, pretrained=True, progress=False)
     exported = run.deployable.best()
-    return exported.bound, mean_loss(exported)
+    return exported.bound, exported.mean_loss
 
 
 def plain_loop(task: Task, share: float) -> tuple[float, float]:

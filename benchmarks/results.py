@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from pbprior.report import text
+from pbprior.report import tables, text
 from pbprior.report.certificate import Certificate
 
 _MNIST = "--data.root {data}/mnist"
@@ -90,7 +90,7 @@ def measure(
         subprocess.run([sys.executable, "-m", "pbprior", "fit", *options], check=True, stdout=2)
         timing.write_text(f"{_processor_seconds() - start:.0f}")
     certificate = Certificate.from_json((folder / "certificate.json").read_text())
-    headers, rows = text.gibbs_table(certificate)
+    headers, rows = tables.gibbs(certificate)
     lines = [[folder.name, *cells, timing.read_text()] for cells in rows]
     return [["run", *headers, "CPU seconds"], *lines]
 

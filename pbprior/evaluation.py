@@ -12,28 +12,27 @@ import numpy as np
 from pbprior.base.errors import PBPriorError, collecting, note, require
 from pbprior.base.files import CERTIFICATE, REPORT, require_unused, sha256_of, write_whole
 from pbprior.base.seeds import hashed_order
-from pbprior.bounds.claims import Assessment, risk_at_most, risk_bound
+from pbprior.bounds.claims import Assessment, risk_bound
 from pbprior.bounds.risks import Risk, RiskSettings
 from pbprior.bounds.rules import Target
 from pbprior.bounds.sample import Sample, with_risk
 from pbprior.bounds.thresholds import LOWEST, Scale, aimed, needs_grid
 from pbprior.certificate.issuing import (
-    FROM_MODEL,
-    UNSEEN,
     assessment_warnings,
-    outside_code,
+    evaluation_certificate,
     target_message,
 )
-from pbprior.certificate.records import FORMAT, ModelFile
+from pbprior.certificate.records import ModelFile
 from pbprior.data.groups import DECLARED_SUBGROUPS, name_of_subgroups
 from pbprior.data.labels import DECLARED_BY_THE_DATA
 from pbprior.data.names import Spelling
-from pbprior.data.readers import predictions as reading
+from pbprior.data.readers.predictions import Columns
+from pbprior.report import page
 from pbprior.report.certificate import EvaluationCertificate
-from pbprior.report.page import render
 from pbprior.settings import Settings
 
 _GRID_SIZE = 40
+_LARGEST_SLICE = 2000
 
 
 def evaluate(
@@ -88,75 +87,82 @@ def evaluate(
     wanted: Any = {} if claims is None else {"claims": claims}
     settings = Settings(delta=delta, target=aim, risk=RiskSettings.of(risk), **wanted)
     require(not isinstance(by, str), "by is a text. Give each example's value, such as a column.")
-    given = labels, predictions, scores, group, by
-    columns = reading.Columns(
-        "the test set",
-        *given,
+    columns = Columns(
+        name="the test set",
+        labels=labels,
+        predictions=predictions,
+        scores=scores,
+        groups=group,
+        by=by,
         by_name=name_of_subgroups(by) or "",
         spelling=Spelling(case_sensitive, verbatim),
     )
     folder = Path(output).expanduser() if output else None
-    return evaluate_columns(columns, settings, folder, model, independent)
+    return evaluate_columns(columns, settings, output=folder, model=model, independent=independent)
 
 
 def evaluate_columns(
-    columns: reading.Columns,
+    columns: Columns,
     settings: Settings,
     output: Path | None,
     model: str | Path | None = None,
     independent: bool = False,
 ) -> EvaluationCertificate:
+    """The flow of `evaluate`, for columns from Python or from a file."""
+    target = settings.target
+    covering = bool(target.coverage)
     if output:
         require_unused(output, "--output")
-    risk, named = settings.built_risk(), None if model is None else _model_file(model)
-    _require_columns(columns, settings.target, risk)
+    risk = settings.built_risk()
+    model_file = None if model is None else _model_file(model)
+    _require_columns(columns, target, risk)
+
     with collecting() as warnings:
-        sample = columns.sample(risk, bool(settings.target.coverage))
-        sample, of_rows = columns.independent(sample, independent)
-        rest, risk, scale, set_aside = _fixed_by_a_slice(sample, risk, settings.target)
-        risk.require_bounded(rest.labels)
-        rest = with_risk(rest, risk, bool(settings.target.coverage))
-        assessment = aimed(rest, settings.target, settings.claims, settings.delta, scale)
+        # Read the rows, and refuse those that are not independent.
+        sample = columns.sample(risk, covering)
+        sample, assumed_of_rows = columns.independent(sample, independent)
+
+        # A missing limit, or a grid of thresholds, comes from rows that are then not counted.
+        has_grid = bool(target) and needs_grid(sample, target)
+        needs_slice = has_grid or math.isnan(risk.limit)
+        aside = _random_slice(sample) if needs_slice else np.zeros(len(sample.labels), dtype=bool)
+        scale = _grid_of_scores(sample, aside, target) if has_grid else _scale(sample, risk, target)
+        risk = risk.fitted(sample.classes, leading=sample.labels[aside])
+        counted = sample.of_rows(~aside) if needs_slice else sample
+
+        # Choose the rule, if there is a target, and make the claims.
+        risk.require_bounded(counted.labels)
+        counted = with_risk(counted, risk, covering)
+        assessment = aimed(counted, target, settings.claims, settings.delta, scale)
         _note_reversed_scores(sample, assessment)
-        weak = assessment_warnings(assessment, risk_bound(assessment.claims), risk.facts)
-        for text in weak if assessment.meets_target else ():  # A missed target is raised below.
-            note(text)
-    arrays: list[Any] = [sample.labels, sample.answers, sample.scores, sample.groups, sample.widths]
-    arrays += [sample.class_scores, sample.subgroups and sample.subgroups.codes]
-    digest = hashlib.sha256(b"".join(a.tobytes() for a in arrays if a is not None)).hexdigest()
-    assumed = [DECLARED_BY_THE_DATA] * (risk.labels == "class")
-    assumed += [DECLARED_SUBGROUPS] * (assessment.grouped and bool(assessment.by))
-    assumed += [FROM_MODEL.format(named["name"])] if named else []
-    certificate = EvaluationCertificate(
-        format=FORMAT,
-        classifier="evaluated predictions",
-        bound=risk_at_most(assessment.claims),
-        delta=float(settings.delta),
-        m=_units(sample)[1] - set_aside,
-        assumptions=(UNSEEN, *assumed, *of_rows, *outside_code("", "", risk.kind)),
+
+    set_aside = len(np.unique(_units(sample)[aside]))
+    record = evaluation_certificate(
+        assessment,
+        delta=settings.delta,
+        m=_count_of_units(sample) - set_aside,
         risk=risk.facts,
-        warnings=tuple(dict.fromkeys([*columns.warnings, *warnings, *weak])),
-        doubts=(),
-        claims=assessment.claims,
-        rule=assessment.rule,
-        assessment=assessment,
         data={
             "name": columns.name,
             "classes": list(sample.classes),
             "label": columns.label_name,
-            "group": columns.group_name if assessment.grouped else None,
+            "group": columns.group_name if sample.grouped else None,
             "set_aside": set_aside,
-            "sha256": digest,
+            "sha256": _sha256(sample),
         },
         versions={"pbprior": version("pbprior")},
-        model=named,
+        assumptions=[*_declared_by_the_data(sample, risk), *assumed_of_rows],
+        warnings=[*columns.warnings, *warnings],
+        model=model_file,
     )
-    if output:
-        write_whole(output / REPORT, render("evaluation.html", certificate=certificate).encode())
-        write_whole(output / CERTIFICATE, certificate.to_json().encode())
+    if output:  # Also if the target is missed, to show what can be proved.
+        write_whole(output / REPORT, page.evaluation_report(record))
+        write_whole(output / CERTIFICATE, record.to_json().encode())
     if not assessment.meets_target:
         raise PBPriorError(target_message(assessment))
-    return certificate
+    for warning in assessment_warnings(assessment, risk_bound(assessment.claims), risk.facts):
+        note(warning)
+    return EvaluationCertificate(**vars(record))
 
 
 def _model_file(given: str | Path) -> ModelFile:
@@ -164,69 +170,106 @@ def _model_file(given: str | Path) -> ModelFile:
     return {"name": Path(given).name, "sha256": sha256_of(Path(given).expanduser())}
 
 
-def _require_columns(columns: reading.Columns, target: Target, risk: Risk) -> None:
-    by_class = risk.labels == "class" and bool(target.coverage or risk.kind == "top_k")
-    needs_scores = bool(target) and risk.labels == "class"
-    ranks_scores = by_class and columns.scores is not None and risk.kind in ("error", "top_k")
-    offer = " For intervals around a number, give --risk.kind absolute_error." * bool(
-        target.coverage
-    )
-    require(
-        columns.scores is not None or not needs_scores,
-        f"A target needs scores. Give --score (scores=).{offer}",
-    )
-    require(
-        columns.predictions is None or target.recall is None,
-        "A target recall certifies a new threshold on the scores, and says nothing of the given "
-        "predictions. Leave out --prediction, or to certify their recall, --score and the target.",
-    )
-    require(
-        columns.predictions is not None or target.recall is not None or ranks_scores,
-        "The predictions are missing. Name their column with --prediction.",
-    )
-    require(
-        columns.scores is None or bool(target) or (by_class and columns.predictions is None),
-        "Only a target uses scores. Give both --score (scores=) and --target.… (target=), or "
-        "neither.",
-    )
+def _require_columns(columns: Columns, target: Target, risk: Risk) -> None:
+    """Refuses predictions or scores that are missing, or that would go unused."""
+    has_scores = columns.scores is not None
+    has_predictions = columns.predictions is not None
+    # Sets and top_k take a score for each class, and their ranking may stand in for predictions.
+    scores_each_class = risk.labels == "class" and bool(target.coverage or risk.kind == "top_k")
+    scores_predict = has_scores and scores_each_class and risk.kind in ("error", "top_k")
+
+    if target and risk.labels == "class" and not has_scores:
+        message = "A target needs scores. Give --score (scores=)."
+        if target.coverage:
+            message += " For intervals around a number, give --risk.kind absolute_error."
+        raise PBPriorError(message)
+    if target.recall:
+        require(
+            not has_predictions,
+            "A target recall certifies a new threshold on the scores, and says nothing of the "
+            "given predictions. Leave out --prediction, or to certify their recall, --score and "
+            "the target.",
+        )
+    else:
+        require(
+            has_predictions or scores_predict,
+            "The predictions are missing. Name their column with --prediction.",
+        )
+    if has_scores and not target:
+        require(
+            scores_each_class and not has_predictions,
+            "Only a target uses scores. Give both --score (scores=) and --target.… (target=), or "
+            "neither.",
+        )
 
 
-def _units(sample: Sample) -> tuple[np.ndarray, int]:
-    units = np.arange(len(sample.labels)) if sample.groups is None else sample.groups
-    return units, int(units.max()) + 1
+def _units(sample: Sample) -> np.ndarray:
+    """Each row's independent unit, numbered from 0: its group, or else the row itself."""
+    return np.arange(len(sample.labels)) if sample.groups is None else sample.groups
 
 
-def _fixed_by_a_slice(
-    sample: Sample, risk: Risk, target: Target
-) -> tuple[Sample, Risk, Scale, int]:
-    """A missing limit, or a grid for scores, comes from a random slice, which is then left out.
+def _count_of_units(sample: Sample) -> int:
+    return int(_units(sample).max()) + 1
 
-    Returns the other rows, and the number of units in the slice.
-    """
-    has_grid, (units, count) = bool(target) and needs_grid(sample, target), _units(sample)
-    needs_slice = has_grid or math.isnan(risk.limit)
-    leading = hashed_order(0, count)[: min(max(2, count // 10), 2000)] if needs_slice else units[:0]
-    aside, scale = np.isin(units, leading), Scale()
-    if has_grid and sample.scores is not None:
-        known = sample.scores[aside & (sample.labels == target.positive_among(sample.classes))]
-        known = known if len(known) >= _GRID_SIZE else sample.scores[aside]
-        quantiles = np.quantile(known, np.linspace(0, 1, _GRID_SIZE), method="lower").tolist()
-        scale = Scale(sorted({LOWEST, *quantiles}))
-    elif target.coverage and risk.labels == "number":  # prediction ± width is rounded too.
-        least = 1 if sample.widths is None else sample.widths.min()
-        scale = Scale(score="miss", margin=float(1e-15 * abs(sample.labels).max() / least))
-    rest = sample.of_rows(~aside) if needs_slice else sample
-    return rest, risk.fitted(sample.classes, sample.labels[aside]), scale, len(leading)
+
+def _random_slice(sample: Sample) -> np.ndarray:
+    """Which rows belong to a random tenth of the units."""
+    count = _count_of_units(sample)
+    size = min(max(2, count // 10), _LARGEST_SLICE)
+    return np.isin(_units(sample), hashed_order(0, count)[:size])
+
+
+def _grid_of_scores(sample: Sample, aside: np.ndarray, target: Target) -> Scale:
+    """Quantiles of the scores that are set aside. Of the positives' alone, if they are enough."""
+    assert sample.scores is not None
+    scores = sample.scores[aside & (sample.labels == target.positive_among(sample.classes))]
+    if len(scores) < _GRID_SIZE:
+        scores = sample.scores[aside]
+    quantiles = np.quantile(scores, np.linspace(0, 1, _GRID_SIZE), method="lower")
+    return Scale(grid=sorted({LOWEST, *quantiles.tolist()}))
+
+
+def _scale(sample: Sample, risk: Risk, target: Target) -> Scale:
+    """Given scores are exact, but the ends of an interval, prediction ± width, are rounded."""
+    if not (target.coverage and risk.labels == "number"):
+        return Scale()
+    least_width = 1 if sample.widths is None else sample.widths.min()
+    return Scale(score="miss", margin=float(1e-15 * abs(sample.labels).max() / least_width))
+
+
+def _declared_by_the_data(sample: Sample, risk: Risk) -> list[str]:
+    """The assumptions about lists that were read from all the rows."""
+    assumptions = []
+    if risk.labels == "class":
+        assumptions.append(DECLARED_BY_THE_DATA)
+    if sample.grouped and sample.subgroups and sample.subgroups.column:
+        assumptions.append(DECLARED_SUBGROUPS)
+    return assumptions
+
+
+def _sha256(sample: Sample) -> str:
+    arrays = [
+        sample.labels,
+        sample.answers,
+        sample.scores,
+        sample.groups,
+        sample.widths,
+        sample.class_scores,
+        sample.subgroups.codes if sample.subgroups else None,
+    ]
+    return hashlib.sha256(b"".join(a.tobytes() for a in arrays if a is not None)).hexdigest()
 
 
 def _note_reversed_scores(sample: Sample, assessment: Assessment) -> None:
     if sample.scores is None:
         return
     positive = assessment.positive
-    high = sample.labels == (sample.answers if positive is None else positive)
-    ours, others = np.sort(sample.scores[high]), np.sort(sample.scores[~high])
-    # Of all pairs of one of each, fewer are in the right order than in the wrong one.
-    if np.searchsorted(others, ours).sum() < np.searchsorted(ours, others).sum():
+    should_be_high = sample.labels == (sample.answers if positive is None else positive)
+    high = np.sort(sample.scores[should_be_high])
+    low = np.sort(sample.scores[~should_be_high])
+    pairs_in_order = np.searchsorted(low, high).sum()
+    pairs_reversed = np.searchsorted(high, low).sum()
+    if pairs_in_order < pairs_reversed:
         what = "right answers" if positive is None else f"the class {sample.classes[positive]}"
         wanted = "the confidence in each answer" if positive is None else "that class's column"
         note(

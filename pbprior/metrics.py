@@ -5,8 +5,7 @@ import traceback
 import warnings
 import zlib
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,16 +13,16 @@ from scipy.special import gammaln
 from torch import Tensor, distributed
 from torchmetrics import Metric
 
-from pbprior.base.errors import require
+from pbprior.base.errors import PBPriorError, require
 from pbprior.bounds.claims import in_units
+from pbprior.bounds.ledger import look_delta
 from pbprior.bounds.rates import INVALID
-from pbprior.bounds.risks import ERROR_RISK, RiskSettings
-from pbprior.bounds.tally import Tally, example_upper
+from pbprior.bounds.risks import ERROR_RISK, Risk, RiskSettings
+from pbprior.bounds.tally import Tally
 
 __all__ = ["RiskBound"]
 
 _PADDING = -100  # The label that torch's losses ignore.
-_RESERVE = 1e-9  # The part of δ for looks beyond `looks`, so that one too many ends no training.
 _NO_CHANCE = 40  # A coincidence of so many bits is taken for a repeat.
 
 
@@ -59,39 +58,27 @@ def _is_within(module: str, function: str) -> bool:
     )
 
 
-_is_sanity_check = partial(_is_within, ".trainer.trainer", "_run_sanity_check")
-_is_training = partial(_is_within, ".strategies.strategy", "training_step")
+def _is_sanity_check() -> bool:
+    return _is_within(".trainer.trainer", "_run_sanity_check")
+
+
+def _is_training_step() -> bool:
+    return _is_within(".strategies.strategy", "training_step")
 
 
 class _Taken(dict[str, int]):
-    """The bounds so far. The copies that a MetricTracker makes for its epochs share them."""
+    """How many bounds have been taken: "looks" by `compute`, and "batches" by `forward`.
+
+    A MetricTracker copies its metric for each epoch. Those copies share the counts.
+    """
 
     def __deepcopy__(self, memo: Any) -> "_Taken":
         return self if _is_within(".wrappers.tracker", "increment") else _Taken(self)
 
 
-def _keys(rows: Tensor) -> np.ndarray:
-    """One number for each row. Equal rows get equal ones."""
-    values = rows.reshape(len(rows), -1).double().nan_to_num(0, 0, 0).numpy()
-    return (values * np.sqrt(np.arange(values.shape[1]) + math.pi)).sum(1)
-
-
-def _is_fed_again(labels: np.ndarray, losses: np.ndarray, scores: np.ndarray) -> bool:
-    """Whether a run of labels or losses recurs, or each of many scores comes r > 1 times."""
-    times = np.unique(scores, return_counts=True)[1]
-    are_many = len(times) > max(_NO_CHANCE, 2 * len(np.unique(labels)))
-    return _recurs(labels) or _recurs(losses) or (are_many and np.gcd.reduce(times) > 1)
-
-
-def _recurs(values: np.ndarray) -> bool:
-    """Whether they have a period that is too irregular for chance."""
-    stream = values.tobytes()
-    offset = stream.find(stream[: len(stream) // 2], 1)
-    period = values[: max(offset, 0) // values.itemsize]
-    sizes = np.unique(period, return_counts=True)[1]
-    bits = (gammaln(len(period) + 1) - gammaln(sizes + 1).sum()) / math.log(2)
-    in_turn = (period > np.roll(period, -1)).sum() <= 1  # Some files list the classes so.
-    return bits > _NO_CHANCE and not in_turn
+class _Look(NamedTuple):
+    examples: int
+    delta: float
 
 
 class RiskBound(Metric):
@@ -116,13 +103,18 @@ class RiskBound(Metric):
         "They played no part in training or choosing the model, beyond this metric's own looks.",
         "Each is given once, apart from a distributed sampler's padding, and is not augmented.",
     )
-    is_differentiable, higher_is_better, full_state_update = False, False, False
+    is_differentiable = False
+    higher_is_better = False
+    full_state_update = False
     plot_lower_bound = 0.0
+
     losses: Tensor
-    """How often each level occurs, with single scores read as probabilities and as logits."""
+    """How often each level of the loss occurs. Until all single scores are seen, they could be
+    probabilities or logits, so there is a row for each reading."""
     ranges: Tensor
-    """How many single scores lie below 0, above 0.5, and above 1."""
+    """How many single scores lie below 0, above 0.5, and above 1. That decides the reading."""
     counted_for: Tensor
+    """A checksum of the risk that `losses` were counted for, in case another metric shares them."""
     _forward_cache: Any
 
     def __init__(
@@ -136,23 +128,27 @@ class RiskBound(Metric):
         super().__init__(**kwargs)
         require(0 < delta < 1, f"delta is {delta}. Give a number strictly between 0 and 1.")
         require(1 <= looks < math.inf, f"looks is {looks}. Give a count from 1 up.")
-        self.delta, self.looks, self.risk = delta, looks, RiskSettings.of(risk).built().unnamed()
+        self.delta = delta
+        self.looks = looks
+        self.risk = RiskSettings.of(risk).built().unnamed()
         self.threshold = threshold
+        arguments = [v for v in vars(self.risk).values() if isinstance(v, int | float | str)]
+        self._checksum = zlib.crc32(repr((self.risk.facts, arguments, threshold)).encode())
+        self._taken = _Taken(looks=0, batches=0)
+        self._is_trained_on = False
+
         self.add_state("losses", torch.zeros(2, self.risk.levels + 1, dtype=torch.long), "sum")
         self.add_state("ranges", torch.zeros(3, dtype=torch.long), "sum")
+        self.add_state("counted_for", torch.tensor(self._checksum), "max")
         # A MetricCollection shares the states of metrics that begin equal. NaN equals nothing.
         self.add_state("unshared", torch.tensor(math.nan), "sum")
-        arguments = [v for v in vars(self.risk).values() if isinstance(v, int | float | str)]
-        self._own = zlib.crc32(repr((self.risk.facts, arguments, threshold)).encode())
-        self.add_state("counted_for", torch.tensor(self._own), "max")
-        self._taken, self._is_trained_on = _Taken(looks=0, batches=0), False
         self.reset()
 
     def reset(self) -> None:
         """Forgets the examples, and not the looks."""
         super().reset()
         self._fed: list[np.ndarray] = []
-        self._last_look: tuple[int, float] | None = None
+        self._look: _Look | None = None
 
     def update(self, preds: Tensor, target: Tensor) -> None:
         """`preds` has a class, a row of class scores, or one logit or probability for each label.
@@ -160,73 +156,40 @@ class RiskBound(Metric):
         For a regression it has a number, and for several labels a row of single scores.
         Examples of the class −100 are padding, and are left out. So are those of a training step.
         """
-        if _is_training():
+        if _is_training_step():
             return
         if getattr(preds, "requires_grad", False):
             preds.register_hook(lambda _: setattr(self, "_is_trained_on", True))
-        preds, labels = self._examples(preds, target)
+        preds, labels = _examples(self.risk, preds, target)
         if not len(labels):
             return
-        risk, ranges = self.risk, torch.zeros(3, dtype=torch.long)
-        readings = [preds] * 2
-        if risk.kind == "top_k":
-            are_scores = preds.is_floating_point() and preds.dim() == 2
-            readings = [risk.predict(preds) if are_scores else preds] * 2
-            require(
-                readings[0].numel() == len(labels) * risk.parameters()["k"]
-                and not readings[0].is_floating_point(),
-                "Give a row of class scores for each example, or a row of its top k classes.",
-            )
-        elif risk.labels == "class" and preds.dim() == 2:
-            readings = [ERROR_RISK.predict(preds.double())] * 2
-        elif risk.labels != "number" and (preds.is_floating_point() or self.threshold is not None):
+        if self._are_single_scores(preds):
             require(
                 bool((labels <= 1).all()),
                 "One score for each example needs the labels 0 and 1. Give classes as integers.",
             )
-            cuts = (0.5, 0) if self.threshold is None else (self.threshold,) * 2
+            cuts = (0.5, 0) if self.threshold is None else (self.threshold, self.threshold)
             readings = [torch.where(preds.isnan(), INVALID, preds > cut) for cut in cuts]
+            levels = [_levels(self.risk, answers, labels) for answers in readings]
             ranges = torch.stack([(preds < 0).sum(), (preds > 0.5).sum(), (preds > 1).sum()])
-        kind, counts = torch.long if risk.labels == "class" else torch.float64, []
-        for answers in readings:
-            losses = risk.scaled_losses(answers.to(kind).numpy(), labels.to(kind).numpy())
-            levels = torch.from_numpy(losses * risk.levels).ceil().long()
-            counts.append(levels.bincount(minlength=risk.levels + 1))
+        else:
+            same = _levels(self.risk, _answers(self.risk, preds, len(labels)), labels)
+            levels = [same, same]
+            ranges = torch.zeros(3, dtype=torch.long)
+        counts = torch.stack([each.bincount(minlength=self.risk.levels + 1) for each in levels])
         # Not in place, which a state that was made in inference mode forbids.
-        self.losses = self.losses + torch.stack(counts).to(self.device)
+        self.losses = self.losses + counts.to(self.device)
         self.ranges = self.ranges + ranges.to(self.device)
-        self._fed.append(np.stack([_keys(labels), _keys(levels), _keys(preds)]))
+        self._fed.append(np.stack([_keys(labels), _keys(levels[-1]), _keys(preds)]))
 
-    def _examples(self, preds: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        """On the CPU, checked, and without padding. Only rows of several values stay rows."""
-        preds, labels = (torch.as_tensor(given).detach().cpu() for given in (preds, target))
-        kind, shapes = self.risk.labels, f"{tuple(preds.shape)} and {tuple(labels.shape)}"
-        if kind != "flags":
-            preds, labels = (t.squeeze(1) if t.dim() == 2 else t for t in (preds, labels))
-        require(
-            1 <= preds.dim() <= 2
-            and labels.shape == preds.shape[: 1 if kind == "class" else 2]
-            and (kind == "flags" or labels.dim() == 1),
-            f"The predictions and the labels have the shapes {shapes}. Give one of each for an "
-            "example, and a class as its number. An example's pixels or labels are not trials.",
-        )
-        labels = labels.double()
-        require(bool(labels.isfinite().all()), "A label is NaN or infinite. Give each a number.")
-        if kind == "number":
-            return preds, labels
-        classes = 2 if kind == "flags" else len(self.risk.classes) or math.inf
-        if kind == "class":
-            preds, labels = preds[labels != _PADDING], labels[labels != _PADDING]
-            if preds.dim() == 2 and (preds.is_floating_point() or self.risk.kind != "top_k"):
-                classes = min(classes, preds.shape[1])
-        strays = labels[(labels != labels.round()) | (labels < 0) | (labels >= classes)].tolist()
-        require(
-            not strays,
-            f"The label {next(iter(strays), 0):g} is not a class. Give whole numbers from 0"
-            f"{f' to {classes - 1}' if classes < math.inf else ''}, with no smoothing or mixing, "
-            "and leave out the examples that have no label.",
-        )
-        return preds, labels
+    def _are_single_scores(self, preds: Tensor) -> bool:
+        """Whether each is one score for a yes-or-no label."""
+        risk = self.risk
+        if risk.labels == "number" or risk.kind == "top_k":
+            return False
+        if risk.labels == "class" and preds.dim() == 2:
+            return False
+        return preds.is_floating_point() or self.threshold is not None
 
     def forward(self, preds: Tensor, target: Tensor) -> Tensor:
         """Updates, and bounds the risk from this batch alone.
@@ -236,7 +199,7 @@ class RiskBound(Metric):
         """
         losses, ranges = self.losses, self.ranges
         self.update(preds, target)
-        counts = self._reading(self.losses - losses, self.ranges - ranges)
+        counts = _reading(self.losses - losses, self.ranges - ranges)
         is_idle = counts is None or not counts.any() or self._is_trained_on or _is_sanity_check()
         delta = 0.0 if is_idle else self._spend("batches")
         self._forward_cache = self._bound(counts, delta)
@@ -247,70 +210,67 @@ class RiskBound(Metric):
 
         Lightning's sanity check takes none, and gets the largest loss.
         """
-        n, counts = int(self.losses[0].sum()), self._reading(self.losses, self.ranges)
-        if not n or _is_sanity_check():
-            self._last_look = (n, 0.0) if n else None
-            return self._bound(None, 0.0)
+        examples = int(self.losses[0].sum())
+        if not examples or _is_sanity_check():
+            self._look = _Look(examples, delta=0.0) if examples else None
+            return self._bound(None, delta=0.0)
         require(
             not self._is_trained_on,
             "A gradient was taken through predictions that RiskBound was given, so the model may "
             "have trained on those examples. Give a new RiskBound only held-out ones.",
         )
         require(
-            int(self.counted_for) == self._own,
+            int(self.counted_for) == self._checksum,
             "RiskBound holds the counts of another risk. Leave it out of compute_groups.",
         )
+        counts = _reading(self.losses, self.ranges)
         require(
             counts is not None,
             "These single scores may be logits or probabilities, which give other answers. Give "
             "RiskBound threshold=0 for logits, or threshold=0.5 for probabilities.",
         )
-        if self._last_look is None:
-            require(
-                not (self._fed and _is_fed_again(*np.concatenate(self._fed, axis=1))),
-                "RiskBound was given the same examples more than once, and would count them as "
-                "new. Call reset() before each pass over them.",
-            )
-            self._last_look = n, self._spend("looks")
-            if 1 < self.looks < self._taken["looks"] <= self.looks + 1:
-                warnings.warn(
-                    f"RiskBound has used its {self.looks} looks. Further bounds hold too, and are "
-                    "much looser. Raise looks to tighten them.",
-                    stacklevel=1,
-                )
+        if self._look is None:
+            self._look = self._new_look(examples)
         require(
-            self._last_look[0] == n,
+            self._look.examples == examples,
             "RiskBound was updated after compute(), and cannot tell whether those examples are "
             "new. Call reset() after each compute(), and give looks the number of bounds. "
             "In Lightning, give each loader a RiskBound of its own.",
         )
         require(
-            self._last_look[1] > 0,
+            self._look.delta > 0,
             "RiskBound has spent all of delta on its one look. To compute N bounds, such as one "
             "for each epoch, give looks=N. A learning-rate finder may validate too.",
         )
-        return self._bound(counts, self._last_look[1])
+        return self._bound(counts, self._look.delta)
 
-    def _reading(self, losses: Tensor, ranges: Tensor) -> np.ndarray | None:
-        """The counts of the levels, or None if it matters how single scores are read."""
-        (as_probabilities, as_logits), (negative, high, above_1) = losses.cpu(), ranges.tolist()
-        if negative or as_logits.equal(as_probabilities):
-            return as_logits.numpy()
-        return as_probabilities.numpy() if high and not above_1 else None
+    def _new_look(self, examples: int) -> _Look:
+        require(
+            not _is_fed_again(self._fed),
+            "RiskBound was given the same examples more than once, and would count them as "
+            "new. Call reset() before each pass over them.",
+        )
+        delta = self._spend("looks")
+        if 1 < self.looks < self._taken["looks"] <= self.looks + 1:
+            warnings.warn(
+                f"RiskBound has used its {self.looks} looks. Further bounds hold too, and are "
+                "much looser. Raise looks to tighten them.",
+                stacklevel=1,
+            )
+        return _Look(examples, delta)
 
     def _spend(self, on: str) -> float:
-        """The next part of δ. All of them add up to at most δ, since Σ 1/(j(j + 1)) = 1."""
         self._taken[on] += 1
-        reserve, j = _RESERVE * (self.looks > 1), self._taken[on] - math.floor(self.looks)
-        return self.delta * (reserve / (j * (j + 1)) if j > 0 else (1 - reserve) / self.looks)
+        return look_delta(self.delta, looks=self.looks, number=self._taken[on])
 
     def _bound(self, counts: np.ndarray | None, delta: float) -> Tensor:
+        """In the label's units. With no counts or no δ, it is the largest loss."""
         share = 1.0
         if counts is not None and delta:
             # On W ranks, a sampler pads with at most W − 1 repeats. Drop as many lowest losses.
             repeats = distributed.get_world_size() - 1 if distributed.is_initialized() else 0
-            tally = Tally.of_levels(np.diff((counts.cumsum() - repeats).clip(0), prepend=0))
-            share = example_upper("", tally, delta) if tally.n else 1.0
+            kept = np.diff((counts.cumsum() - repeats).clip(0), prepend=0)
+            share = Tally.of_levels(kept).upper(delta)
         bound = in_units(share, self.risk.limit)["at_most"]
         if self.device.type == "mps":  # MPS has no float64.
             return float32_above(bound).to(self.device)
@@ -347,3 +307,111 @@ class RiskBound(Metric):
         return "\n".join(
             [f"delta={self.delta}, looks={self.looks}. It assumes:", *self.assumptions]
         )
+
+
+# From what `update` is given to each example's loss
+
+
+def _examples(risk: Risk, preds: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """The predictions and the labels on the CPU, checked, and without padding."""
+    preds = torch.as_tensor(preds).detach().cpu()
+    labels = torch.as_tensor(target).detach().cpu().double()
+    shapes = f"{tuple(preds.shape)} and {tuple(labels.shape)}"
+    if risk.labels != "flags":  # A column of single values is no row of several.
+        preds, labels = (t.squeeze(1) if t.dim() == 2 else t for t in (preds, labels))
+    require(
+        1 <= preds.dim() <= 2
+        and labels.shape == (preds.shape[:1] if risk.labels == "class" else preds.shape)
+        and (risk.labels == "flags" or labels.dim() == 1),
+        f"The predictions and the labels have the shapes {shapes}. Give one of each for an "
+        "example, and a class as its number. An example's pixels or labels are not trials.",
+    )
+    require(bool(labels.isfinite().all()), "A label is NaN or infinite. Give each a number.")
+    if risk.labels == "flags":
+        _require_classes(labels, classes=2)
+    elif risk.labels == "class":
+        is_example = labels != _PADDING
+        preds, labels = preds[is_example], labels[is_example]
+        classes = len(risk.classes) or math.inf
+        if _are_class_scores(risk, preds):
+            classes = min(classes, preds.shape[1])
+        _require_classes(labels, classes)
+    return preds, labels
+
+
+def _require_classes(labels: Tensor, classes: float) -> None:
+    strays = labels[(labels != labels.round()) | (labels < 0) | (labels >= classes)]
+    if len(strays):
+        highest = f" to {classes - 1}" if classes < math.inf else ""
+        raise PBPriorError(
+            f"The label {strays[0].item():g} is not a class. Give whole numbers from 0{highest}, "
+            "with no smoothing or mixing, and leave out the examples that have no label."
+        )
+
+
+def _are_class_scores(risk: Risk, preds: Tensor) -> bool:
+    """For top_k, a row of whole numbers lists the classes instead."""
+    is_listing = risk.kind == "top_k" and not preds.is_floating_point()
+    return risk.labels == "class" and preds.dim() == 2 and not is_listing
+
+
+def _answers(risk: Risk, preds: Tensor, examples: int) -> Tensor:
+    """A row of class scores answers with its highest, or for top_k with its k highest."""
+    if risk.kind != "top_k":
+        return ERROR_RISK.predict(preds.double()) if _are_class_scores(risk, preds) else preds
+    answers = risk.predict(preds) if _are_class_scores(risk, preds) else preds
+    require(
+        answers.numel() == examples * risk.parameters()["k"] and not answers.is_floating_point(),
+        "Give a row of class scores for each example, or a row of its top k classes.",
+    )
+    return answers
+
+
+def _levels(risk: Risk, answers: Tensor, labels: Tensor) -> Tensor:
+    """Each example's loss, rounded up to a whole number of the risk's levels."""
+    dtype = torch.long if risk.labels == "class" else torch.float64
+    losses = risk.scaled_losses(answers.to(dtype).numpy(), labels.to(dtype).numpy())
+    return torch.from_numpy(losses * risk.levels).ceil().long()
+
+
+def _reading(losses: Tensor, ranges: Tensor) -> np.ndarray | None:
+    """The row of `losses` that fits the range of the single scores, or None if that is unclear."""
+    as_probabilities, as_logits = losses.cpu()
+    below_0, above_half, above_1 = ranges.tolist()
+    if below_0 or as_logits.equal(as_probabilities):
+        return as_logits.numpy()
+    return as_probabilities.numpy() if above_half and not above_1 else None
+
+
+# Examples that are fed more than once
+
+
+def _keys(rows: Tensor) -> np.ndarray:
+    """One number for each row. Equal rows get equal ones."""
+    values = rows.reshape(len(rows), -1).double().nan_to_num(0, 0, 0).numpy()
+    return (values * np.sqrt(np.arange(values.shape[1]) + math.pi)).sum(1)
+
+
+def _is_fed_again(batches: list[np.ndarray]) -> bool:
+    """Whether a run of labels or losses recurs, or each of many scores comes r > 1 times.
+
+    Each batch has three rows: the `_keys` of its labels, of its losses and of its scores.
+    """
+    if not batches:
+        return False
+    labels, losses, scores = np.concatenate(batches, axis=1)
+    times = np.unique(scores, return_counts=True)[1]
+    are_many = len(times) > max(_NO_CHANCE, 2 * len(np.unique(labels)))
+    return _recurs(labels) or _recurs(losses) or (are_many and np.gcd.reduce(times) > 1)
+
+
+def _recurs(values: np.ndarray) -> bool:
+    """Whether the values have a period that is too irregular for chance."""
+    stream = values.tobytes()
+    offset = stream.find(stream[: len(stream) // 2], 1)  # Where the first half comes again.
+    period = values[: max(offset, 0) // values.itemsize]
+    sizes = np.unique(period, return_counts=True)[1]
+    # The log of the number of orders that the period's values could have.
+    bits = (gammaln(len(period) + 1) - gammaln(sizes + 1).sum()) / math.log(2)
+    in_turn = (period > np.roll(period, -1)).sum() <= 1  # Some files list the classes in turn.
+    return bits > _NO_CHANCE and not in_turn

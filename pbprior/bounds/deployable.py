@@ -79,6 +79,17 @@ class Candidate:
         return (risk_claim(ERROR_FACTS, self.bound, self.n, self.delta),)
 
     @property
+    def rows(self) -> int:
+        """The rows that were counted. With groups, they are more than n."""
+        return self.assessment.rows if self.assessment else self.n
+
+    @property
+    def mean_loss(self) -> float:
+        """On those rows, as a share of the limit."""
+        summary = self.assessment.summary if self.assessment else None
+        return summary["mean"] if summary else (self.errors or 0) / self.rows
+
+    @property
     def rank(self) -> tuple[bool, float]:
         """The best network meets its target at the least cost, or else has the lowest bound."""
         if not (self.assessment and self.assessment.rule):

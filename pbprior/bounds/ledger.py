@@ -1,4 +1,4 @@
-"""How δ is divided. Every part is fixed before the bound set is seen, and rounded down.
+"""How δ is divided. Every part is fixed before the bound set is seen.
 
 A run has two guarantees, each with a δ of its own:
 
@@ -13,7 +13,8 @@ A run has two guarantees, each with a δ of its own:
                 all the examples | each subgroup                `population_deltas`
                     the first claim | each of the others        `claim_deltas`
 
-`evaluate` has one classifier, so its δ goes straight to the populations.
+`evaluate` has one classifier, so its δ goes straight to the populations. The metric `RiskBound`
+divides its δ between its looks, by `look_delta`.
 """
 
 import math
@@ -36,6 +37,7 @@ _NETWORK_EVENTS = {
     "prior": "hold-out bounds of the priors",
     "fixed": "disagreement of a network",
 }
+_RESERVE = 1e-9
 
 
 # The Gibbs classifier
@@ -268,3 +270,19 @@ def _half_to_the_first(delta: float, others: int) -> list[float]:
     if others == 0:
         return [delta]
     return [round_down(delta / 2)] + [round_down(delta / 2 / others)] * others
+
+
+# Repeated looks at held-out examples
+
+
+def look_delta(delta: float, looks: int, number: int) -> float:
+    """The part of δ for the look with this `number`, from 1, when `looks` were declared.
+
+    A single look gets all of δ, and a second none. Several keep a tiny reserve, so that one too
+    many ends no training. The j-th extra look gets 1/(j(j + 1)) of it, and those sum to 1.
+    """
+    reserve = _RESERVE if looks > 1 else 0.0
+    extra = number - math.floor(looks)
+    if extra > 0:
+        return delta * (reserve / (extra * (extra + 1)))
+    return delta * ((1 - reserve) / looks)

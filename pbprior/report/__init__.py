@@ -1,1 +1,6 @@
-"""What people see: the table, the sentence, the figures and TensorBoard."""
+"""What a reader is told of a certificate. Nothing here imports torch.
+
+The parts:     `numbers` rounds and formats, `sentences` has the wording, then `tables`, `figures`.
+The outputs:   `text` for the terminal, `page` for report.html, `tensorboard`, and `comparison`.
+`certificate` has the classes that users get, which print themselves.
+"""

@@ -15,7 +15,7 @@ class Certificate(RunRecord):
         return text.plain(self)
 
     def _repr_html_(self) -> str:
-        return page.render("notebook.html", certificate=self)
+        return page.notebook(self)
 
     @staticmethod
     def from_json(text: str | bytes) -> Any:
@@ -31,19 +31,18 @@ class NetworkCertificate(ExportRecord):
         return cls(**vars(replace(record, run=Certificate(**vars(record.run)))))
 
     def __repr__(self) -> str:
-        return "\n".join([*text.network_notes(self), "", text.guarantee(self)])
+        return text.plain(self)
 
 
 class EvaluationCertificate(EvaluationRecord):
     """The certificate of a model's predictions on a test set."""
 
     def __repr__(self) -> str:
-        return "\n".join(
-            [*text.claim_lines(self), *text.conditions(self), "", text.guarantee(self)]
-        )
+        return text.plain(self)
 
 
 def shown(record: Record) -> Record:
+    """The same record, as the class that prints itself."""
     if isinstance(record, ExportRecord):
         return NetworkCertificate.of(record)
     return (Certificate if isinstance(record, RunRecord) else EvaluationCertificate)(**vars(record))

@@ -1,12 +1,11 @@
-"""Several runs side by side: the price of picking the best, and the figure."""
+"""Several runs side by side: the price of picking the best, the figure and the table."""
 
 import csv
 import io
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import mean, stdev
-from typing import Any
 
 from matplotlib.figure import Figure, SubFigure
 
@@ -15,9 +14,23 @@ from pbprior.base.plugins import is_outside
 from pbprior.bounds.fields import RiskFacts
 from pbprior.bounds.ledger import Bounder
 from pbprior.bounds.monte_carlo import risk_upper_bound
+from pbprior.certificate.gate import doubts
 from pbprior.certificate.records import Row, RunRecord
-from pbprior.report import figures, text
+from pbprior.report import figures
 from pbprior.report.numbers import Units, confidence
+
+_SPREAD = (
+    "Means and standard deviations (sd) are over seeds and splits. They describe these runs, and "
+    "are no guarantee."
+)
+_LATEX = {c: f"\\{c}" for c in "#$%&_{}"} | {c: f"{{{c}}}" for c in "[]*-`'!?,"}
+_LATEX |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+_LATEX |= {
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    '"': r"\texttt{\char34}",
+}
 
 
 @dataclass(frozen=True)
@@ -37,14 +50,26 @@ def rows_by_k(group: Sequence[RunRecord]) -> list[tuple[Row, ...]]:
     return list(zip(*(certificate.rows for certificate in group), strict=True))
 
 
+def notes(tasks: Sequence[Task]) -> list[str]:
+    """What belongs under the table."""
+    lines = [_SPREAD]
+    for task in tasks:
+        if len(task.runs) > 1:
+            price = _price_of_picking(task.runs)
+            lines.append(f"{task.name}: {price}" if len(tasks) > 1 else price)
+    runs = [run for task in tasks for run in task.runs.values()]
+    lines += dict.fromkeys(f"Warning: {doubt}" for run in runs for doubt in doubts(run))
+    return list(map(one_line, lines))
+
+
 def bound_as_one_of(row: Row, runs: int) -> float:
     """The bound when this row's run is picked from several, which then share one δ."""
-    budget = replace(row.budget, pac_bayes_delta=row.budget.pac_bayes_delta / runs)
-    risk_upper = risk_upper_bound(row.counts, row.estimator, budget.monte_carlo_delta / runs)
+    budget = row.budget.as_one_of(runs)
+    risk_upper = risk_upper_bound(row.counts, row.estimator, budget.monte_carlo_delta)
     return Bounder.of(budget).bound(risk_upper, row.kl, row.prior_variance)[0]
 
 
-def price_of_picking(runs: Mapping[str, RunRecord]) -> str:
+def _price_of_picking(runs: Mapping[str, RunRecord]) -> str:
     """What the best run guarantees once the choice between runs is paid for."""
     if any(is_outside(certificate.best.budget.inequality) for certificate in runs.values()):
         return (
@@ -62,7 +87,7 @@ def price_of_picking(runs: Mapping[str, RunRecord]) -> str:
     return (
         f"Each bound holds for its own run. Picking the best of these {len(runs)} costs a union "
         f"bound, so the lowest, {cell(lowest, is_bound=True)}, is not a guarantee at "
-        f"{text.confidence(delta)}. With δ divided by {len(runs)}, the guarantee is "
+        f"{confidence(delta)}. With δ divided by {len(runs)}, the guarantee is "
         f"{cell(paid, is_bound=True)}, for the Gibbs classifier of {name} at k = {k:.15g}. "
         "That needs the settings of every run to have been fixed before any result was seen, and "
         "no run to have been left out."
@@ -80,9 +105,11 @@ def plot(tasks: Sequence[Task]) -> Figure:
 
 def _plot_task(task: Task, part: SubFigure) -> None:
     bounds, distances = part.subplots(1, 2)
-    limit, legend = task.risk["limit"], {}
+    limit = task.risk["limit"]
+    legend = {}
     for number, (label, group) in enumerate(task.groups.items()):
-        ks, by_k = [row.k for row in group[0].rows], rows_by_k(group)
+        ks = [row.k for row in group[0].rows]
+        by_k = rows_by_k(group)
         for axes, name, scale, style, suffix in (
             (bounds, "bound", limit, {}, ""),
             (bounds, "test_error", limit, {"ls": ":", "mfc": "none"}, ": on the test set"),
@@ -97,23 +124,11 @@ def _plot_task(task: Task, part: SubFigure) -> None:
     figures.style(bounds, f"bound on the {Units(task.risk).axis}", all_ks)
     figures.style(distances, "distance from the prior to SGD", all_ks)
     bounds.set_title(task.name, loc="left", parse_math=False)
-    terms: dict[str, Any] = {"loc": "outside lower center", "ncols": 2, "frameon": False}
-    for shown in part.legend(list(legend.values()), list(legend), **terms).get_texts():
-        shown.set_parse_math(False)
-
-
-SPREAD = (
-    "Means and standard deviations (sd) are over seeds and splits. They describe these runs, and "
-    "are no guarantee."
-)
-_LATEX = {c: f"\\{c}" for c in "#$%&_{}"} | {c: f"{{{c}}}" for c in "[]*-`'!?,"}
-_LATEX |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
-_LATEX |= {
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    '"': r"\texttt{\char34}",
-}
+    drawn = part.legend(
+        list(legend.values()), list(legend), loc="outside lower center", ncols=2, frameon=False
+    )
+    for entry in drawn.get_texts():
+        entry.set_parse_math(False)
 
 
 @dataclass(frozen=True)
@@ -146,7 +161,9 @@ class Line:
 
     @property
     def cells(self) -> dict[str, str]:
-        cell, found = Units(self.task.risk).cell, self._names
+        """As they are printed."""
+        cell = Units(self.task.risk).cell
+        found = self._names
         for name, share in self.shares.items():
             is_bound = name not in ("sd", "test error")
             found[name] = "–" if share is None else one_line(cell(share, is_bound))
@@ -156,57 +173,85 @@ class Line:
     def numbers(self) -> dict[str, object]:
         """In the label's units, and not rounded."""
         risk = self.task.risk
-        return (
-            {name: as_cell(text) for name, text in self._names.items()}
-            | {n: s if s is None else s * risk["limit"] for n, s in self.shares.items()}
-            | {"prior to SGD": self.mean("prior_distance_to_sgd"), "KL": self.mean("kl")}
-            | {"risk": as_cell(risk["kind"])}
-        )
+        return {
+            **{name: as_cell(text) for name, text in self._names.items()},
+            **{name: share and share * risk["limit"] for name, share in self.shares.items()},
+            "prior to SGD": self.mean("prior_distance_to_sgd"),
+            "KL": self.mean("kl"),
+            "risk": as_cell(risk["kind"]),
+        }
 
     @property
     def _names(self) -> dict[str, str]:
-        found = {"data": one_line(self.task.name), "runs": one_line(self.label)}
-        return found | {"seeds": str(len(self.rows)), "k": f"{self.rows[0].k:.15g}"}
+        return {
+            "data": one_line(self.task.name),
+            "runs": one_line(self.label),
+            "seeds": str(len(self.rows)),
+            "k": f"{self.rows[0].k:.15g}",
+        }
 
 
-def lines_of(tasks: Sequence[Task]) -> list[Line]:
-    groups = ((task, *pair) for task in tasks for pair in task.groups.items())
-    return [Line(task, label, rows) for task, label, runs in groups for rows in rows_by_k(runs)]
+def _lines(tasks: Sequence[Task]) -> list[Line]:
+    return [
+        Line(task, label, rows)
+        for task in tasks
+        for label, group in task.groups.items()
+        for rows in rows_by_k(group)
+    ]
 
 
 def plain(tasks: Sequence[Task]) -> tuple[list[str], list[list[str]]]:
-    """A single data set needs no column."""
-    found, first = [line.cells for line in lines_of(tasks)], int(len(tasks) == 1)
-    return list(found[0])[first:], [list(cells.values())[first:] for cells in found]
+    """The table for the terminal and for Markdown. A single data set needs no column."""
+    lines = [line.cells for line in _lines(tasks)]
+    headers = [name for name in lines[0] if name != "data" or len(tasks) > 1]
+    return headers, [[cells[name] for name in headers] for cells in lines]
 
 
 def as_csv(tasks: Sequence[Task]) -> str:
-    found, file = [line.numbers for line in lines_of(tasks)], io.StringIO()
-    writer = csv.DictWriter(file, list(found[0]), lineterminator="\n")
+    lines = [line.numbers for line in _lines(tasks)]
+    file = io.StringIO()
+    writer = csv.DictWriter(file, list(lines[0]), lineterminator="\n")
     writer.writeheader()
-    writer.writerows(found)
+    writer.writerows(lines)
     return file.getvalue()
 
 
 def as_latex(tasks: Sequence[Task], delta: float) -> str:
-    """It needs no package."""
-    body: list[str] = []
+    """A table that needs no LaTeX package. Only the first line of a group names it."""
+    body = []
     previous = None
-    for line in lines_of(tasks):
+    for line in _lines(tasks):
         cells = {name: latex_text(text).replace("–", "--") for name, text in line.cells.items()}
-        names = {name: cells[name] for name in ("data", "runs", "seeds")}
-        bound = cells["mean bound"] + (rf" $\pm$ {cells['sd']}" if len(line.rows) > 1 else "")
-        shown = [""] * 3 if names == previous else list(names.values())
-        shown += [cells["k"], f"{line.mean('kl'):.1f}", bound, cells["hold-out bound"]]
-        body += [r"\hline"] * (names != previous) + [
-            " & ".join([*shown, cells["test error"]]) + r" \\"
+        group = [cells["data"], cells["runs"], cells["seeds"]]
+        if group != previous:
+            body.append(r"\hline")
+        bound = cells["mean bound"]
+        if len(line.rows) > 1:
+            bound += rf" $\pm$ {cells['sd']}"
+        shown = [
+            *(["", "", ""] if group == previous else group),
+            cells["k"],
+            f"{line.mean('kl'):.1f}",
+            bound,
+            cells["hold-out bound"],
+            cells["test error"],
         ]
-        previous = names
-    caption = f"Each run's Gibbs bounds hold with probability {confidence(delta)}. {SPREAD}"
-    head = r"Data & Runs & Seeds & $k$ & KL & Bound & Hold-out & Test error \\"
-    opening = [r"\begin{table}", r"\centering\small", r"\begin{tabular}{llrrrrrr}", r"\hline", head]
-    closing = [r"\hline", r"\end{tabular}", rf"\caption{{{caption.replace('%', _LATEX['%'])}}}"]
-    return "\n".join([*opening, *body, *closing, r"\end{table}", ""])
+        body.append(" & ".join(shown) + r" \\")
+        previous = group
+    probability = latex_text(confidence(delta))
+    lines = [
+        r"\begin{table}",
+        r"\centering\small",
+        r"\begin{tabular}{llrrrrrr}",
+        r"\hline",
+        r"Data & Runs & Seeds & $k$ & KL & Bound & Hold-out & Test error \\",
+        *body,
+        r"\hline",
+        r"\end{tabular}",
+        rf"\caption{{Each run's Gibbs bounds hold with probability {probability}. {_SPREAD}}}",
+        r"\end{table}",
+    ]
+    return "\n".join(lines) + "\n"
 
 
 def latex_text(text: str) -> str:

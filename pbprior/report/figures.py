@@ -1,4 +1,4 @@
-"""The paper's Figure 1: the bound and the test error against k."""
+"""The figures: a run's bounds against k, and the pictures of one classifier's claims."""
 
 import base64
 import io
@@ -12,26 +12,31 @@ from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
 
 from pbprior.base.files import write_whole
 from pbprior.bounds.claims import Assessment
-from pbprior.bounds.rates import ERROR, RISK
+from pbprior.bounds.rates import ERROR, RISK, false_alarms
 from pbprior.bounds.tally import tally_name
-from pbprior.certificate.records import ExportRecord, Record, RunRecord
-from pbprior.report import text
+from pbprior.certificate.records import ExportRecord, RunRecord
 from pbprior.report.numbers import Units, confidence
 
 K_LABEL = "k, the fraction of the data that the prior sees"
-BLUE, ORANGE, GREEN, GREY = "#0072B2", "#D55E00", "#009E73", "#999999"
+BLUE = "#0072B2"
+ORANGE = "#D55E00"
+GREEN = "#009E73"
+GREY = "#999999"
 
 
 def bound_versus_k(certificate: RunRecord) -> Figure:
-    rows, units, limit = certificate.rows, Units(certificate.risk), certificate.risk["limit"]
-    ks, loss = [row.k for row in rows], "error" if units.title == "error" else "loss"
+    """The paper's Figure 1."""
+    rows = certificate.rows
+    ks = [row.k for row in rows]
+    units = Units(certificate.risk)
+    limit = certificate.risk["limit"]
     figure = Figure(figsize=(7, 4.2), layout="constrained")
     axes = figure.subplots()
     for name, line, colour, label in (
         ("bound", "o-", BLUE, "PAC-Bayes bound"),
         ("holdout_bound", "^--", GREY, "hold-out bound of the prior's mean (own δ)"),
-        ("test_error", "s-", ORANGE, f"Gibbs {loss} on the test set"),
-        ("empirical_risk", "x:", GREEN, f"Gibbs {loss} on the bound set"),
+        ("test_error", "s-", ORANGE, f"Gibbs {units.noun} on the test set"),
+        ("empirical_risk", "x:", GREEN, f"Gibbs {units.noun} on the bound set"),
     ):
         if getattr(rows[0], name) is not None:
             axes.plot(ks, [limit * getattr(r, name) for r in rows], line, color=colour, label=label)
@@ -55,6 +60,7 @@ def bound_versus_k(certificate: RunRecord) -> Figure:
 
 
 def network_bounds(certificate: ExportRecord) -> Figure:
+    """The exported network's bound, among those of the run's single networks."""
     figure = Figure(figsize=(7, 3.8), layout="constrained")
     axes = figure.subplots()
     limit = certificate.risk["limit"]
@@ -62,16 +68,63 @@ def network_bounds(certificate: ExportRecord) -> Figure:
         found = [c for c in certificate.candidates if c.origin == origin]
         if not found:
             continue
-        ks, label = [c.k for c in found], f"{origin} network"
-        bounds, seen = (
-            [limit * of(c) for c in found] for of in (lambda c: c.bound, text.mean_loss)
-        )
+        label = f"{origin} network"
+        ks = [c.k for c in found]
+        bounds = [limit * c.bound for c in found]
+        seen = [limit * c.mean_loss for c in found]
         axes.plot(ks, bounds, f"{marker}-", color=colour, label=f"{label}: bound")
         axes.plot(ks, seen, f"{marker}:", color=colour, mfc="none", label=f"{label}: measured")
     bound = certificate.bound
     axes.plot(certificate.k, bound, "*", ms=15, color=ORANGE, label="this network: bound")
     style(axes, Units(certificate.risk).axis, ks)
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    return figure
+
+
+def predictions(found: Assessment, label: str) -> Figure:
+    """A regression's labels against its predictions, with their intervals if it has a rule."""
+    assert found.summary is not None
+    labels, predicted, widths = np.array(found.summary["points"]).T
+    figure = Figure(figsize=(5.6, 4.2), layout="constrained")
+    axes = figure.subplots()
+    inside = np.ones(len(labels), dtype=bool)
+    if found.rule:
+        reach = -found.rule.threshold * widths
+        inside = abs(labels - predicted) <= reach
+        lower, upper = predicted - reach, predicted + reach
+        axes.vlines(predicted, lower, upper, color=BLUE, alpha=0.18, lw=2, label="interval")
+        axes.plot(predicted[~inside], labels[~inside], "x", ms=5, color=ORANGE, label="outside it")
+    axes.plot(predicted[inside], labels[inside], ".", ms=4, color=BLUE, label="example")
+    axes.axline((predicted[0], predicted[0]), slope=1, color=GREY, lw=1)
+    axes.set(xlabel="prediction", title=f"{len(labels)} of the checked examples")
+    axes.set_ylabel(textwrap.shorten(label, 40) or "label", parse_math=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="upper left")
+    return figure
+
+
+def subgroup_bounds(found: Assessment, units: Units) -> Figure:
+    """Each subgroup's risk bound. A recall target shows false alarms, as recalls are equal."""
+    if found.positive is None:
+        claimed, rate, axis = units.risk["kind"], ERROR if units.is_error else RISK, units.axis
+    else:
+        claimed, rate, axis = "false_alarms", false_alarms(found.positive), "false alarms"
+    bounds = [claim["at_most"] for claim in found.claims if claim["rate"] == claimed]
+    names = [name if len(name) < 26 else f"{name[:24]}…" for name in ("all", *found.subgroups)]
+    figure = Figure(figsize=(5.6, max(3, 1.5 + 0.28 * len(names))), layout="constrained")
+    axes = figure.subplots()
+    places = -np.arange(len(names))
+    bars = axes.barh(places, bounds, color=[GREY] + [BLUE] * (len(names) - 1), alpha=0.6)
+    axes.bar_label(bars, list(map(units.at_most, bounds)), padding=3, parse_math=False)
+    tallies = [found.tallies.get(tally_name(rate.name, place)) for place in range(len(names))]
+    seen = [t.mean * units.risk["limit"] if t and t.n else np.nan for t in tallies]
+    dots = axes.plot(seen, places, "o", ms=4, color="black")
+    axes.set_yticks(places, names, parse_math=False)
+    axes.set_xlabel(axis, parse_math=False)
+    axes.set_xlim(0, 1.2 * max(bounds) or 1)
+    axes.spines[["top", "right"]].set_visible(False)
+    legend = ["proved at most", "on the checked examples"]
+    figure.legend([bars[-1], *dots], legend, loc="outside lower center", ncols=2, frameon=False)
     return figure
 
 
@@ -102,57 +155,3 @@ def as_base64(figure: Figure) -> str:
     file = io.BytesIO()
     figure.savefig(file, format="png", dpi=130, metadata={"Software": None})
     return base64.b64encode(file.getvalue()).decode()
-
-
-def pictures(certificate: Record, found: Assessment) -> list[dict[str, str]]:
-    units, figures = Units(certificate.risk), {}
-    if found.summary and found.summary["points"]:
-        label = str(certificate.data["label"] or "label")
-        figures["The labels against the predictions"] = predictions(found, label)
-    if found.subgroups:
-        figures["Each subgroup's bound"] = subgroup_bounds(found, units)
-    return [{"alt": alt, "png": as_base64(figure)} for alt, figure in figures.items()]
-
-
-def predictions(found: Assessment, label: str) -> Figure:
-    assert found.summary is not None
-    labels, predicted, widths = np.array(found.summary["points"]).T
-    figure = Figure(figsize=(5.6, 4.2), layout="constrained")
-    axes, inside = figure.subplots(), np.ones(len(labels), dtype=bool)
-    if found.rule:
-        reach = -found.rule.threshold * widths
-        inside = abs(labels - predicted) <= reach
-        lower, upper = predicted - reach, predicted + reach
-        axes.vlines(predicted, lower, upper, color=BLUE, alpha=0.18, lw=2, label="interval")
-        axes.plot(predicted[~inside], labels[~inside], "x", ms=5, color=ORANGE, label="outside it")
-    axes.plot(predicted[inside], labels[inside], ".", ms=4, color=BLUE, label="example")
-    axes.axline((predicted[0], predicted[0]), slope=1, color=GREY, lw=1)
-    axes.set(xlabel="prediction", title=f"{len(labels)} of the checked examples")
-    axes.set_ylabel(textwrap.shorten(label, 40) or "label", parse_math=False)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="upper left")
-    return figure
-
-
-def subgroup_bounds(found: Assessment, units: Units) -> Figure:
-    """Each subgroup's risk bound. A recall target shows false alarms, as recalls are equal."""
-    rate = "false_alarms" if found.positive is not None else units.risk["kind"]
-    tallied = "false alarms" if found.positive is not None else None
-    claims = [claim for claim in found.claims if claim["rate"] == rate]
-    names = [name if len(name) < 26 else f"{name[:24]}…" for name in ("all", *found.subgroups)]
-    figure = Figure(figsize=(5.6, max(3, 1.5 + 0.28 * len(names))), layout="constrained")
-    axes, places = figure.subplots(), -np.arange(len(names))
-    bounds = [claim["at_most"] for claim in claims]
-    bars = axes.barh(places, bounds, color=[GREY] + [BLUE] * (len(names) - 1), alpha=0.6)
-    axes.bar_label(bars, list(map(units.at_most, bounds)), padding=3, parse_math=False)
-    key = tallied or (ERROR if rate == "error" else RISK).name
-    tallies = (found.tallies.get(tally_name(key, place)) for place in range(len(names)))
-    seen = [t.mean * units.risk["limit"] if t and t.n else np.nan for t in tallies]
-    dots = axes.plot(seen, places, "o", ms=4, color="black")
-    axes.set_yticks(places, names, parse_math=False)
-    axes.set_xlabel(tallied or units.axis, parse_math=False)
-    axes.set_xlim(0, 1.2 * max(bounds) or 1)
-    axes.spines[["top", "right"]].set_visible(False)
-    legend = ["proved at most", "on the checked examples"]
-    figure.legend([bars[-1], *dots], legend, loc="outside lower center", ncols=2, frameon=False)
-    return figure

@@ -1,10 +1,10 @@
-"""Printed figures, rounded to their safe side."""
+"""Printed numbers, in the label's units. A bound is rounded to its safe side."""
 
 import unicodedata
 from dataclasses import dataclass
 from decimal import ROUND_CEILING, ROUND_FLOOR, ROUND_HALF_EVEN, Context, Decimal, localcontext
 
-from pbprior.bounds.claims import in_units
+from pbprior.bounds.claims import Claim, in_units
 from pbprior.bounds.fields import RiskFacts
 from pbprior.bounds.risks import RISKS, Risk
 
@@ -16,6 +16,14 @@ def ceiling(bound: float, digits: int = 4) -> Decimal:
 
 def percent(bound: float) -> str:
     return f"{ceiling(bound).scaleb(2)}%"
+
+
+def claimed_percent(claim: Claim) -> str:
+    if "at_most" in claim:
+        return percent(claim["at_most"])
+    # From its decimal form, so that a promised 0.8 is not shown as 79.99%.
+    floor = Decimal(str(claim["at_least"])).quantize(Decimal("0.0001"), ROUND_FLOOR)
+    return f"{floor.scaleb(2)}%"
 
 
 def confidence(delta: float) -> str:
@@ -43,7 +51,7 @@ def with_unit(text: str, unit: str) -> str:
 
 @dataclass(frozen=True)
 class Units:
-    """A `share` is a loss divided by the limit, as the rows store it."""
+    """Formats one risk's numbers. A `share` is a loss divided by the limit, as rows store it."""
 
     risk: RiskFacts
 
@@ -56,8 +64,17 @@ class Units:
         return self._kind.title
 
     @property
+    def is_error(self) -> bool:
+        return self.risk["kind"] == "error"
+
+    @property
+    def noun(self) -> str:
+        """For a heading that has no room for the title."""
+        return "error" if self.is_error else "loss"
+
+    @property
     def axis(self) -> str:
-        if self.risk["kind"] == "error":
+        if self.is_error:
             return "error rate"
         has_unit = self.risk["unit"] and not self._kind.is_share
         return f"{self.title} ({self.risk['unit']})" if has_unit else self.title
@@ -82,14 +99,14 @@ class Units:
 
     def promise(self, at_most: float) -> str:
         """A sentence without its subject."""
-        given = self.risk["parameters"]
-        return self._kind.words.format(
-            value=self.at_most(at_most),
-            limit=self._exact(self.risk["limit"]),
-            tolerance=self._exact(given.get("tolerance", 0)),
-            k=given.get("k"),
-            kind=self.risk["kind"],
-        )
+        named = dict(self.risk["parameters"])
+        named |= {name: self._exact(named[name]) for name in self._kind.amounts}
+        named |= {
+            "value": self.at_most(at_most),
+            "limit": self._exact(self.risk["limit"]),
+            "kind": self.risk["kind"],
+        }
+        return self._kind.words.format_map(named)
 
     def _exact(self, value: float) -> str:
         return with_unit(f"{value:,.15g}", self.risk["unit"])

@@ -1,4 +1,7 @@
-"""The certificate in TensorBoard. The stages write their own training curves beside it."""
+"""The certificate in TensorBoard. The stages write their own training curves beside it.
+
+Each `writer` is a SummaryWriter, which the caller imports from torch.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,9 +9,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from pbprior.certificate.records import Row, RunRecord
-from pbprior.report import text
-
-# Each `writer` is a SummaryWriter, which the caller imports from torch.
+from pbprior.report import sentences, tables, text
 
 
 def by_k(row: Row, ks: Sequence[float], limit: float) -> tuple[dict[str, float], int]:
@@ -27,18 +28,22 @@ def write_row(row: Row, ks: Sequence[float], limit: float, writer: Any) -> None:
 
 def write_settings(certificate: RunRecord, settings: Mapping[str, Any], writer: Any) -> None:
     """One line of the HParams table, which compares the runs under one folder."""
-    shown = {
-        n: v if isinstance(v, bool | float) or (isinstance(v, int) and abs(v) < 2**53) else str(v)
-        for n, v in settings.items()
-    }
-    best = {
-        f"best/{name}": value
-        for name, value in _scalars(certificate.best, certificate.risk["limit"]).items()
-    }
-    writer.add_hparams(shown, best | {"best/k": certificate.best.k}, run_name=".")
+    best = _scalars(certificate.best, certificate.risk["limit"]) | {"k": certificate.best.k}
+    writer.add_hparams(
+        {name: _hyperparameter(value) for name, value in settings.items()},
+        {f"best/{name}": value for name, value in best.items()},
+        run_name=".",
+    )
+
+
+def _hyperparameter(value: Any) -> Any:
+    """TensorBoard stores numbers as floats, so a larger integer becomes text."""
+    is_number = isinstance(value, float) or (isinstance(value, int) and abs(value) < 2**53)
+    return value if is_number else str(value)
 
 
 def write(certificate: RunRecord, figure: Figure, writer: Any) -> None:
+    """The charts against k, the figure, and the certificate's text."""
     scale = _steps_per_unit([row.k for row in certificate.rows])
     group = f"by_k_times_{scale}"
     # Margin charts are not smoothed, so they show the true minimum over k.
@@ -48,12 +53,12 @@ def write(certificate: RunRecord, figure: Figure, writer: Any) -> None:
     }
     writer.add_custom_scalars({"Certificate": charts})
     writer.add_figure("bound_versus_k", figure, close=False)
-    table = text.markdown_table(*text.gibbs_table(certificate))
-    sentence = text.markdown_text(text.gibbs_guarantee(certificate))
-    writer.add_text(
-        "certificate",
-        "\n\n".join([sentence, table, *map(text.markdown_text, text.notes(certificate))]),
-    )
+    paragraphs = [
+        text.markdown_text(sentences.gibbs_guarantee(certificate)),
+        text.markdown_table(*tables.gibbs(certificate)),
+        *map(text.markdown_text, text.run_notes(certificate)),
+    ]
+    writer.add_text("certificate", "\n\n".join(paragraphs))
 
 
 def _steps_per_unit(ks: Sequence[float]) -> int:

@@ -13,7 +13,7 @@ from pbprior.bounds.monte_carlo import Counts, risk_upper_bound
 from pbprior.config import Config
 from pbprior.method.stages import Stages
 from pbprior.presets import presets
-from pbprior.report import text
+from pbprior.report import numbers, text
 from pbprior.report.certificate import Certificate
 from pbprior.training import trainer_options
 
@@ -122,10 +122,10 @@ def test_interpolation_follows_an_override(cli, tmp_path):
 
 
 def test_printed_figures_round_to_the_safe_side():
-    assert text.ceiling(0.012301) == Decimal("0.0124")
-    assert text.confidence(0.0001) == "99.99%"
-    assert text.confidence(0.1) == "90%"
-    assert text.confidence(1e-40).startswith("99.999")
+    assert numbers.ceiling(0.012301) == Decimal("0.0124")
+    assert numbers.confidence(0.0001) == "99.99%"
+    assert numbers.confidence(0.1) == "90%"
+    assert numbers.confidence(1e-40).startswith("99.999")
 
 
 def test_users_text_stays_text_in_markdown():

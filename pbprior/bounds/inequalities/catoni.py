@@ -10,7 +10,8 @@ from pbprior.bounds.inequalities.inequality import Inequality, complexity
 
 
 class Catoni(Inequality):
-    name, parameter = "catoni", "beta"
+    name = "catoni"
+    parameter = "beta"
 
     def bound(self, risk: float, kl: float, n: int, delta: float, beta: float) -> float:
         require(0 < beta < math.inf, f"β must be finite and greater than 0, not {beta}.")

@@ -10,7 +10,8 @@ from pbprior.bounds.inequalities.inequality import Inequality, complexity
 
 
 class Linear(Inequality):
-    name, parameter = "linear", "tau"
+    name = "linear"
+    parameter = "tau"
 
     def bound(self, risk: float, kl: float, n: int, delta: float, tau: float) -> float:
         require(0.5 < tau < math.inf, f"τ must be finite and greater than 1/2, not {tau}.")

@@ -1,4 +1,8 @@
-"""Risks, one in each file. A new subclass of Risk here adds a choice of risk.kind.
+"""Risks, one in each file. A subclass of Risk here, with a `name`, adds a choice of risk.kind.
+
+Nothing else needs to change. The arguments of its constructor come from the settings of the same
+name, or from the kind's `init_args`. They are stored in the certificate, and its `words` may name
+them.
 
 Nothing here imports torch. What training needs is written with the methods of its tensors.
 """
@@ -6,7 +10,7 @@ Nothing here imports torch. What training needs is written with the methods of i
 import copy
 import inspect
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -17,6 +21,7 @@ from pbprior.bounds.fields import RiskFacts
 from pbprior.bounds.risks.risk import Risk
 
 RISKS = Seam(Risk, __name__, "risk.kind")  # type: ignore[type-abstract]
+ERROR_RISK = RISKS.named("error")
 
 
 @dataclass
@@ -46,52 +51,76 @@ class RiskSettings:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            setattr(
-                self, name, value.tolist() if isinstance(value, np.generic | np.ndarray) else value
-            )
+            if isinstance(value, np.generic | np.ndarray):
+                setattr(self, name, value.tolist())
         for name in ("k", "limit", "tolerance"):
             value = getattr(self, name)
             require(
                 isinstance(value, int | float | None), f"risk.{name} is {value!r}. Give a number."
             )
         require(isinstance(self.unit, str | None), f"risk.unit is {self.unit!r}. Give a text.")
-        given: Any = self.costs
-        if hasattr(
-            given, "columns"
-        ):  # A DataFrame, with a row for each label, in their sorted order.
-            self.costs = given.to_dict("index")
+        costs: Any = self.costs
+        if hasattr(costs, "columns"):  # A DataFrame, with a row for each label.
+            self.costs = costs.to_dict("index")
 
     @classmethod
     def of(cls, given: Any) -> "RiskSettings":
         """From a dict of these settings, or from the kind alone."""
         if isinstance(given, RiskSettings):
             return given
-        if not isinstance(given, Mapping) or "class_path" in given:
-            return cls(dict(given) if isinstance(given, Mapping) else given or "error")
-        unknown = set(given) - set(inspect.signature(cls).parameters)
+        if not isinstance(given, Mapping):
+            return cls(kind=given or "error")
+        if "class_path" in given:
+            return cls(kind=dict(given))
+        unknown = set(given) - {setting.name for setting in fields(cls)}
         require(not unknown, f"risk has no setting {', '.join(unknown)}. See docs/settings.md.")
         return cls(**given)
 
     def built(self) -> Risk:
+        """The risk, not yet fitted to any data."""
         given = {n: v for n, v in vars(self).items() if v is not None and n not in ("kind", "unit")}
-        kind = RISKS.built_in.get(self.kind) if isinstance(self.kind, str) else None
-        taken = inspect.signature(kind).parameters if kind else ()
-        risk = (
-            kind(**{n: given[n] for n in taken if n in given}) if kind else RISKS.chosen(self.kind)
+        name, init_args = self.kind, {}
+        if isinstance(self.kind, Mapping):
+            name, init_args = str(self.kind.get("class_path")), self.kind.get("init_args") or {}
+        if isinstance(name, str) and name in RISKS.built_in:
+            used = {n: value for n, value in given.items() if _takes(name, n)}
+            risk = _built_in(name, used | init_args, failure="risk.kind cannot be built")
+        else:
+            used = {}
+            risk = copy.copy(RISKS.chosen(self.kind))
+        unused = [f"risk.{n}" for n in given if n not in used]
+        require(
+            not unused,
+            f"{', '.join(unused)} would go unused, since risk.kind is {risk.kind}. Give the kind "
+            "that takes it, or leave it out.",
         )
-        if unused := [f"risk.{name}" for name in given if name not in taken]:
-            raise PBPriorError(
-                f"{', '.join(unused)} would go unused, since risk.kind is {risk.kind}. Give the "
-                "kind that takes it, or leave it out."
-            )
         require(
             not is_outside(risk.kind) or type(risk).predict is Risk.predict,
             f"{risk.kind} has its own predict, which load and export could not follow, since they "
             "import no code. Subclass pbprior.Risk, and make that choice in the network's forward.",
         )
-        risk = copy.copy(risk)
         risk.unit = self.unit or risk.unit
         return risk
+
+
+def stored_risk(facts: RiskFacts, classes: Sequence[str]) -> Risk:
+    """The risk of a certificate. One of the user's own can then predict, and cannot count.
+
+    Facts that the built-in risk of that name could not have are refused.
+    """
+    name = facts["kind"]
+    if is_outside(name):
+        return _NotImported().restored(facts, classes)
+    not_ours = f"The risk is not pbprior's {name}."
+    require(name in RISKS.built_in, not_ours)
+    arguments = dict(facts["parameters"])
+    if _takes(name, "limit"):
+        arguments["limit"] = facts["limit"]
+    risk = _built_in(name, arguments, failure="The stored risk is malformed")
+    risk = risk.fitted(classes, leading=np.empty(0))
+    require(risk.labels == facts["labels"] and risk.allows_limit(facts["limit"]), not_ours)
+    require(risk.restored(facts, classes).facts == facts, not_ours)
+    return risk
 
 
 class _NotImported(Risk):
@@ -99,15 +128,12 @@ class _NotImported(Risk):
         raise PBPriorError("a stored file is never allowed to import code")
 
 
-def stored_risk(facts: RiskFacts, classes: Sequence[str]) -> Risk:
-    """A risk of the user's own can then predict, and cannot count."""
-    if is_outside(facts["kind"]):
-        return _NotImported().restored(facts, classes)
+def _takes(name: str, argument: str) -> bool:
+    return argument in inspect.signature(RISKS.built_in[name]).parameters
+
+
+def _built_in(name: str, arguments: Mapping[str, Any], failure: str) -> Risk:
     try:
-        risk = RiskSettings(facts["kind"], **facts["parameters"]).built()
+        return RISKS.built_in[name](**arguments)
     except TypeError as error:
-        raise PBPriorError(f"The stored risk is malformed: {error}.") from error
-    return risk.restored(facts, classes)
-
-
-ERROR_RISK = RISKS.named("error")
+        raise PBPriorError(f"{failure}: {error}.") from error

@@ -12,7 +12,9 @@ from pbprior.bounds.risks.risk import Risk
 
 
 class AbsoluteError(Risk):
-    name, labels, title = "absolute_error", "number", "absolute error"
+    name = "absolute_error"
+    labels = "number"
+    title = "absolute error"
     words = "is on average off by at most {value}, counting misses above {limit} as {limit}"
 
     def __init__(self, limit: float | None = None) -> None:

@@ -17,15 +17,15 @@ _FORMS = (
 
 
 def _largest(costs: Any) -> float:
-    return (
-        max(map(_largest, costs.values()), default=0)
-        if isinstance(costs, Mapping)
-        else float(costs)
-    )
+    if isinstance(costs, Mapping):
+        return max(map(_largest, costs.values()), default=0)
+    return float(costs)
 
 
 class Cost(Risk):
-    name, title, words = "cost", "cost", "costs on average at most {value} for each new example"
+    name = "cost"
+    title = "cost"
+    words = "costs on average at most {value} for each new example"
 
     def __init__(self, costs: Any = None) -> None:
         require(costs is not None, f"risk.costs is missing. {_FORMS}.")
@@ -34,21 +34,25 @@ class Cost(Risk):
     def parameters(self) -> dict[str, Any]:
         return {"costs": np.asarray(self.costs).tolist()}
 
+    def allows_limit(self, limit: float) -> bool:
+        """A higher one may be the declared cost of a class that the data lacks."""
+        return limit >= self.limit
+
     def _fit(self, leading: np.ndarray) -> None:
         self.classes = self.classes or tuple(map(str, range(len(self.costs))))
-        size, listed = len(self.classes), ", ".join(self.classes[:20])
+        size = len(self.classes)
         try:
             largest = _largest(self.costs) if isinstance(self.costs, Mapping) else 0.0
             given = self._rows() if isinstance(self.costs, Mapping) else self.costs
             self.costs = np.array(given, dtype=float)
+        except PBPriorError:
+            raise
         except (TypeError, ValueError) as error:
-            if isinstance(error, PBPriorError):
-                raise
             raise PBPriorError(f"risk.costs is no table of numbers. {_FORMS}.") from error
         require(
             self.costs.shape == (size, size),
             f"risk.costs has the shape {self.costs.shape}, and misses a class or has one too many. "
-            f"{_FORMS}: {listed}.",
+            f"{_FORMS}: {', '.join(self.classes[:20])}.",
         )
         require(
             bool(np.isfinite(self.costs).all()) and self.costs.min() >= 0 and self.costs.max() > 0,
@@ -59,7 +63,9 @@ class Cost(Risk):
         self.limit = max(float(self.costs.max()), largest)
 
     def _rows(self) -> list[list[float]]:
-        rows, every = self._by_class(self.costs, "a row"), range(len(self.classes))
+        """The matrix of costs that were given by the names of the classes."""
+        rows = self._by_class(self.costs, "a row")
+        every = range(len(self.classes))
         for label, row in rows.items():
             if isinstance(row, Mapping):
                 what = f"a cost where the label is {self.classes[label]}"
@@ -69,7 +75,7 @@ class Cost(Risk):
         return [[rows[label][answer] for answer in every] for label in every]
 
     def _by_class(self, given: Mapping, what: str, spared: int | None = None) -> dict[int, Any]:
-        """Classes that the data lacks are left out."""
+        """The values by class number. Each class but `spared` needs one, and others are dropped."""
         found = {class_named(name, self.classes): value for name, value in given.items()}
         missing = [name for c, name in enumerate(self.classes) if c not in found and c != spared]
         require(
@@ -85,9 +91,8 @@ class Cost(Risk):
     def training_loss(self, outputs: Any, labels: Any) -> Any:
         """The cross-entropy with no smoothing, which would distort the expected costs."""
         logs = outputs.log_softmax(1)
-        return (
-            -(logs * labels if labels.dim() == 2 else logs.gather(1, labels[:, None])).sum(1).mean()
-        )
+        of_labels = logs * labels if labels.dim() == 2 else logs.gather(1, labels[:, None])
+        return -of_labels.sum(1).mean()
 
     def _expected(self, outputs: Any) -> Any:
         chances = outputs[:, : len(self.costs)].float().softmax(1)

@@ -9,12 +9,15 @@ from pbprior.bounds.risks.risk import Risk
 
 
 class Error(Risk):
-    name, binary, is_share = "error", True, True
-    title, words = "error", "is wrong on at most {value} of new examples"
+    name = "error"
+    binary = True
+    is_share = True
+    title = "error"
+    words = "is wrong on at most {value} of new examples"
 
     def loss(self, predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
         return ERROR.event(predictions, labels)
 
     def counted(self, outputs: Any, labels: Any) -> Any:
-        """Without leaving the device."""
+        """Counts on the outputs' device, with no copy to NumPy."""
         return self.loss(self.predict(outputs), labels.to(outputs.device)).long()  # type: ignore[attr-defined]

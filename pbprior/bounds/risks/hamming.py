@@ -6,7 +6,9 @@ from pbprior.bounds.risks.risk import Risk
 
 
 class Hamming(Risk):
-    name, labels, is_share = "hamming", "flags", True
+    name = "hamming"
+    labels = "flags"
+    is_share = True
     title = "share of wrong labels"
     words = "gets on average at most {value} of a new example's labels wrong"
 

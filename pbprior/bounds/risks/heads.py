@@ -1,6 +1,7 @@
 """The three kinds of label. A head says how a network's outputs answer for one, and how they train.
 
-`outputs` is a tensor with a row for each example.
+`outputs` is a tensor with a row for each example. `constants` are answers that ignore the input,
+for a baseline, and `probes` are good and absurd answers, on which a loss is tried.
 """
 
 import math
@@ -12,8 +13,10 @@ import numpy as np
 from pbprior.bounds.fields import RiskFacts
 from pbprior.bounds.rates import INVALID
 
-_MOST_CONSTANTS, LARGEST_LOG_WIDTH = 20, 7.0
-_GAP, _MOST_WIDTHS = 10, 100
+LARGEST_LOG_WIDTH = 7.0
+_MOST_CONSTANTS = 20
+_GAP = 10  # A label is far if it is so many times further from the median than the next.
+_MOST_WIDTHS = 100
 
 
 def smoothed_step(margins: Any, temperature: float) -> Any:

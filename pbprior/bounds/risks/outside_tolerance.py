@@ -10,9 +10,13 @@ from pbprior.bounds.risks.risk import Risk
 
 
 class OutsideTolerance(Risk):
-    name, labels, binary, is_share = "outside_tolerance", "number", True, True
+    name = "outside_tolerance"
+    labels = "number"
+    binary = True
+    is_share = True
     title = "share outside the tolerance"
     words = "is off by more than {tolerance} on at most {value} of new examples"
+    amounts = ("tolerance",)
 
     def __init__(self, tolerance: float | None = None) -> None:
         require(
@@ -20,9 +24,6 @@ class OutsideTolerance(Risk):
             f"risk.tolerance is {tolerance}. Give the largest miss that is fine, above 0.",
         )
         self.tolerance = float(tolerance or 0)
-
-    def parameters(self) -> dict[str, Any]:
-        return {"tolerance": self.tolerance}
 
     def loss(self, predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
         # In floats, 0.4 − 0.3 is above 0.1.

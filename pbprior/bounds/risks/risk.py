@@ -1,6 +1,7 @@
 """What a risk must provide, and what follows from that."""
 
 import copy
+import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -10,12 +11,14 @@ from typing import Any
 import numpy as np
 
 from pbprior.base.errors import PBPriorError, require
-from pbprior.base.plugins import class_path
+from pbprior.base.plugins import class_path, is_outside
 from pbprior.bounds.fields import LabelKind, RiskFacts, Summary
 from pbprior.bounds.rates import INVALID
 from pbprior.bounds.risks.heads import ClassHead, FlagsHead, NumberHead, far_from_the_rest, head_of
 
-_LEVELS, _PROBES, _POINTS = 2**16, 64, 300
+_LEVELS = 2**16
+_PROBED_LABELS = 64
+_PLOTTED_POINTS = 300
 
 
 class Risk(ABC):
@@ -28,15 +31,27 @@ class Risk(ABC):
         limit: The largest loss, in the user's units.
         binary: The loss is 0 or `limit` by its definition, which allows an exact bound.
         classes: The names of the classes or of the flags. pbprior fills them in.
+        unit: Is printed with each amount, as in $ or kg.
+
+    The report words a built-in risk by these:
+        title: A noun for its mean.
+        words: The promise, after "It". It may name the bound's {value}, the {limit}, the {kind},
+            and any of `parameters`.
+        amounts: Those of the parameters that are printed with the unit.
+        is_share: The mean is printed as a percentage.
     """
 
     labels: LabelKind = "class"
     limit: float = 1.0
-    binary, unit = False, ""
+    binary = False
+    unit = ""
     classes: Sequence[str] = ()
     head: Any = ClassHead()
-    # For the sentences. A share is printed as a percentage.
-    title, words, is_share = "loss", "has a mean loss of at most {value}, by {kind}", False
+
+    title = "loss"
+    words = "has a mean loss of at most {value}, by {kind}"
+    amounts: tuple[str, ...] = ()
+    is_share = False
 
     @abstractmethod
     def loss(self, predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -56,14 +71,22 @@ class Risk(ABC):
         return self.head.predict(outputs)
 
     def parameters(self) -> dict[str, Any]:
-        """The arguments that make a built-in risk again."""
-        return {}
+        """The arguments that make a built-in risk again, but for the limit, which all risks store.
+
+        Each argument of the constructor is read from the attribute of its name.
+        """
+        names = inspect.signature(type(self)).parameters
+        return {name: getattr(self, name) for name in names if name != "limit"}
+
+    def allows_limit(self, limit: float) -> bool:
+        """Whether a certificate may state this limit for the risk."""
+        return limit == self.limit
 
     def _fit(self, leading: np.ndarray) -> None:  # noqa: B027
-        """`leading` holds the labels that preprocessing may see."""
+        """Fills in what depends on the data. `leading` holds the labels that are set aside."""
 
     def require_plain(self, labels: np.ndarray) -> None:
-        """Refuses numbers that are no examples' labels. It sees them all, and fits nothing."""
+        """Refuses labels that belong to no example, such as a total. It must fit nothing."""
         if self.labels == "number" and np.count_nonzero(labels[:-1]) >= 10:
             require(
                 abs(labels[:-1].sum() - labels[-1]) > 1e-6 * abs(labels[-1])
@@ -115,15 +138,18 @@ class Risk(ABC):
             "limit": float(self.limit),
             "binary": bool(self.binary),
             "unit": self.unit,
-            "parameters": self.parameters() if "." not in self.kind else {},
+            "parameters": {} if is_outside(self.kind) else self.parameters(),
             "centre": getattr(self.head, "centre", 0.0),
             "spread": getattr(self.head, "spread", 1.0),
         }
 
     def restored(self, facts: RiskFacts, classes: Sequence[str]) -> "Risk":
-        """As it was fitted."""
-        self.classes, self.head = tuple(classes), head_of(facts)
-        self.labels, self.limit, self.unit = facts["labels"], facts["limit"], facts["unit"]
+        """Puts back what `fitted` found, from a certificate's facts."""
+        self.classes = tuple(classes)
+        self.head = head_of(facts)
+        self.labels = facts["labels"]
+        self.limit = facts["limit"]
+        self.unit = facts["unit"]
         return self
 
     def scaled_losses(self, predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -143,7 +169,8 @@ class Risk(ABC):
             f"The loss of {self.kind} has the shape {found.shape}. Return one for each example.",
         )
         allowed = np.isin(found, (0, self.limit)) if self.binary else found >= 0
-        if len(outside := found[~(allowed & (found <= self.limit))]):
+        outside = found[~(allowed & (found <= self.limit))]
+        if len(outside):
             raise PBPriorError(
                 f"The risk {self.kind} left its range: it gave the loss {outside[0]:g}, and allows "
                 f"{'0 or' if self.binary else '0 to'} {self.limit:g}. No bound exists for an "
@@ -165,7 +192,7 @@ class Risk(ABC):
 
     def require_bounded(self, labels: np.ndarray) -> None:
         """Try it on good and on absurd predictions for these labels, together and one by one."""
-        labels = labels[:_PROBES]
+        labels = labels[:_PROBED_LABELS]
         for predictions in self.head.probes(labels, len(self.classes)):
             together = self.scaled_losses(predictions, labels)
             alone = [self.scaled_losses(predictions[[i]], labels[[i]]) for i in range(len(labels))]
@@ -180,18 +207,26 @@ class Risk(ABC):
         return self.head.constants(labels)
 
     def summary(self, predictions: np.ndarray, labels: np.ndarray, widths: Any = None) -> Summary:
-        each = (np.broadcast_to(c, (len(labels), *np.shape(c))) for c in self.constants(labels))
-        losses, points = self.scaled_losses(predictions, labels), []
-        if self.labels == "number":
-            shown = np.linspace(0, len(labels) - 1, min(len(labels), _POINTS)).astype(int)
-            shown = shown[abs(predictions[shown]) < 1e100]
-            widths = np.ones(len(labels)) if widths is None else widths
-            table = labels[shown], predictions[shown], widths[shown]
-            points = [[float(f"{value:.5g}") for value in row] for row in zip(*table, strict=True)]
+        """What a report shows of these rows, beside the claims."""
+
+        def mean_loss_of(constant: Any) -> float:
+            repeated = np.broadcast_to(constant, (len(labels), *np.shape(constant)))
+            return float(self.scaled_losses(repeated, labels).mean())
+
+        losses = self.scaled_losses(predictions, labels)
         return {
             "rows": len(labels),
             "mean": float(losses.mean()),
-            "baseline": min(float(self.scaled_losses(c, labels).mean()) for c in each),
+            "baseline": min(map(mean_loss_of, self.constants(labels))),
             "at_limit": int((losses == 1).sum()),
-            "points": points,
+            "points": _points(labels, predictions, widths) if self.labels == "number" else [],
         }
+
+
+def _points(labels: np.ndarray, predictions: np.ndarray, widths: Any) -> list[list[float]]:
+    """Evenly spaced rows of a regression, for its picture."""
+    shown = np.linspace(0, len(labels) - 1, min(len(labels), _PLOTTED_POINTS)).astype(int)
+    shown = shown[abs(predictions[shown]) < 1e100]
+    widths = np.ones(len(labels)) if widths is None else widths
+    rows = zip(labels[shown], predictions[shown], widths[shown], strict=True)
+    return [[float(f"{value:.5g}") for value in row] for row in rows]

@@ -10,16 +10,15 @@ from pbprior.bounds.risks.risk import Risk
 
 
 class TopK(Risk):
-    name, binary, is_share = "top_k", True, True
+    name = "top_k"
+    binary = True
+    is_share = True
     title = "top-k error"
     words = "leaves the right class out of its top {k} on at most {value} of new examples"
 
     def __init__(self, k: int | None = None) -> None:
         require(isinstance(k, int) and k >= 1, f"risk.k is {k}. Give a whole number from 1 up.")
         self.k = k or 1
-
-    def parameters(self) -> dict[str, Any]:
-        return {"k": self.k}
 
     def _fit(self, leading: np.ndarray) -> None:
         require(
