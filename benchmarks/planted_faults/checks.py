@@ -8,8 +8,6 @@ from pbprior.certificate.migrate import parse
 from pbprior.commands.job import Job
 from pbprior.data.module import SplitDataModule
 from pbprior.networks.checks import behaviour, copies
-from pbprior.networks.checks import behaviour as padding
-from pbprior.networks.checks import copies as instances
 from pbprior.posterior.monte_carlo import require_as_loaded
 from pbprior.run_folder import CERTIFICATE, RunFolder
 
@@ -19,10 +17,10 @@ _NAMED = f"{_SHARING}test_the_attribute_is_named_before_any_training"
 skipped(
     "A copy of the network may reach the original", copies.faults, f"{_NAMED}[ClosureOverANumber]"
 )
-skipped("functional_call may miss a weight", copies._aliases, f"{_NAMED}[PartialOfAWeight]")
+skipped("functional_call may miss a weight", copies._loading_faults, f"{_NAMED}[PartialOfAWeight]")
 skipped(
     "A new instance may differ from the certified one",
-    instances.differing_instances,
+    copies.differing_instances,
     f"{_NAMED}[RandomTensor]",
 )
 skipped(
@@ -37,12 +35,12 @@ skipped(
 )
 skipped(
     "The user's class may give other outputs under fused attention",
-    instances.switches,
+    copies.plain_call_faults,
     f"{_SHARING}test_a_class_that_gives_other_outputs_in_a_plain_call_is_refused",
 )
 skipped(
     "A prediction depends on its batch's padding",
-    padding._padding_matters,
+    behaviour._padding_matters,
     "api/test_ordinary.py::test_what_a_loader_cannot_do_is_named",
 )
 
@@ -62,8 +60,8 @@ def _(real: Real, job: Job) -> Any:
     behaviour.faults,
     "api/test_checks.py::test_a_fault_is_named_by_submodule_with_a_remedy",
 )
-def _(real: Real, *given: Any) -> Any:
-    return [(name, problem) for name, problem in real(*given) if problem != behaviour._MIXES]
+def _(real: Real, *given: Any, **named: Any) -> Any:
+    return [found for found in real(*given, **named) if found[1] != behaviour._MIXES]
 
 
 @fault(

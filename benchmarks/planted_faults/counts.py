@@ -58,7 +58,7 @@ def _(real: Real, metric: RiskBound) -> Any:
 def _(real: Real, gibbs: GibbsClassifier, *more: Any) -> None:
     real(gibbs, *more)
     gibbs.network.train()
-    gibbs._vectorised = False  # vmap cannot run batch norm in training mode.
+    gibbs._is_vectorised = False  # vmap cannot run batch norm in training mode.
 
 
 @fault("Augmented inputs are certified", RowCertifier.__init__, _COUNTS)
@@ -126,12 +126,12 @@ def _(real: Real, monte_carlo: MonteCarlo, posterior: Any, passes: int, purpose:
 
 @fault(
     "The dense path is trusted without real weights",
-    GibbsClassifier._passes_as_dense,
+    GibbsClassifier._dense_agrees,
     "posterior/test_gibbs.py::test_the_dense_path_is_not_trusted_until_real_weights_agree",
 )
 def _(real: Real, gibbs: GibbsClassifier, inputs: Any) -> bool:
     mean = gibbs.layout.flatten(dict(gibbs.network.named_parameters()))
-    means, variances = map(gibbs.layout.unflatten, (mean, torch.ones_like(mean)))
+    means, variances = DiagonalGaussian(mean, torch.ones_like(mean)).moments(gibbs.layout)
     try:
         DenseSampler(gibbs.network, means, variances, inputs).sample_logits(torch.Generator())
     except Exception:
@@ -139,10 +139,10 @@ def _(real: Real, gibbs: GibbsClassifier, inputs: Any) -> bool:
     return True
 
 
-@fault("A parameter trains outside the KL", GaussianPrior.kl_from, _STORED_KL)
-def _(real: Real, prior: GaussianPrior, posterior: DiagonalGaussian, variance: Any) -> Any:
+@fault("A parameter trains outside the KL", DiagonalGaussian.kl, _STORED_KL)
+def _(real: Real, posterior: DiagonalGaussian, prior: GaussianPrior, variance: Any) -> Any:
     mean = torch.cat([posterior.mean[:-10], prior.mean[-10:]])
-    return real(prior, replace(posterior, mean=mean), variance)
+    return real(replace(posterior, mean=mean), prior, variance)
 
 
 @fault("The KL is read before the last step", PosteriorModule.choose, _STORED_KL)

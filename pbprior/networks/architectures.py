@@ -13,20 +13,26 @@ from torch import Tensor, nn
 from pbprior.base.errors import require
 
 
-class Remembering(nn.Module):
+class BuiltIn(nn.Module):
+    """Remembers its arguments, so that a run that was given an instance can build it again."""
+
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         network = super().__new__(cls)
-        vars(network)["_given"] = args, kwargs
+        vars(network)["_arguments"] = args, kwargs
         return network
 
 
+def is_our_class(module: nn.Module) -> bool:
+    """Is its class defined in this package? A user's subclass is not."""
+    return type(module).__module__.startswith("pbprior.networks.")
+
+
 def init_args(network: nn.Module) -> dict[str, Any] | None:
-    """As JSON values. None unless the class is one of ours."""
-    if not type(network).__module__.startswith("pbprior.networks."):
+    """The arguments of a built-in network, as JSON values. None for any other module."""
+    if not (isinstance(network, BuiltIn) and is_our_class(network)):
         return None
-    args, kwargs = vars(network)["_given"]
-    bound = inspect.signature(type(network).__init__).bind(None, *args, **kwargs)
-    given = dict(list(bound.arguments.items())[1:])
+    args, kwargs = vars(network)["_arguments"]
+    given = inspect.signature(network.__init__).bind(*args, **kwargs).arguments  # type: ignore[misc]
     return json.loads(json.dumps(given, default=lambda array: array.tolist()))
 
 
@@ -44,7 +50,22 @@ def is_plain(network: nn.Module) -> bool:
     )
 
 
-class FullyConnected(Remembering):
+def image_shape(input_shape: Sequence[int], smallest: int) -> tuple[int, int, int]:
+    """The channels, the height and the width."""
+    require(
+        len(input_shape) == 3 and min(input_shape[1:]) >= smallest,
+        f"This network takes images of at least {smallest}×{smallest} pixels, and the inputs "
+        f"have the shape {tuple(input_shape)}. Try --network FullyConnected.",
+    )
+    return input_shape[0], input_shape[1], input_shape[2]
+
+
+def _use_channels_last(network: nn.Module) -> None:
+    """The layout in which convolutions and pooling are fastest."""
+    network.to(memory_format=torch.channels_last)
+
+
+class FullyConnected(BuiltIn):
     """Dense layers with ReLUs between them.
 
     Args:
@@ -73,21 +94,7 @@ class FullyConnected(Remembering):
         return self.head(self.body(inputs.float()))
 
 
-def image_shape(input_shape: Sequence[int], smallest: int) -> tuple[int, int, int]:
-    require(
-        len(input_shape) == 3 and min(input_shape[1:]) >= smallest,
-        f"This network takes images of at least {smallest}×{smallest} pixels, and the inputs "
-        f"have the shape {tuple(input_shape)}. Try --network FullyConnected.",
-    )
-    return input_shape[0], input_shape[1], input_shape[2]
-
-
-def use_channels_last(network: nn.Module) -> None:
-    """The layout in which convolutions and pooling are fastest."""
-    network.to(memory_format=torch.channels_last)
-
-
-class LeNet5(Remembering):
+class LeNet5(BuiltIn):
     """LeCun's layer sizes, with ReLUs and max pooling.
 
     Args:
@@ -99,19 +106,26 @@ class LeNet5(Remembering):
         super().__init__()
         channels, height, width = image_shape(input_shape, smallest=12)
         self.body = nn.Sequential(
-            *(nn.Conv2d(channels, 6, 5, padding=2), nn.MaxPool2d(2), nn.ReLU()),
-            *(nn.Conv2d(6, 16, 5), nn.MaxPool2d(2), nn.ReLU(), nn.Flatten()),
-            *(nn.Linear(16 * (height // 4 - 2) * (width // 4 - 2), 120), nn.ReLU()),
-            *(nn.Linear(120, 84), nn.ReLU()),
+            nn.Conv2d(channels, 6, 5, padding=2),
+            nn.MaxPool2d(2),
+            nn.ReLU(),
+            nn.Conv2d(6, 16, 5),
+            nn.MaxPool2d(2),
+            nn.ReLU(),
+            nn.Flatten(),
+            nn.Linear(16 * (height // 4 - 2) * (width // 4 - 2), 120),
+            nn.ReLU(),
+            nn.Linear(120, 84),
+            nn.ReLU(),
         )
         self.head = nn.Linear(84, classes)
-        use_channels_last(self)
+        _use_channels_last(self)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.body(images))
 
 
-class ShallowCNN(Remembering):
+class ShallowCNN(BuiltIn):
     """Unpadded convolutions, each with 2×2 max pooling, and a linear layer. It has few weights.
 
     Args:
@@ -136,18 +150,21 @@ class ShallowCNN(Remembering):
         for _, side in reversed(layers):
             smallest = 2 * smallest + side - 1
         channels, height, width = image_shape(input_shape, smallest)
-        self.centre, self.gain, self.body = centre, gain, nn.Sequential()
+        self.centre = centre
+        self.gain = gain
+        self.body = nn.Sequential()
         for wider, side in layers:
             self.body.extend([nn.Conv2d(channels, wider, side), nn.MaxPool2d(2), nn.ReLU()])
-            channels, height, width = wider, (height - side + 1) // 2, (width - side + 1) // 2
+            channels = wider
+            height, width = (height - side + 1) // 2, (width - side + 1) // 2
         self.head = nn.Linear(channels * height * width, classes)
-        use_channels_last(self)
+        _use_channels_last(self)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.body(self.gain * (images - self.centre)).flatten(1))
 
 
-class SmallCNN(Remembering):
+class SmallCNN(BuiltIn):
     """Stages of 3×3 convolutions with batch norm. Each stage halves the image.
 
     Args:
@@ -181,7 +198,7 @@ class SmallCNN(Remembering):
                 channels = wider
         self.body.extend([nn.Flatten(), nn.Dropout(dropout)])
         self.head = nn.Linear(channels * (height // shrink) * (width // shrink), classes)
-        use_channels_last(self)
+        _use_channels_last(self)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.body(images))
@@ -210,7 +227,7 @@ class _Block(nn.Module):
         return (self.second(self.first(images).relu()) + self.skip(images)).relu()
 
 
-class CifarResNet(Remembering):
+class CifarResNet(BuiltIn):
     """He et al.'s residual network for small images. The defaults make ResNet-20.
 
     Args:
@@ -233,7 +250,7 @@ class CifarResNet(Remembering):
                 self.body.append(_Block(channels, wider))
                 channels = wider
         self.head = nn.Linear(channels, classes)
-        use_channels_last(self)
+        _use_channels_last(self)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.body(images).mean(dim=(2, 3)))

@@ -50,13 +50,14 @@ def _head(network: nn.Module, layout: Layout, example: Inputs) -> tuple[nn.Modul
     random = {id(network.get_parameter(name)) for name in layout.shapes}
     names = {module: name for name, module in network.named_modules() if name}
     calls: Counter[nn.Module] = Counter()
-    outputs: dict[nn.Module, Any] = {}
-    entries: list[tuple[str, int]] = []
+    outputs: dict[nn.Module, Any] = {}  # Of the outermost modules that end before the first entry.
+    entries: list[tuple[str, int]] = []  # Each call of a random module: its name, and its rows.
 
     def before(module: nn.Module, args: tuple) -> None:
         calls[module] += 1
         held = set(map(id, module.parameters()))
-        if (held and held <= random) or random & set(map(id, module.parameters(recurse=False))):
+        own = set(map(id, module.parameters(recurse=False)))
+        if (held and held <= random) or own & random:
             entries.append((names[module], len(args[0]) if args else 0))
 
     def after(module: nn.Module, _: Any, output: Any) -> None:
@@ -74,8 +75,9 @@ def _head(network: nn.Module, layout: Layout, example: Inputs) -> tuple[nn.Modul
     if rows != 1 or not any(map(registered, outputs)):
         raise ValueError("There is nothing to cache.")
     head = copy.deepcopy(network)
-    for module in (module for module in outputs if calls[module] == 1):
-        head.get_submodule(names[module]).forward = partial(_cloned, outputs[module])
+    for module, output in outputs.items():
+        if calls[module] == 1:
+            head.get_submodule(names[module]).forward = partial(_stored_output, output)
     swap = _Swap(forward.arguments(network, example))
     head.register_forward_pre_hook(swap.take, prepend=True, with_kwargs=True)
     head.get_submodule(entry).register_forward_pre_hook(swap.give, prepend=True)
@@ -86,19 +88,28 @@ class _Swap:
     """Carries a batch of features from the network's input to its first random module."""
 
     def __init__(self, arguments: tuple[tuple, dict[str, Any]]) -> None:
-        self.arguments, self.features = arguments, ()
+        self.arguments = arguments
+        self.features: tuple = ()
 
     def take(self, _: nn.Module, args: Any, kwargs: Any) -> Any:
+        """Keeps the features, and hands the network its one example."""
         self.features = args
         args, kwargs = self.arguments
         return tuple(map(_cloned, args)), {name: _cloned(value) for name, value in kwargs.items()}
 
     def give(self, _: nn.Module, args: tuple) -> tuple:
-        features, self.features = self.features, ()
+        """Hands the first random module the features."""
+        features = self.features
+        self.features = ()
         return features + args[len(features) :]
 
 
-def _cloned(value: Any, /, *_: Any, **__: Any) -> Any:
+def _stored_output(output: Any, /, *_: Any, **__: Any) -> Any:
+    """Takes the place of a frozen module's `forward`."""
+    return _cloned(output)
+
+
+def _cloned(value: Any) -> Any:
     """The next layer may work in place."""
     return value.clone() if isinstance(value, Tensor) else tree_map_only(Tensor, _cloned, value)
 
@@ -106,8 +117,10 @@ def _cloned(value: Any, /, *_: Any, **__: Any) -> Any:
 def _features(
     whole: nn.Module, head: nn.Module, entry: str, layout: Layout, examples: Examples, device: Any
 ) -> Examples:
-    random = {id(whole.get_parameter(name)) for name in layout.shapes}
-    features, done = torch.empty(0), 0
+    """The inputs of the module `entry`. It raises unless `head` then gives the same outputs."""
+    random = [whole.get_parameter(name) for name in layout.shapes]
+    features = torch.empty(0)
+    done = 0
     seen: list[Tensor] = []
 
     def keep(_: nn.Module, args: tuple) -> None:
@@ -116,7 +129,7 @@ def _features(
 
     with whole.get_submodule(entry).register_forward_pre_hook(keep, prepend=True):
         for batch in examples.in_order(100):
-            with Uses(lambda tensor: id(tensor) in random) as uses:
+            with Uses.among(random) as uses:
                 expected = forward.logits(whole, each(Tensor.clone, batch.to(device).inputs))
             part = seen[0]
             if not done:  # Allocated once, since a part from each batch would fragment the heap.

@@ -1,4 +1,7 @@
-"""Networks for images whose first layers are fixed filters."""
+"""Networks for images whose first layers are fixed filters, which cost no KL and need no data.
+
+`OrientedCNN` suits grey images. `Scattering`, after Bruna and Mallat (2013), suits colour ones.
+"""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from pbprior.base.errors import require
-from pbprior.networks.architectures import Remembering, image_shape
+from pbprior.networks.architectures import BuiltIn, image_shape
 
 _ORIENTATIONS = 4
 # Responses are divided by their mean plus this, so that faint and strong edges count alike.
@@ -28,12 +31,14 @@ class OrientedFilters(nn.Module):
         self, height: int, width: int, cell: int, bars: bool, deskew: bool, sharpen: float
     ) -> None:
         super().__init__()
-        self.bars, self.deskew, self.sharpen = bars, deskew, sharpen
+        self.bars = bars
+        self.deskew = deskew
+        self.sharpen = sharpen
         self.register_buffer("kernels", _kernels(0.5 if bars else 0.6, bars))
         for name, size in (("rows", height), ("columns", width)):
             self.register_buffer(name, _pooling(size, cell, cell / 2))
             self.register_buffer(f"near_{name}", _pooling(size // cell, 1, 1.0))
-        self.maps = 2 * len(self.kernels) + bars
+        self.maps = 2 * len(self.kernels) + (1 if bars else 0)  # With bars, the brightness too.
 
     def forward(self, images: Tensor) -> Tensor:
         planes = _deskewed(images) if self.deskew else images
@@ -49,9 +54,8 @@ class OrientedFilters(nn.Module):
         near = self.get_buffer("near_rows") @ cells @ self.get_buffer("near_columns").T
         cells = cells - _SURROUND * near
         # What all the maps share carries little signal, but noise on the weights would multiply it.
-        cells = (
-            (cells - cells.mean(1, keepdim=True)).unflatten(0, (-1, images.size(1))).flatten(1, 2)
-        )
+        cells = cells - cells.mean(1, keepdim=True)
+        cells = cells.unflatten(0, (-1, images.size(1))).flatten(1, 2)
         return cells / (cells.square().mean((1, 2, 3), keepdim=True).sqrt() + 1e-6)
 
 
@@ -60,10 +64,12 @@ def _kernels(sigma: float, bars: bool) -> Tensor:
     radius = math.ceil(2 * sigma)
     steps = torch.arange(-radius, radius + 1.0) / sigma
     window = (-(steps[:, None] ** 2 + steps**2) / 2).exp()
-    window, kernels = window / window.sum(), []
+    window = window / window.sum()
+    kernels = []
     for angle in torch.arange(_ORIENTATIONS) * math.pi / _ORIENTATIONS:
         along = steps * angle.cos() + steps[:, None] * angle.sin()
-        for profile in (along, along**2 - 1)[: 1 + bars]:
+        profiles = [along, along**2 - 1] if bars else [along]
+        for profile in profiles:
             kernel = (profile - (profile * window).sum()) * window
             kernels.append(kernel / kernel.abs().sum())
     return torch.stack(kernels).unsqueeze(1)
@@ -83,14 +89,15 @@ def _deskewed(images: Tensor) -> Tensor:
     ink = ink / (ink.sum((1, 2), keepdim=True) + 1e-6)
     y, x = ((2 * torch.arange(n, device=images.device) + 1) / n - 1 for n in (height, width))
     centre_y, centre_x = ink.sum(2) @ y, ink.sum(1) @ x
-    down, right = (y - centre_y[:, None])[:, :, None], (x - centre_x[:, None])[:, None]
+    down = (y - centre_y[:, None])[:, :, None]
+    right = (x - centre_x[:, None])[:, None]
     slant = (ink * down * right).sum((1, 2)) / ((ink * down**2).sum((1, 2)) + 1e-6)
     to_x = x + slant[:, None, None] * y[:, None] + centre_x[:, None, None]
     to_y = (y[:, None] + centre_y[:, None, None]).expand_as(to_x)
     return functional.grid_sample(images, torch.stack([to_x, to_y], 3), align_corners=False)
 
 
-class OrientedCNN(Remembering, nn.Sequential):
+class OrientedCNN(BuiltIn, nn.Sequential):
     """Fixed edge filters, one learned convolution, and a linear layer.
 
     Args:
@@ -120,20 +127,32 @@ class OrientedCNN(Remembering, nn.Sequential):
         planes, height, width = image_shape(input_shape, smallest=cell * kernel)
         self.filters = OrientedFilters(height, width, cell, bars, deskew, sharpen)
         self.mix = nn.Conv2d(planes * self.filters.maps, channels, kernel)
-        self.rectify, self.flatten = nn.ReLU(), nn.Flatten()
+        self.rectify = nn.ReLU()
+        self.flatten = nn.Flatten()
         places = (height // cell - kernel + 1) * (width // cell - kernel + 1)
         self.head = nn.Linear(channels * places, classes)
 
 
-_SCALES, _ANGLES = 3, 4
-_WAVELENGTH, _ENVELOPE, _ELONGATION = 3.0, 0.3, 1.25
-_POOLING_WIDTH, _FLOOR = 0.375, 0.003
+_SCALES = 3
+_ANGLES = 4
+_WAVELENGTH = 3.0  # In pixels, at the finest scale.
+_ENVELOPE = 0.3  # The window's standard deviation, in wavelengths.
+_ELONGATION = 1.25  # How much longer the window is across the wave.
+_POOLING_WIDTH = 0.375  # In cells.
+_FLOOR = 0.003  # Edges are divided by the root of their mean plus this.
 # Each kind of feature's weight, where the edges of the brightness have 1.
-_BRIGHTNESS, _COLOUR, _COLOUR_EDGES, _SECOND_ORDER = 0.5, 0.5, 5.5, 3.25
+_BRIGHTNESS = 0.5
+_COLOUR = 0.5
+_COLOUR_EDGES = 5.5
+_SECOND_ORDER = 3.25
 
 
 class ScatteringFilters(nn.Module):
-    """Brightness, colour, their edges and the edges of edges. A mirror image gets the same."""
+    """Brightness, colour, their edges and the edges of edges. A mirror image gets the same.
+
+    Noise on a weight acts in proportion to its feature. So the features are turned into a basis in
+    which they are nearly uncorrelated, and a diagonal posterior need be narrow only where it must.
+    """
 
     kernels: Tensor
     mixing: Tensor
@@ -154,15 +173,17 @@ class ScatteringFilters(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         red, green, blue = images.unbind(1)
         planes = torch.stack([(red + green + blue) / 3, red - green, (red + green) / 2 - blue], 1)
-        plain, first, coloured, second = self._pooled(planes, 0), [], [], []
-        finer: list[Tensor] = []
+        plain = self._pooled(planes, 0)
+        first, coloured, second = [], [], []
+        finer: list[Tensor] = []  # The brightness's edges at the scales so far.
         for scale in range(_SCALES):
             edges = self._edges(planes)
             bright = edges[:, 0] / (edges[:, 0].mean(1, keepdim=True) + _FLOOR).sqrt()
             first.append(self._pooled(bright, scale))
             coloured.append(self._pooled(edges[:, 1:].mean(2), scale))
             second += [self._pooled(self._edges(maps).flatten(1, 2), scale) for maps in finer]
-            planes, *finer = (functional.avg_pool2d(x, 2) for x in (planes, *finer, bright))
+            planes = functional.avg_pool2d(planes, 2)
+            finer = [functional.avg_pool2d(maps, 2) for maps in (*finer, bright)]
         maps = torch.cat([plain, *coloured, *first, *second], 1).flatten(2)
         return (self.mixing @ maps).flatten(1).index_select(1, self.symmetric)
 
@@ -186,7 +207,8 @@ def _gabor() -> Tensor:
     along = x * angles.cos() + x[:, None] * angles.sin()
     across = x[:, None] * angles.cos() - x * angles.sin()
     window = (-(along**2 + (across / _ELONGATION) ** 2) / (2 * sigma**2)).exp()
-    window, phase = window / window.sum((1, 2), keepdim=True), 2 * math.pi * along / _WAVELENGTH
+    window = window / window.sum((1, 2), keepdim=True)
+    phase = 2 * math.pi * along / _WAVELENGTH
     even = phase.cos() - (phase.cos() * window).sum((1, 2), keepdim=True)
     return torch.cat([even * window, phase.sin() * window]).unsqueeze(1)
 
@@ -206,7 +228,8 @@ def _pooled_cosines(size: int, cells: int) -> Tensor:
 def _mixing() -> tuple[Tensor, Tensor]:
     """Cosines over the scales and harmonics over the angles, and which a mirror negates."""
     waves = torch.tensor([[1.0, 1, 1, 1], [1, 0, -1, 0], [0, 1, 0, -1], [1, -1, 1, -1]])
-    waves, is_odd = functional.normalize(waves), torch.tensor([0, 0, 1, 0])
+    waves = functional.normalize(waves)
+    is_odd = torch.tensor([0, 0, 1, 0])
     # The second angle is measured from the first.
     pairs = torch.stack([torch.kron(waves[:, [a]], waves.roll(a, 1)) for a in range(_ANGLES)], 1)
     blocks = [
@@ -215,12 +238,15 @@ def _mixing() -> tuple[Tensor, Tensor]:
         torch.kron(_cosines(_SCALES), waves),
         _SECOND_ORDER * torch.kron(_cosines(math.comb(_SCALES, 2)), pairs.flatten(1)),
     ]
-    signs = [torch.zeros(3 + 2 * _SCALES, dtype=torch.long), is_odd.repeat(_SCALES)]
-    signs.append((is_odd[:, None] + is_odd).flatten().repeat(math.comb(_SCALES, 2)))
+    signs = [
+        torch.zeros(3 + 2 * _SCALES, dtype=torch.long),
+        is_odd.repeat(_SCALES),
+        (is_odd[:, None] + is_odd).flatten().repeat(math.comb(_SCALES, 2)),
+    ]
     return torch.block_diag(*blocks), torch.cat(signs)
 
 
-class Scattering(Remembering, nn.Sequential):
+class Scattering(BuiltIn, nn.Sequential):
     """Fixed colour and edge filters, and a linear layer.
 
     Args:

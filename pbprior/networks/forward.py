@@ -1,4 +1,8 @@
-"""The one way in which any network is called, and its output read as class scores."""
+"""The one way in which any network is called, and its output read as class scores.
+
+`logits` serves one batch, and `read_outputs` a whole set of examples. What `prepared` has found out
+about a network is kept in a few attributes, its marks, so that copies of it are read alike.
+"""
 
 import inspect
 import math
@@ -35,6 +39,21 @@ KEYS = "_pbprior_keys"
 _SCORE_KEYS = ("logits", "logit", "scores", "out", "output")
 
 
+def ending_of(network: nn.Module) -> str | None:
+    return vars(network).get(ENDING)
+
+
+def copy_marks(source: nn.Module, target: nn.Module) -> None:
+    """Copies the attributes that say how a network is called and read."""
+    for mark in (ENDING, UNDONE_ENDING, KEYS, PLACED):
+        if mark in vars(source):
+            setattr(target, mark, vars(source)[mark])
+
+
+def device_of(network: nn.Module) -> torch.device:
+    return next((parameter.device for parameter in network.parameters()), torch.device("cpu"))
+
+
 def logits(
     network: nn.Module, inputs: Inputs, weights: Weights = None, fused: bool = False
 ) -> Tensor:
@@ -44,11 +63,11 @@ def logits(
 
 def probabilities(scores: Tensor, network: nn.Module) -> Tensor:
     """Class probabilities. Here and below, `scores` are the result of `logits`."""
-    return scores if vars(network).get(ENDING) == "Softmax" else scores.softmax(1)
+    return scores if ending_of(network) == "Softmax" else scores.softmax(1)
 
 
 def log_probabilities(scores: Tensor, network: nn.Module) -> Tensor:
-    return scores.log() if vars(network).get(ENDING) == "Softmax" else scores.log_softmax(1)
+    return scores.log() if ending_of(network) == "Softmax" else scores.log_softmax(1)
 
 
 def log_odds(scores: Tensor, positive: int | None, network: nn.Module, as_outputs: bool) -> Tensor:
@@ -57,8 +76,9 @@ def log_odds(scores: Tensor, positive: int | None, network: nn.Module, as_output
     The rules of format 2 took the scores `as_outputs`, even after a Softmax.
     """
     classes = scores.argmax(1)
-    classes = classes if positive is None else torch.full_like(classes, positive)
-    if vars(network).get(ENDING) == "Softmax" and not as_outputs:
+    if positive is not None:
+        classes = torch.full_like(classes, positive)
+    if ending_of(network) == "Softmax" and not as_outputs:
         scores = scores.log()
     others = scores.scatter(1, classes[:, None], -math.inf).logsumexp(1)
     return (scores.gather(1, classes[:, None])[:, 0] - others).nan_to_num(-1e30, 1e30, -1e30)
@@ -66,11 +86,12 @@ def log_odds(scores: Tensor, positive: int | None, network: nn.Module, as_output
 
 def precise_log_odds(network: nn.Module) -> float:
     """The size of log-odds beyond which float32 keeps few of their digits."""
-    ending = vars(network).get(ENDING) or vars(network).get(UNDONE_ENDING, "")
+    ending = ending_of(network) or vars(network).get(UNDONE_ENDING, "")
     return {"Sigmoid": 10.0, "Softmax": 60.0}.get(ending, 1e4)
 
 
 def output(network: nn.Module, inputs: Inputs, weights: Weights = None, fused: bool = False) -> Any:
+    """The network's own result. With `fused`, attention may use torch's fused kernel."""
     args, kwargs = arguments(network, inputs)
     if weights is None and torch.compiler.is_dynamo_compiling():  # It cannot trace the switches.
         return network(*args, **kwargs)
@@ -91,22 +112,23 @@ def arguments(network: nn.Module, inputs: Inputs) -> tuple[tuple, dict[str, Any]
     """A dict is spread over forward's keywords if they fit, and a tuple over its positions."""
     if isinstance(inputs, dict) and KEYS in vars(network):
         return (), {name: inputs[key] for name, key in vars(network)[KEYS].items()}
-    if not isinstance(inputs, Tensor):
-        spread = ((), inputs) if isinstance(inputs, dict) else (tuple(inputs), {})
-        try:
-            inspect.signature(network.forward).bind(*spread[0], **spread[1])
-        except TypeError:
-            pass
-        else:
-            return spread
-    return (inputs,), {}
+    if isinstance(inputs, Tensor):
+        return (inputs,), {}
+    args, kwargs = ((), inputs) if isinstance(inputs, dict) else (tuple(inputs), {})
+    try:
+        inspect.signature(network.forward).bind(*args, **kwargs)
+    except TypeError:
+        return (inputs,), {}
+    return args, kwargs
 
 
 def scores_in(result: Any) -> Any:
     """The scores in a network's result: a dict's entry, its `logits` or a tuple's first."""
     if isinstance(result, Mapping):
-        keys = [key for key in _SCORE_KEYS if key in result] or list(result)[: len(result) == 1]
-        return result[keys[0]] if keys else result
+        for key in _SCORE_KEYS:
+            if key in result:
+                return result[key]
+        return next(iter(result.values())) if len(result) == 1 else result
     result = getattr(result, "logits", result)
     return result[0] if isinstance(result, tuple | list) and result else result
 
@@ -130,7 +152,7 @@ def as_logits(result: Any, examples: int, network: nn.Module) -> Tensor:
             f"For {examples} examples the output has the shape {shape}. Return one row of class "
             f"scores for each example, ({examples}, classes), or one logit each for two classes."
         )
-    ending = vars(network).get(ENDING)
+    ending = ending_of(network)
     if ending in ("Sigmoid", "Flags"):
         scores = scores.float().logit(eps=1e-7)
     elif ending == "Probabilities":
@@ -150,22 +172,23 @@ def read_outputs(
     batch_size: int = 500,
 ) -> list[np.ndarray]:
     """What `read` makes of each batch's logits, for all the examples in order."""
-    device = next((p.device for p in network.parameters()), torch.device("cpu"))
-    share, done = ranks.share(len(examples)), 0
+    device = device_of(network)
+    share = ranks.share(len(examples))
     size = len(range(len(examples))[share])
+    done = 0
     found: list[Tensor] = []
     network.eval()
     with full_precision(device), tracking(title or "", len(examples), bool(title)) as advance:
         for batch in examples.in_order(batch_size, share):
             parts = read(logits(network, batch.to(device).inputs))
-            # Allocated once, since a small result kept from each batch would fragment the heap.
-            found = found or [p.new_empty(size, *p.shape[1:], device="cpu") for p in parts]
+            if not found:  # Allocated once, since a part from each batch would fragment the heap.
+                found = [part.new_empty(size, *part.shape[1:], device="cpu") for part in parts]
             for whole, part in zip(found, parts, strict=True):
                 whole[done : done + len(part)] = part
             done += len(batch.labels)
             advance(len(batch.labels))
-    columns = zip(*filter(None, ranks.gather(found)), strict=True)
-    joined = (torch.cat(parts) for parts in columns)
+    shares = [results for results in ranks.gather(found) if results]  # A share may be empty.
+    joined = [torch.cat(parts) for parts in zip(*shares, strict=True)]
     return [(part.double() if part.is_floating_point() else part).numpy() for part in joined]
 
 
@@ -178,9 +201,9 @@ def scored_answers(
 ) -> list[np.ndarray]:
     """The answers, and the log-odds of the `positive` class, or else of each answer."""
 
-    def read(logits: Tensor) -> Sequence[Tensor]:
-        odds = log_odds(logits, positive, network, as_outputs=score == "outputs")
-        return ERROR_RISK.predict(logits), odds
+    def read(scores: Tensor) -> Sequence[Tensor]:
+        odds = log_odds(scores, positive, network, as_outputs=score == "outputs")
+        return ERROR_RISK.predict(scores), odds
 
     return read_outputs(network, examples, read, **options)
 
@@ -190,10 +213,10 @@ def covering_answers(
 ) -> list[np.ndarray]:
     """The predictions, and the relative widths of intervals or the log-probabilities for sets."""
 
-    def read(logits: Tensor) -> Sequence[Tensor]:
+    def read(scores: Tensor) -> Sequence[Tensor]:
         if risk.labels == "number":
-            return risk.predict(logits), risk.head.widths(logits)
-        logs = log_probabilities(logits, network)
-        return risk.predict(logits), logs[:, : len(risk.classes)]
+            return risk.predict(scores), risk.head.widths(scores)
+        logs = log_probabilities(scores, network)
+        return risk.predict(scores), logs[:, : len(risk.classes)]
 
     return read_outputs(network, examples, read, **options)

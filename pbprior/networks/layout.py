@@ -27,7 +27,8 @@ class Layout:
                 f"posterior.parameters: {pattern} matches no trainable parameter. "
                 f"The network has {', '.join(shapes)}.",
             )
-        return cls({n: s for n, s in shapes.items() if any(fnmatchcase(n, p) for p in patterns)})
+        names = [name for name in shapes if any(fnmatchcase(name, p) for p in patterns)]
+        return cls({name: shapes[name] for name in names})
 
     @property
     def size(self) -> int:
@@ -38,6 +39,7 @@ class Layout:
         return [shape.numel() for shape in self.shapes.values()]
 
     def flatten(self, named: Mapping[str, Tensor], leading: tuple[int, ...] = ()) -> Tensor:
+        """Joins the random ones among these tensors, keeping any `leading` dimensions."""
         parts = [named[name].detach().reshape(*leading, -1) for name in self.shapes]
         return torch.cat(parts, dim=-1)
 
@@ -50,6 +52,7 @@ class Layout:
         }
 
     def load(self, network: nn.Module, weights: Tensor) -> nn.Module:
+        """Copies a vector into the network's random parameters."""
         for name, values in self.unflatten(weights).items():
             network.get_parameter(name).detach().copy_(values)
         return network
@@ -64,6 +67,8 @@ class Layout:
         return {
             place: names[id(parameter)]
             for prefix, module in network.named_modules()
-            for place, parameter in module.named_parameters(prefix, False, remove_duplicate=False)
+            for place, parameter in module.named_parameters(
+                prefix, recurse=False, remove_duplicate=False
+            )
             if id(parameter) in names
         }

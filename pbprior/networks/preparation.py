@@ -17,42 +17,39 @@ from pbprior.networks import forward
 from pbprior.networks.forward import ENDING, KEYS
 
 T = TypeVar("T", bound=nn.Module)
+# Operations that may follow a final Sigmoid or Softmax, by the names of their gradient functions.
 _KEEPING_VALUES = ("Squeeze", "Unsqueeze", "View", "Select", "Reshape", "Clamp", "Clone", "ToCopy")
 
 
 def prepared(model: nn.Module, inputs: dict[str, Any], risk: RiskFacts = ERROR_FACTS) -> nn.Module:
     """`model` itself if it needs nothing, and otherwise a changed copy. `inputs` is their spec.
 
-    What this cannot mend is left for the checks to name.
+    The copy is unwrapped, built and in float32, and has the marks that `forward` reads. What this
+    cannot mend is left for the checks to name.
     """
-    network = model = _inner(model)
+    model = _inner(model)
+    network = model
+    # Each mark is found by running the network with the earlier ones.
+    finders = {PLACED: _needs_placing, KEYS: _keys, ENDING: partial(_ending, risk=risk)}
     with suppress(Exception):
         if _needs_changes(model):
             network = _unwrapped(copied(model))
-            if _is_unbuilt(network):
-                network.setup("fit")  # type: ignore[operator]
-                network.configure_model()  # type: ignore[operator]
-            if _has_other_floats(network):
-                network.float()
-            if _is_lazy(network):
-                modes = {module: module.training for module in network.modules()}
-                with torch.no_grad():
-                    forward.output(network.eval(), example_like(inputs, rows=2))
-                for module, training in modes.items():
-                    module.training = training
-        ending = partial(_ending, risk=risk)
-        for mark, find in ((PLACED, _needs_placing), (KEYS, _keys), (ENDING, ending)):
-            if value := find(network, inputs):
-                network = copied(network) if network is model else network
+            _finish_building(network, inputs)
+        for mark, find in finders.items():
+            if value := find(network, inputs):  # type: ignore[operator]
+                if network is model:
+                    network = copied(model)
                 setattr(network, mark, value)
     return network
 
 
 def copied(module: T) -> T:
     """`deepcopy` refuses a lazy buffer, and a tensor computed from weights, as in `weight_norm`."""
-    lazy = filter(nn.parameter.is_lazy, module.buffers())
-    made: dict[int, Any] = {id(b): nn.UninitializedBuffer() for b in lazy}
-    return copy.deepcopy(module, made | {id(t): t.detach().clone() for t in _computed(module)})
+    memo: dict[int, Any] = {id(tensor): tensor.detach().clone() for tensor in _computed(module)}
+    for buffer in module.buffers():
+        if nn.parameter.is_lazy(buffer):
+            memo[id(buffer)] = nn.UninitializedBuffer()
+    return copy.deepcopy(module, memo)
 
 
 def with_dense_gradients(network: nn.Module) -> nn.Module:
@@ -64,6 +61,7 @@ def with_dense_gradients(network: nn.Module) -> nn.Module:
 
 
 def _inner(module: nn.Module) -> nn.Module:
+    """Without the wrappers of DataParallel and torch.compile."""
     while True:
         if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
             module = module.module
@@ -80,9 +78,27 @@ def _unwrapped(network: nn.Module) -> nn.Module:
 
 
 def _needs_changes(network: nn.Module) -> bool:
-    is_wrapped = any(_inner(module) is not module for module in network.modules())
-    faults = _is_lazy, _is_unbuilt, _has_other_floats, _computed
-    return is_wrapped or any(has(network) for has in faults)
+    return (
+        any(_inner(module) is not module for module in network.modules())
+        or _is_lazy(network)
+        or _is_unbuilt(network)
+        or _has_other_floats(network)
+        or bool(_computed(network))
+    )
+
+
+def _finish_building(network: Any, inputs: dict[str, Any]) -> None:
+    if _is_unbuilt(network):
+        network.setup("fit")
+        network.configure_model()
+    if _has_other_floats(network):
+        network.float()
+    if _is_lazy(network):
+        modes = {module: module.training for module in network.modules()}
+        with torch.no_grad():
+            forward.output(network.eval(), example_like(inputs, rows=2))
+        for module, training in modes.items():
+            module.training = training
 
 
 def _is_unbuilt(network: nn.Module) -> bool:
@@ -98,13 +114,16 @@ def _has_other_floats(network: nn.Module) -> bool:
     return any(p.is_floating_point() and p.dtype != torch.float32 for p in network.parameters())
 
 
-def _computed(network: Any) -> list[Tensor]:
+def _computed(network: nn.Module) -> list[Tensor]:
+    """The plain attributes that were computed from weights, and so carry a graph."""
     held = (value for module in network.modules() for value in vars(module).values())
     return [value for value in held if isinstance(value, Tensor) and not value.is_leaf]
 
 
 def _needs_placing(network: nn.Module, inputs: dict[str, Any]) -> bool:
-    trial, placing = copied(network).cpu().eval(), Placing(torch.device("cpu"))
+    """Does `forward` name a GPU itself, or pack sequences?"""
+    trial = copied(network).cpu().eval()
+    placing = Placing(torch.device("cpu"))
     with suppress(Exception), torch.no_grad(), placing:  # It may reject made-up inputs.
         forward.output(trial, example_like(inputs, rows=2))
     return placing.was_needed
@@ -112,21 +131,29 @@ def _needs_placing(network: nn.Module, inputs: dict[str, Any]) -> bool:
 
 def _keys(network: nn.Module, inputs: dict[str, Any]) -> dict[str, str] | None:
     """Which key feeds each argument, if `forward` takes only some values of dict inputs."""
-    if not (keys := list(inputs.get("dict", ()))):
+    keys = list(inputs.get("dict", ()))
+    if not keys:
         return None
-    names = list(inspect.signature(network.forward).parameters)
-    taken = {key: key for key in keys if key in names and hasattr(network, "training_step")}
-    trial, batch = copied(network).cpu().eval(), example_like(inputs, rows=2)
+    trial = copied(network).cpu().eval()
+    batch = example_like(inputs, rows=2)
     with suppress(Exception), torch.no_grad():
         forward.output(trial, batch)
-        return None
-    setattr(trial, KEYS, taken or dict(zip(names[:1], keys, strict=True)))
+        return None  # It takes the dict as it is.
+    names = list(inspect.signature(network.forward).parameters)
+    named = {key: key for key in keys if key in names}
+    if named and hasattr(network, "training_step"):  # Its own step may need the other keys.
+        feeds = named
+    else:
+        (only_key,) = keys
+        feeds = {names[0]: only_key}
+    setattr(trial, KEYS, feeds)
     with torch.no_grad():
-        forward.output(trial, batch)
-    return getattr(trial, KEYS)
+        forward.output(trial, batch)  # If this raises too, the network gets no mark.
+    return feeds
 
 
 def _ending(network: nn.Module, inputs: dict[str, Any], risk: RiskFacts) -> str | None:
+    """How the output is to be read. See `forward.ENDING`."""
     if risk["labels"] == "number":
         return "Number"
     trial = copied(network).cpu().eval().requires_grad_()
@@ -135,13 +162,15 @@ def _ending(network: nn.Module, inputs: dict[str, Any], risk: RiskFacts) -> str 
         scores = forward.scores_in(forward.output(trial, example_like(inputs, rows=2)))
     if risk["labels"] == "flags":
         return "Flags" if ends_in(scores, "Sigmoid") else None
-    if scores.numel() == 2:
+    if scores.numel() == 2:  # One output for each of the two examples.
         return "Sigmoid" if ends_in(scores, "Sigmoid") else None
-    ending = "Softmax" if risk["kind"] == "error" else "Probabilities"
-    return ending if ends_in(scores, "Softmax") else None
+    if not ends_in(scores, "Softmax"):
+        return None
+    return "Softmax" if risk["kind"] == "error" else "Probabilities"
 
 
 def ends_in(scores: Tensor, operation: str) -> bool:
+    """Is this the last operation in the autograd graph that changed the values?"""
     step: Any = scores.grad_fn
     while step and step.name().startswith(_KEEPING_VALUES):
         step = step.next_functions[0][0]

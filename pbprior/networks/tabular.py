@@ -9,16 +9,23 @@ import torch
 from torch import Tensor, nn
 
 from pbprior.base.errors import require
-from pbprior.networks.architectures import Remembering
+from pbprior.networks.architectures import BuiltIn
 
-_WAVES, _FEATURES = 8, 3
-_WIDE, _WIDE_WAVES, _PROJECTED = 1000, 4, 128
-_MOST_UNCENTRED = 128
-_FREQUENCY, _SPARSITY, _DROPOUT = 0.4, 1e-3, 0.15
+# Each column is embedded through so many cosines, which are mixed into so many features.
+_WAVES = 8
+_FEATURES = 3
+# A table with more columns than this gets fewer cosines, and a projection to a fixed width.
+_WIDE = 1000
+_WIDE_WAVES = 4
+_PROJECTED = 128
+_MOST_UNCENTRED = 128  # With more columns, each embedding is shifted so that 0 maps to 0.
+_FREQUENCY = 0.4  # The standard deviation of the initial frequencies.
+_SPARSITY = 1e-3  # The L1 penalty on the columns' scales.
+_DROPOUT = 0.15
 _PACE = 3.0  # The scales and the frequencies learn this many times faster than the other weights.
 
 
-class Tabular(Remembering):
+class Tabular(BuiltIn):
     """For columns that are standardised, as a table's are.
 
     With more than 1,000 inputs, as from many categories, each gets a smaller embedding, and they
@@ -67,10 +74,8 @@ class Tabular(Remembering):
         """Examples × members × outputs. pbprior's recipe trains each member by its own loss."""
         members = len(self.signs)
         weights = members * self.head.weight.unflatten(1, (members, -1))
-        return (
-            torch.einsum("bmh,cmh->bmc", self._features(inputs, regression), weights)
-            + self.head.bias
-        )
+        features = self._features(inputs, regression)
+        return torch.einsum("bmh,cmh->bmc", features, weights) + self.head.bias
 
     def penalty(self) -> Tensor:
         """Drives the scales of useless columns to 0."""
@@ -83,7 +88,7 @@ class Tabular(Remembering):
         columns = inputs.float().flatten(1).unsqueeze(2)
         waves = torch.addcmul(self.phases, columns, _PACE * self.frequencies).cos()
         if columns.size(1) > _MOST_UNCENTRED:
-            # A 0 stays 0. The weights of many constant inputs move together, and kill the ReLUs.
+            # Otherwise the weights of many constant inputs move together, and kill the ReLUs.
             waves = waves - self.phases.cos()
         if self.projection is not None:
             embedded = columns + (waves * self.mixing[..., 0]).sum(2, keepdim=True)
@@ -93,7 +98,9 @@ class Tabular(Remembering):
 
     def _features(self, inputs: Tensor, regression: bool) -> Tensor:
         hidden = self._embedded(inputs).unsqueeze(1) * self.signs
-        rate = _DROPOUT * (not regression) if self.dropout is None else self.dropout
+        rate = self.dropout
+        if rate is None:
+            rate = 0.0 if regression else _DROPOUT
         for layer in self.body:
             hidden = layer(hidden).relu()
             if self.training and rate:  # One mask for an example's members, since drawing is slow.

@@ -34,7 +34,7 @@ class NotDenseError(PBPriorError):
 class DenseSampler(TorchFunctionMode):
     """Samples logits for one batch. It sees every torch call, so it misses no use of a weight.
 
-    The first random layer's mean and variance are the same in every pass, and are computed once.
+    `means` and `variances` are those of the network's random parameters, by name.
     """
 
     def __init__(
@@ -45,58 +45,82 @@ class DenseSampler(TorchFunctionMode):
         inputs: Inputs,
     ) -> None:
         super().__init__()
-        self.network, self.inputs, self.examples = network, inputs, count(inputs)
-        self.ids = {name: id(network.get_parameter(name)) for name in means}
-        self.moments = {key: (means[name], variances[name]) for name, key in self.ids.items()}
-        self._first_layer: dict[str, Tensor] = {}
+        self._network = network
+        self._inputs = inputs
+        self._rows = count(inputs)
+        # A torch call gets the parameters themselves, so they are known by their ids.
+        self._ids = {name: id(network.get_parameter(name)) for name in means}
+        self._random = {key: (means[name], variances[name]) for name, key in self._ids.items()}
+        # No noise reaches the first random layer's input, so its moments serve every pass.
+        self._first_mean: Tensor | None = None
+        self._first_std: Tensor | None = None
 
     def mean_logits(self) -> Tensor:
-        return self._run(noisy=False, generator=None)
+        return self._run(is_noisy=False, generator=None)
 
     def sample_logits(self, generator: torch.Generator | None) -> Tensor:
-        return self._run(noisy=True, generator=generator)
+        return self._run(is_noisy=True, generator=generator)
 
-    def _run(self, noisy: bool, generator: torch.Generator | None) -> Tensor:
-        self._noisy, self._generator, self._unused = noisy, generator, set(self.moments)
-        inputs = each(Tensor.clone, self.inputs)  # The network may change them in place.
+    def _run(self, is_noisy: bool, generator: torch.Generator | None) -> Tensor:
+        self._is_noisy = is_noisy
+        self._generator = generator
+        self._unused = set(self._random)
+        inputs = each(Tensor.clone, self._inputs)  # The network may change them in place.
         with self:
-            output = forward.output(self.network, inputs)
+            output = forward.output(self._network, inputs)
         if self._unused:
             raise NotDenseError
-        return forward.as_logits(output, self.examples, self.network)
+        return forward.as_logits(output, self._rows, self._network)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if not any(id(leaf) in self.moments for leaf in tree_leaves((args, kwargs))):
+        if not any(id(leaf) in self._random for leaf in tree_leaves((args, kwargs))):
             return func(*args, **kwargs)
         if func is functional.linear:
             return self._linear(*args, **kwargs)
         result = func(*args, **kwargs)
-        if not isinstance(result, METADATA):
+        if not isinstance(result, METADATA):  # Reading a weight's shape or device is harmless.
             raise NotDenseError
         return result
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        one_row_each = input.dim() == 2 and len(input) == self.examples
-        if id(input) in self.moments or not one_row_each or weight.dim() != 2:
+        """Takes the place of `functional.linear`, so its arguments have the same names."""
+        is_first = len(self._unused) == len(self._random)
+        self._use_once(input, weight, bias)
+        weight_mean, weight_variance = self._moments(weight)
+        bias_mean, bias_variance = self._moments(bias)
+        if bias_variance is not None and bias_variance.shape != weight.shape[:1]:
+            raise NotDenseError  # One bias would be shared between the outputs.
+
+        mean, std = (self._first_mean, self._first_std) if is_first else (None, None)
+        if mean is None:
+            mean = functional.linear(input, weight_mean, bias_mean)
+        if std is None and self._is_noisy:
+            std = self._std(input, weight_variance, bias_variance)
+        if is_first:
+            self._first_mean, self._first_std = mean, std
+        if std is None or not self._is_noisy:
+            return mean.clone()  # The next layer may work in place.
+        return torch.addcmul(mean, std, self._noise(mean))
+
+    def _use_once(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        """Requires that this is the only use of these parameters, with one row per example."""
+        has_one_row_each = input.dim() == 2 and len(input) == self._rows
+        if id(input) in self._random or not has_one_row_each or weight.dim() != 2:
             raise NotDenseError
         if debug_unwrap(input) is not input:  # Under vmap, each row hides several uses.
             raise NotDenseError
-        known = self._first_layer if len(self._unused) == len(self.moments) else {}
-        weight_mean, weight_variance = self._take(weight)
-        bias_mean, bias_variance = self._take(bias)
-        if bias_variance is not None and bias_variance.shape != weight.shape[:1]:
-            raise NotDenseError  # One bias would be shared between the outputs.
-        if "mean" not in known:
-            known["mean"] = functional.linear(input, weight_mean, bias_mean)
-        mean = known["mean"]
-        if not self._noisy:
-            return mean.clone()  # The next layer may work in place.
-        if "std" not in known:
-            known["std"] = self._std(input, weight_variance, bias_variance)
-        return torch.addcmul(mean, known["std"], self._noise(mean))
+        for key in (id(weight), id(bias)):
+            if key in self._unused:
+                self._unused.remove(key)
+            elif key in self._random:
+                raise NotDenseError
+
+    def _moments(self, parameter: Tensor | None) -> tuple[Any, Any]:
+        """The parameter's mean, and its variance or None if it is not random."""
+        return self._random.get(id(parameter), (parameter, None))
 
     def _noise(self, like: Tensor) -> Tensor:
         return torch.randn(like.shape, generator=self._generator, device=like.device)
@@ -109,15 +133,6 @@ class DenseSampler(TorchFunctionMode):
             squares = squares.sum(1, keepdim=True)
         return functional.linear(squares, weight_variance, bias_variance).sqrt_()
 
-    def _take(self, parameter: Tensor | None) -> tuple[Any, Any]:
-        """The parameter's mean, and its variance if it is random."""
-        if id(parameter) not in self.moments:
-            return parameter, None
-        if id(parameter) not in self._unused:
-            raise NotDenseError
-        self._unused.remove(id(parameter))
-        return self.moments[id(parameter)]
-
 
 class ExplainedSampler(DenseSampler):
     """Also finds, for each example, real weights that give its sampled outputs.
@@ -129,23 +144,25 @@ class ExplainedSampler(DenseSampler):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._weights: dict[int, Callable[[int], Tensor]] = {}
+        self._explanations: dict[int, Callable[[int], Tensor]] = {}
 
     def weights_for(self, row: int) -> dict[str, Tensor]:
-        return {name: self._weights[key](row) for name, key in self.ids.items()}
+        """The random parameters that explain this example of the last pass."""
+        return {name: self._explanations[key](row) for name, key in self._ids.items()}
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        sampled, x = super()._linear(input, weight, bias), input.clone()
-        moments: Any = [self.moments.get(id(part), (part, None)) for part in (weight, bias)]
-        (mean, variance), (bias_mean, bias_variance) = moments
-        spread = self._std(x, variance, bias_variance).square()
-        step = ((sampled - functional.linear(x, mean, bias_mean)) / spread).nan_to_num(0, 0, 0)
-        self._weights[id(weight)] = lambda row: mean + variance * torch.outer(step[row], x[row])
-        self._weights[id(bias)] = lambda row: bias_mean + bias_variance * step[row]
+        sampled = super()._linear(input, weight, bias)
+        x = input.clone()  # The network may change its input before `weights_for` is called.
+        mean, variance = self._moments(weight)
+        bias_mean, bias_variance = self._moments(bias)
+        deviation = sampled - functional.linear(x, mean, bias_mean)
+        step = (deviation / self._std(x, variance, bias_variance).square()).nan_to_num(0, 0, 0)
+        self._explanations[id(weight)] = lambda i: mean + variance * torch.outer(step[i], x[i])
+        self._explanations[id(bias)] = lambda i: bias_mean + bias_variance * step[i]
         return sampled
 
 
-class RoughDenseSampler(DenseSampler):
+class TrainingSampler(DenseSampler):
     """For training only: each output's variance is exact on average over the batch.
 
     An example gets that average, scaled by its squared norm, which saves a matrix product.
@@ -162,8 +179,8 @@ class RoughDenseSampler(DenseSampler):
         if weight_variance is not None:
             squares = input.square()
             typical = squares.detach().mean(0)
-            lengths = squares.sum(1) / (typical.sum() + 1e-20)
-            variance = torch.outer(lengths, weight_variance @ typical) + variance
+            relative_norms = squares.sum(1) / (typical.sum() + 1e-20)
+            variance = torch.outer(relative_norms, weight_variance @ typical) + variance
         return variance.sqrt()
 
 

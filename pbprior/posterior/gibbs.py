@@ -1,11 +1,20 @@
-"""The Gibbs classifier: a network whose random parameters are drawn afresh for each example."""
+"""The Gibbs classifier: a network whose random parameters are drawn afresh for each example.
+
+Three paths make its predictions, and all three have exactly the law of drawing the weights:
+
+- dense: samples the outputs of dense layers (see `dense.py`), and is by far the fastest;
+- vectorised: draws weights for each example, and runs them together under `vmap`;
+- looped: draws weights for each block of examples, and runs the blocks in turn.
+
+A faster path is taken only after it has agreed with the loop on a few examples.
+"""
 
 import copy
-import sys
+import inspect
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -21,8 +30,10 @@ from pbprior.data.examples import Examples
 from pbprior.networks import forward
 from pbprior.networks.layout import Layout
 from pbprior.networks.preparation import with_dense_gradients
-from pbprior.posterior.dense import DenseSampler, ExplainedSampler, RoughDenseSampler, compact
+from pbprior.posterior.dense import DenseSampler, ExplainedSampler, TrainingSampler, compact
 from pbprior.priors.gaussian import DiagonalGaussian
+
+_PROBE_SIZE = 7
 
 
 class GibbsClassifier:
@@ -30,6 +41,10 @@ class GibbsClassifier:
 
     Its buffers, and its parameters outside `layout`, never change: they are part of the prior.
     It is not an `nn.Module`, so that no Trainer can switch it to training mode.
+
+    Args:
+        probe: Examples on whose first inputs the paths are tested.
+        block_size: How many examples share a draw. The dense path always gives each its own.
     """
 
     def __init__(
@@ -43,22 +58,28 @@ class GibbsClassifier:
     ) -> None:
         self.network = copy.deepcopy(network).to(device).eval().requires_grad_(False)
         with_dense_gradients(self.network)
-        self.layout, self.device, self.risk = layout, device, risk
+        self.layout = layout
+        self.device = device
+        self.risk = risk
         self._places = layout.places(self.network)
-        inputs = probe.batch(torch.arange(7) % len(probe)).to(device).inputs
-        self.is_dense = all(map(self._passes_as_dense, (inputs, take(inputs, slice(1)))))
+
+        inputs = probe.batch(torch.arange(_PROBE_SIZE) % len(probe)).to(device).inputs
+        self.is_dense = self._dense_agrees(inputs) and self._dense_agrees(take(inputs, slice(1)))
         self.block_size = 1 if self.is_dense else block_size
-        self._vectorised = not self.is_dense and block_size == 1 and self._vmap_agrees(inputs)
-        self._recurrent = any(isinstance(m, nn.RNNBase) for m in self.network.modules())
-        self._recomputes = recomputes(self.network, inputs)
-        self.batch_size = SMALLEST_BATCH
+        self._is_vectorised = not self.is_dense and block_size == 1 and self._vmap_agrees(inputs)
+        self._is_recurrent = _has_layer(self.network, nn.RNNBase)
+        self._is_checkpointed = _is_checkpointed(self.network, inputs)
+
         # Memory cannot be measured inside attention and recurrent layers, or if padding varies.
-        opaque = (nn.MultiheadAttention, nn.RNNBase)
-        if probe.lengths is None and not any(isinstance(m, opaque) for m in network.modules()):
+        is_opaque = self._is_recurrent or _has_layer(self.network, nn.MultiheadAttention)
+        if is_opaque or probe.lengths is not None:
+            self.batch_size = SMALLEST_BATCH
+        else:
             run = partial(forward.logits, self.network)
             self.batch_size = batch_size_for(run, inputs, working_bytes(device))
 
     def logits_at(self, weights: Tensor, inputs: Inputs) -> Tensor:
+        """The logits of the one network whose random parameters are the vector `weights`."""
         return self._call(self.layout.unflatten(weights), inputs)
 
     def passes_under(
@@ -68,77 +89,79 @@ class GibbsClassifier:
 
         In each pass, each block of `block_size` examples gets an exact, independent draw.
         """
-        posterior = DiagonalGaussian(posterior.mean.to(self.device), posterior.std.to(self.device))
-
-        def general(inputs: Inputs) -> Iterator[Tensor]:
-            sample = self._chunked if self._vectorised else self._looped
-            yield self.logits_at(posterior.mean, each(Tensor.clone, inputs))
-            while True:
-                yield sample(posterior, each(Tensor.clone, inputs), generator)
-
+        posterior = posterior.to(self.device)
         if not self.is_dense:
-            return general
-        means, stds = self.layout.unflatten(posterior.mean), self.layout.unflatten(posterior.std)
-        variances = {name: compact(std.square()) for name, std in stds.items()}
-
-        def dense(inputs: Inputs) -> Iterator[Tensor]:
-            sampler = DenseSampler(self.network, means, variances, inputs)
-            yield sampler.mean_logits()
-            while True:
-                yield sampler.sample_logits(generator)
-
-        return dense
+            return partial(self._general_passes, posterior, generator)
+        means, variances = posterior.moments(self.layout)
+        variances = {name: compact(variance) for name, variance in variances.items()}
+        return partial(self._dense_passes, means, variances, generator)
 
     def training_logits(
         self, means: Mapping[str, Tensor], variances: Mapping[str, Tensor], inputs: Inputs
     ) -> Tensor:
         """Differentiable, and not for certificates: the noise only approximates Q's."""
-        with KeepingActivations() if self._recomputes else nullcontext():
-            return self._training_logits(means, variances, inputs)
+        with _KeepActivations() if self._is_checkpointed else nullcontext():
+            if self.is_dense:
+                return TrainingSampler(self.network, means, variances, inputs).sample_logits(None)
+            weights = {}  # One draw serves the whole batch.
+            for name, mean in means.items():
+                std = (variances[name] + 1e-30).sqrt()  # The root's slope is infinite at 0.
+                weights[name] = torch.addcmul(mean, std, torch.randn_like(mean))
+            with _without_cudnn() if self._is_recurrent else nullcontext():
+                return self._call(weights, inputs)
 
-    def _training_logits(
-        self, means: Mapping[str, Tensor], variances: Mapping[str, Tensor], inputs: Inputs
+    def _dense_passes(
+        self,
+        means: Mapping[str, Tensor],
+        variances: Mapping[str, Tensor],
+        generator: torch.Generator,
+        inputs: Inputs,
+    ) -> Iterator[Tensor]:
+        sampler = DenseSampler(self.network, means, variances, inputs)
+        yield sampler.mean_logits()
+        while True:
+            yield sampler.sample_logits(generator)
+
+    def _general_passes(
+        self, posterior: DiagonalGaussian, generator: torch.Generator, inputs: Inputs
+    ) -> Iterator[Tensor]:
+        one_pass = self._vectorised_pass if self._is_vectorised else self._looped_pass
+        # Each pass gets a copy of the inputs, since the network may change them in place.
+        yield self.logits_at(posterior.mean, each(Tensor.clone, inputs))
+        while True:
+            yield one_pass(posterior, each(Tensor.clone, inputs), generator)
+
+    def _vectorised_pass(
+        self, posterior: DiagonalGaussian, inputs: Inputs, generator: torch.Generator
     ) -> Tensor:
-        if self.is_dense:
-            return RoughDenseSampler(self.network, means, variances, inputs).sample_logits(None)
-        weights = {  # One draw for the whole batch. The root's slope is infinite at 0.
-            name: torch.addcmul(mean, (variances[name] + 1e-30).sqrt(), torch.randn_like(mean))
-            for name, mean in means.items()
-        }
-        cudnn = torch.backends.cudnn.enabled
-        # cuDNN's recurrent layers have no gradient in eval mode.
-        torch.backends.cudnn.enabled = cudnn and not self._recurrent
-        try:
-            return self._call(weights, inputs)
-        finally:
-            torch.backends.cudnn.enabled = cudnn
+        bytes_per_draw = 4 * self.layout.size
+        logits = []
+        for chunk in split(inputs, max(1, working_bytes(self.device) // bytes_per_draw)):
+            logits.append(self._vmapped(self._draw(posterior, count(chunk), generator), chunk))
+        return torch.cat(logits)
+
+    def _looped_pass(
+        self, posterior: DiagonalGaussian, inputs: Inputs, generator: torch.Generator
+    ) -> Tensor:
+        logits = []
+        for block in split(inputs, self.block_size):
+            logits.append(self.logits_at(self._draw(posterior, 1, generator)[0], block))
+        return torch.cat(logits)
+
+    def _draw(self, posterior: DiagonalGaussian, rows: int, generator: torch.Generator) -> Tensor:
+        noise = torch.randn(rows, self.layout.size, generator=generator, device=self.device)
+        return posterior.weights_from(noise)
 
     def _call(self, weights: Mapping[str, Tensor], inputs: Inputs) -> Tensor:
         placed = {place: weights[name] for place, name in self._places.items()}
         return forward.logits(self.network, inputs, placed)
 
-    def _looped(
-        self, posterior: DiagonalGaussian, inputs: Inputs, generator: torch.Generator
-    ) -> Tensor:
-        blocks = split(inputs, self.block_size)
-        return torch.cat(
-            [self.logits_at(self._draw(posterior, 1, generator)[0], b) for b in blocks]
-        )
-
-    def _chunked(
-        self, posterior: DiagonalGaussian, inputs: Inputs, generator: torch.Generator
-    ) -> Tensor:
-        chunks = split(inputs, max(1, working_bytes(self.device) // (4 * self.layout.size)))
-        return torch.cat(
-            [self._mapped(self._draw(posterior, count(c), generator), c) for c in chunks]
-        )
-
-    def _mapped(self, weights: Tensor, inputs: Inputs) -> Tensor:
-        """Row i of `weights` on example i."""
-        alone = each(lambda tensor: tensor.unsqueeze(1), inputs)
+    def _vmapped(self, weights: Tensor, inputs: Inputs) -> Tensor:
+        """The logits of example i under row i of `weights`."""
+        batches_of_one = each(lambda tensor: tensor.unsqueeze(1), inputs)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is a performance drop")
-            return vmap(self._call)(self.layout.unflatten(weights), alone).squeeze(1)
+            return vmap(self._call)(self.layout.unflatten(weights), batches_of_one).squeeze(1)
 
     @torch.no_grad()
     def _vmap_agrees(self, inputs: Inputs) -> bool:
@@ -146,62 +169,71 @@ class GibbsClassifier:
         mean = self.layout.flatten(dict(self.network.named_parameters()))
         nearby = DiagonalGaussian(mean, torch.full_like(mean, 0.01))
         weights = self._draw(nearby, count(inputs), torch.Generator(self.device))
-        looped = torch.cat(
-            [self.logits_at(*pair) for pair in zip(weights, split(inputs, 1), strict=True)]
-        )
+        pairs = zip(weights, split(inputs, 1), strict=True)
+        looped = torch.cat([self.logits_at(row, example) for row, example in pairs])
         try:
-            return torch.allclose(self._mapped(weights, inputs), looped, rtol=1e-2, atol=1e-3)
-        except Exception:  # Whatever the cause, a loop is exact too.
+            return torch.allclose(self._vmapped(weights, inputs), looped, rtol=1e-2, atol=1e-3)
+        except Exception:  # Whatever the cause, the loop is exact too.
             return False
 
-    def _draw(self, posterior: DiagonalGaussian, rows: int, generator: torch.Generator) -> Tensor:
-        noise = torch.randn(rows, self.layout.size, generator=generator, device=self.device)
-        return torch.addcmul(posterior.mean, posterior.std, noise, out=noise)
-
     @torch.no_grad()
-    def _passes_as_dense(self, inputs: Inputs) -> bool:
+    def _dense_agrees(self, inputs: Inputs) -> bool:
         """Does each example get the output of real weights that explain its sampled noise?"""
-        stream = torch.Generator(self.device)
-        mean = self.layout.flatten(dict(self.network.named_parameters()))
-        spread = 0.2 * mean.square().mean().sqrt() + 0.01
-        mean = self._draw(DiagonalGaussian(mean, spread.expand_as(mean)), 1, stream)[0]
-        std = spread * (0.5 + torch.rand(len(mean), generator=stream, device=self.device))
-        moments = map(self.layout.unflatten, (mean, std.square()))
+        generator = torch.Generator(self.device)
+        weights = self.layout.flatten(dict(self.network.named_parameters()))
+        spread = 0.2 * weights.square().mean().sqrt() + 0.01
+        # A made-up Q. Its mean is moved too, since weights of zero would hide a difference.
+        mean = self._draw(DiagonalGaussian(weights, spread.expand_as(weights)), 1, generator)[0]
+        std = spread * (0.5 + torch.rand(len(mean), generator=generator, device=self.device))
+        means, variances = DiagonalGaussian(mean, std).moments(self.layout)
         try:
-            sampler = ExplainedSampler(self.network, *moments, inputs)
+            sampler = ExplainedSampler(self.network, means, variances, inputs)
             with full_precision(self.device):
-                sampled = sampler.sample_logits(stream)
+                sampled = sampler.sample_logits(generator)
                 real = [
                     self._call(sampler.weights_for(row), each(Tensor.clone, example))
                     for row, example in enumerate(split(inputs, 1))
                 ]
-        except Exception:  # Whatever the cause, the general path is exact.
+        except Exception:  # Whatever the cause, the other paths are exact.
             return False
         return bool((torch.cat(real) - sampled).abs().max() <= 1e-3 * sampled.abs().max())
 
 
-def recomputes(network: nn.Module, inputs: Inputs) -> bool:
-    """Does any of its modules run inside `torch.utils.checkpoint`?"""
-    files: set[str] = set()
+def _has_layer(network: nn.Module, kind: type[nn.Module]) -> bool:
+    return any(isinstance(module, kind) for module in network.modules())
 
-    def note(*_: Any) -> None:
-        files.update(
-            frame.f_globals.get("__name__", "")
-            for frame, _ in traceback.walk_stack(sys._getframe())
-        )
 
-    hooks = [module.register_forward_pre_hook(note) for module in network.modules()]
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """cuDNN's recurrent layers have no gradient in eval mode."""
+    was_enabled = torch.backends.cudnn.enabled
+    torch.backends.cudnn.enabled = False
     try:
-        with torch.no_grad():
-            forward.output(network, each(Tensor.clone, inputs))
+        yield
     finally:
-        for hook in hooks:
-            hook.remove()
-    return "torch.utils.checkpoint" in files
+        torch.backends.cudnn.enabled = was_enabled
 
 
-class KeepingActivations(TorchFunctionMode):
-    """Saves every activation. These hooks are the innermost, so they override a checkpoint's."""
+def _is_checkpointed(network: nn.Module, inputs: Inputs) -> bool:
+    """Does any of its modules run inside `torch.utils.checkpoint`?"""
+    callers: set[str] = set()
+
+    def record_callers(*_: Any) -> None:
+        for frame, _line in traceback.walk_stack(inspect.currentframe()):
+            callers.add(frame.f_globals.get("__name__", ""))
+
+    with ExitStack() as hooks, torch.no_grad():
+        for module in network.modules():
+            hooks.enter_context(module.register_forward_pre_hook(record_callers))
+        forward.output(network, each(Tensor.clone, inputs))
+    return "torch.utils.checkpoint" in callers
+
+
+class _KeepActivations(TorchFunctionMode):
+    """Stops a checkpoint from recomputing its activations, which it would do without the noise.
+
+    These hooks are the innermost, so they override the checkpoint's.
+    """
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple = (), kwargs: dict | None = None

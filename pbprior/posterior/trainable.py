@@ -12,6 +12,7 @@ from pbprior.settings import PosteriorSettings
 
 # λ is continuous for this part of the steps. Then it is rounded to its grid, and Q adapts to it.
 _FREE_VARIANCE = 0.7
+# Until then, the λs of single tensors are set to their best values once in this many steps.
 _REFIT_EVERY = 4
 
 
@@ -20,23 +21,25 @@ class TrainablePosterior(nn.Module):
 
     Its mean is anchor + s·shift, and its standard deviation s·exp(log_ratio). The KL then has
     curvature near 1 in every parameter, whatever λ and the network are, so one learning rate
-    serves them all.
+    serves them all. Q's mean starts at `start`, and stays there unless `settings.train_mean`.
     """
 
-    anchor: Tensor
-    scale: Tensor
-    offset: Tensor
+    anchor: Tensor  # The prior's mean if Q's mean is trained, and otherwise Q's mean.
+    scale: Tensor  # The prior's scale, or one number if the prior is isotropic.
+    offset: Tensor  # (anchor − the prior's mean) / scale
 
     def __init__(self, prior: Prior, start: Tensor, settings: PosteriorSettings) -> None:
         super().__init__()
-        self.prior, self.grid, self.settings = prior.gaussian, prior.variances, settings
+        self.prior = prior.gaussian
+        self.grid = prior.variances
+        self.settings = settings
         mean, scale = self.prior.mean, self.prior.scale
         self.initial_variance = self.grid.nearest(
             settings.initial_variance / scale.square().mean().item()
         )
         # A single λ follows its gradient. Those of the tensors have a closed form.
         self.per_tensor = prior.per_tensor
-        self.sizes = prior.layout.sizes if prior.per_tensor else [len(mean)]
+        self.sizes = prior.layout.sizes if prior.per_tensor else [len(mean)]  # Weights per λ.
         # A fixed mean is not rebuilt from a shift, so it stays at the start bit for bit.
         anchor = mean if settings.train_mean else start
         shift = (start - anchor) / (scale * math.sqrt(self.initial_variance.value))
@@ -63,18 +66,20 @@ class TrainablePosterior(nn.Module):
         return self._spread((self.log_variance / 2).exp())
 
     def shift_from_prior(self, root: Tensor) -> Tensor:
+        """Q's mean less the prior's, in the prior's standard deviations."""
         return self.shift if self.settings.train_mean else self.offset / root
 
     @torch.no_grad()
     def settle_variances(self, step: int, steps: int) -> bool:
         """Keep λ within its grid, and in time put it on a grid point. True if Q was rewritten."""
+        self._clamp_variances()
         lowest, highest = self.grid.limits
-        self.log_variance.clamp_(math.log(lowest), math.log(highest))
-        rounding = int(_FREE_VARIANCE * steps) if lowest < highest else 0
-        if step == rounding:
+        rounding_step = int(_FREE_VARIANCE * steps) if lowest < highest else 0
+        if step == rounding_step:
             rounded = [math.log(option.value) for option in self._grid_variances()]
             self.log_variance.copy_(torch.tensor(rounded)).requires_grad_(False)
-        if refits := self.per_tensor and step < rounding and step % _REFIT_EVERY == 0:
+        refits = self.per_tensor and step < rounding_step and step % _REFIT_EVERY == 0
+        if refits:
             self._refit_variances()
         return refits
 
@@ -89,13 +94,13 @@ class TrainablePosterior(nn.Module):
         roots = self.scale.new_tensor([math.sqrt(option.value) for option in chosen])
         unit = self.scale * self._spread(roots)
         trained = DiagonalGaussian(self._mean(unit).cpu(), (unit * self.log_ratio.exp()).cpu())
-        found = [self._posterior(trained, chosen)]
+        candidates = [self._posterior(trained, chosen)]
         if self.settings.train_mean:
             narrowest = self.grid.nearest(self.grid.limits[0])
             for option in dict.fromkeys((chosen[0], self.initial_variance, narrowest)):
                 prior = self.prior.diagonal_part(option.value)
-                found.append(self._posterior(prior, [option] * len(chosen)))
-        return found
+                candidates.append(self._posterior(prior, [option] * len(chosen)))
+        return candidates
 
     def require_finite(self, value: float) -> None:
         require(
@@ -107,12 +112,17 @@ class TrainablePosterior(nn.Module):
     def _mean(self, unit: Tensor) -> Tensor:
         return self.anchor + unit * self.shift if self.settings.train_mean else self.anchor
 
+    def _clamp_variances(self) -> None:
+        lowest, highest = self.grid.limits
+        self.log_variance.clamp_(math.log(lowest), math.log(highest))
+
     def _refit_variances(self) -> None:
         """Set each tensor's λ to its best value, the mean of (μ − μ₀)² + σ². Q stays the same."""
-        before, shift = self.log_variance.clone(), self.shift_from_prior(self.root())
+        before = self.log_variance.clone()
+        shift = self.shift_from_prior(self.root())
         moments = (shift.square() + (2 * self.log_ratio).exp()).split(self.sizes)
         self.log_variance.add_(torch.stack([moment.mean() for moment in moments]).log())
-        self.log_variance.clamp_(*map(math.log, self.grid.limits))
+        self._clamp_variances()
         change = self._spread((before - self.log_variance) / 2)
         self.shift.mul_(change.exp())
         self.log_ratio.add_(change)
@@ -124,13 +134,14 @@ class TrainablePosterior(nn.Module):
         return torch.cat([v.expand(size) for v, size in zip(values, self.sizes, strict=True)])
 
     def _posterior(self, gaussian: DiagonalGaussian, variances: list[Option]) -> Posterior:
-        each = tuple(variances) if len(variances) > 1 else None
-        return Posterior(gaussian, self._summary(variances), each)
+        tensor_variances = tuple(variances) if len(variances) > 1 else None
+        return Posterior(gaussian, self._summary(variances), tensor_variances)
 
     def _summary(self, variances: list[Option]) -> Option:
         return combined(variances, self.sizes) if len(variances) > 1 else variances[0]
 
     def _grid_variances(self) -> list[Option]:
+        """The grid point nearest to each λ."""
         logs = self.log_variance.tolist()
         self.require_finite(sum(logs))
         return [self.grid.nearest(math.exp(log)) for log in logs]

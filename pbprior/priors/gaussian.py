@@ -1,4 +1,8 @@
-"""The Gaussian prior and posterior of one k, and the KL divergence between them."""
+"""The Gaussian prior P and posterior Q of one k.
+
+`GaussianPrior` and `DiagonalGaussian` are distributions over a flat vector of weights. `Prior` and
+`Posterior` add what a run stores with them: the network, and the chosen λ.
+"""
 
 import copy
 import math
@@ -16,11 +20,8 @@ from pbprior.networks.layout import Layout
 Variance = float | Tensor
 """λ, or a float64 vector with the λ of each weight."""
 
-
-@dataclass(frozen=True)
-class DiagonalGaussian:
-    mean: Tensor
-    std: Tensor
+# A result in float64 is raised by this much of the size of its terms, to cover rounding.
+_ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
@@ -51,57 +52,93 @@ class GaussianPrior:
         variance = components[rank:].square().sum(0) + floor * deviations.square().sum(0).mean()
         return cls(mean.float(), variance.sqrt().float(), components[:rank].float())
 
-    def diagonal_part(self, variance: Variance) -> DiagonalGaussian:
-        """The prior itself, if it is diagonal."""
-        return DiagonalGaussian(self.mean, self.scale * _root(variance, self.scale))
+    def std(self, variance: Variance, dtype: torch.dtype = torch.float64) -> Tensor:
+        """The standard deviations √λ·scale of the diagonal part."""
+        scale = self.scale.to(dtype)
+        if isinstance(variance, Tensor):
+            return scale * variance.sqrt().to(scale)
+        return scale * math.sqrt(variance)
 
-    def kl_from(self, posterior: DiagonalGaussian, variance: Variance) -> float:
+    def diagonal_part(self, variance: Variance) -> "DiagonalGaussian":
+        """The prior itself, if it is diagonal."""
+        return DiagonalGaussian(self.mean, self.std(variance, self.scale.dtype))
+
+    def kl_from(self, posterior: "DiagonalGaussian", variance: Variance) -> float:
+        return posterior.kl(self, variance)
+
+    def draw_from(
+        self, posterior: "DiagonalGaussian", noise: Tensor, variance: Variance
+    ) -> tuple[Tensor, float]:
+        return posterior.draw(noise, self, variance)
+
+
+@dataclass(frozen=True)
+class DiagonalGaussian:
+    """Q = N(mean, diag(std²)).
+
+    The methods are all that a certificate needs of Q, so a posterior of another form implements
+    them: it turns noise into weights, and gives its KL and its log density ratio to the prior.
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def to(self, device: torch.device) -> "DiagonalGaussian":
+        return DiagonalGaussian(self.mean.to(device), self.std.to(device))
+
+    def weights_from(self, noise: Tensor) -> Tensor:
+        """Turns each row of standard normal noise into a draw from Q, in place."""
+        return torch.addcmul(self.mean, self.std, noise, out=noise)
+
+    def moments(self, layout: Layout) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The mean and the variance of each random parameter, for the dense sampler."""
+        return layout.unflatten(self.mean), layout.unflatten(self.std.square())
+
+    def kl(self, prior: GaussianPrior, variance: Variance) -> float:
         """KL(Q‖P) in float64, from exactly the numbers that are stored, rounded up."""
-        std = self.scale.double() * _root(variance, self.scale.double())
-        shift = (posterior.mean.cpu().double() - self.mean.double()) / std
-        log_ratio = (posterior.std.cpu().double() / std).log()
-        kl = WhitenedKL(self)(shift, log_ratio).item()
+        prior_std = prior.std(variance)
+        shift = (self.mean.cpu().double() - prior.mean.double()) / prior_std
+        log_ratio = (self.std.cpu().double() / prior_std).log()
+        kl = WhitenedKL(prior)(shift, log_ratio).item()
         require(
             math.isfinite(kl),
             "The KL divergence is not finite: a weight is NaN or infinite, or a variance is 0. "
             f"Lower the learning rates, or raise prior.variances. {TUNING}",
         )
         # The low-rank terms cancel, so the margin follows the size of the terms, not of the sum.
-        return max(kl, 0.0) + 1e-9 * (1 + abs(kl) + shift.square().sum().item())
+        return max(kl, 0.0) + _ROUNDING * (1 + abs(kl) + shift.square().sum().item())
 
-    def draw_from(
-        self, posterior: DiagonalGaussian, noise: Tensor, variance: Variance
-    ) -> tuple[Tensor, float]:
+    def draw(self, noise: Tensor, prior: GaussianPrior, variance: Variance) -> tuple[Tensor, float]:
         """h = mean + std·noise as float32 weights, and ln(dQ/dP)(h), rounded up.
 
         The ratio is that of the float64 draw. Rounding it to float32 is part of the classifier.
         """
-        std = self.scale.double() * _root(variance, self.scale.double())
-        step = posterior.std.double() * noise
-        whitened = (posterior.mean.double() - self.mean.double() + step) / std
-        prior = WhitenedKL(self)
-        log_ratio = (posterior.std.double() / std).log()
+        prior_std = prior.std(variance)
+        step = self.std.double() * noise
+        whitened = (self.mean.double() - prior.mean.double() + step) / prior_std
+        log_ratio = (self.std.double() / prior_std).log()
         diagonal = ((whitened - noise) * (whitened + noise) - 2 * log_ratio).sum()
-        twice = diagonal - (prior.projection @ whitened).square().sum() + prior.log_determinant
-        margin = 1e-9 * (1 + whitened.square().sum() + log_ratio.abs().sum())
-        return (posterior.mean.double() + step).float(), (twice / 2 + margin).item()
+        low_rank = WhitenedKL(prior)
+        along_directions = (low_rank.projection @ whitened).square().sum()
+        twice = diagonal - along_directions + low_rank.log_determinant
+        margin = _ROUNDING * (1 + whitened.square().sum() + log_ratio.abs().sum())
+        return (self.mean.double() + step).float(), (twice / 2 + margin).item()
 
-
-def _root(variance: Variance, like: Tensor) -> Tensor | float:
-    return variance.sqrt().to(like) if isinstance(variance, Tensor) else math.sqrt(variance)
+    def tensors(self, layout: Layout) -> dict[str, Tensor]:
+        return layout.unflatten(self.mean, "mean.") | layout.unflatten(self.std, "std.")
 
 
 class WhitenedKL(nn.Module):
     """KL(Q‖P) in units of the prior's diagonal standard deviations, where λ drops out.
 
-    There P = N(0, I + VᵀV) and Q = N(z, diag(exp 2ρ)). With LLᵀ = I + VVᵀ and W = L⁻¹V, Woodbury's
-    identity makes P's precision I − WᵀW, so
+    There P = N(0, I + VᵀV) and Q = N(z, diag(exp 2ρ)), where z is `shift` and ρ is `log_ratio`.
+    With LLᵀ = I + VVᵀ and W = L⁻¹V, Woodbury's identity makes P's precision I − WᵀW, so
 
         2·KL = |z|² + Σ(exp 2ρ − 1 − 2ρ) − |Wz|² − Σ_i exp(2ρ_i)·|W_i|² + 2·ln det L.
     """
 
-    projection: Tensor
-    leverage: Tensor
+    projection: Tensor  # W
+    leverage: Tensor  # |W_i|², for each weight i
 
     def __init__(self, prior: GaussianPrior) -> None:
         super().__init__()
@@ -134,7 +171,10 @@ class WhitenedKL(nn.Module):
 
 @dataclass(frozen=True)
 class Prior:
-    """`network` holds the mean, and the buffers and frozen parameters that go with it."""
+    """`network` holds the mean, and the buffers and frozen parameters that go with it.
+
+    The posterior chooses λ from `variances`: once, or with `per_tensor` for each random tensor.
+    """
 
     network: nn.Module
     layout: Layout
@@ -186,19 +226,26 @@ class Posterior:
     prior_variance: Option
     tensor_variances: tuple[Option, ...] | None = None
 
+    def kl(self, prior: Prior) -> float:
+        """KL(Q‖P), rounded up."""
+        return self.gaussian.kl(prior.gaussian, self.variance(prior.layout))
+
+    def draw(self, prior: Prior, noise: Tensor) -> tuple[Tensor, float]:
+        """The weights h that this standard normal noise gives, and ln(dQ/dP)(h), rounded up."""
+        return self.gaussian.draw(noise, prior.gaussian, self.variance(prior.layout))
+
     def tensors(self, layout: Layout) -> dict[str, Tensor]:
-        gaussian = self.gaussian
-        return layout.unflatten(gaussian.mean, "mean.") | layout.unflatten(gaussian.std, "std.")
+        return self.gaussian.tensors(layout)
 
     def variance(self, layout: Layout) -> Variance:
         if self.tensor_variances is None:
             return self.prior_variance.value
-        values = torch.tensor(
-            [option.value for option in self.tensor_variances], dtype=torch.double
-        )
-        return values.repeat_interleave(torch.tensor(layout.sizes))
+        values = [option.value for option in self.tensor_variances]
+        sizes = torch.tensor(layout.sizes)
+        return torch.tensor(values, dtype=torch.float64).repeat_interleave(sizes)
 
 
 def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors whose names start with `prefix` and a dot, without those."""
     start = f"{prefix}."
     return {name.removeprefix(start): t for name, t in tensors.items() if name.startswith(start)}

@@ -23,24 +23,24 @@ def test_kl_matches_the_full_covariance_formula_and_is_not_below_it(rank):
         MultivariateNormal(posterior.mean.double(), posterior.std.double().square().diag()),
         MultivariateNormal(prior.mean.double(), 0.3 * covariance(prior)),
     ).item()
-    assert exact <= prior.kl_from(posterior, 0.3) <= exact * (1 + 1e-6)
+    assert exact <= posterior.kl(prior, 0.3) <= exact * (1 + 1e-6)
 
 
 def test_a_million_means_moved_by_one_deviation_cost_half_a_million_nats():
     d = 10**6
     posterior = DiagonalGaussian(torch.full((d,), 0.5), torch.full((d,), 0.5))
-    kl = GaussianPrior.isotropic(torch.zeros(d)).kl_from(posterior, 0.25)
+    kl = posterior.kl(GaussianPrior.isotropic(torch.zeros(d)), 0.25)
     assert d / 2 <= kl < d / 2 + 0.01
 
 
 def test_the_prior_is_at_no_distance_from_itself():
     prior = GaussianPrior(torch.randn(10**5), torch.rand(10**5) + 0.1, torch.zeros(0, 10**5))
-    assert 0 <= prior.kl_from(prior.diagonal_part(3e-7), 3e-7) < 1e-6
+    assert 0 <= prior.diagonal_part(3e-7).kl(prior, 3e-7) < 1e-6
 
 
 def test_a_tiny_deviation_is_paid_for():
     posterior = DiagonalGaussian(torch.zeros(4), torch.full((4,), 1e-30))
-    kl = GaussianPrior.isotropic(torch.zeros(4)).kl_from(posterior, 1.0)
+    kl = posterior.kl(GaussianPrior.isotropic(torch.zeros(4)), 1.0)
     assert kl == pytest.approx(4 * (30 * math.log(10) - 0.5))
 
 
@@ -48,7 +48,7 @@ def test_a_tiny_deviation_is_paid_for():
 def test_a_broken_posterior_is_an_error(mean, std):
     posterior = DiagonalGaussian(torch.tensor([mean]), torch.tensor([std]))
     with pytest.raises(PBPriorError, match="not finite"):
-        GaussianPrior.isotropic(torch.zeros(1)).kl_from(posterior, 1.0)
+        posterior.kl(GaussianPrior.isotropic(torch.zeros(1)), 1.0)
 
 
 @pytest.mark.parametrize("rank", [0, 2, 4])
@@ -79,7 +79,7 @@ def test_a_draws_density_ratio_matches_the_two_densities(rank):
     prior = GaussianPrior(torch.randn(12), torch.rand(12) + 0.1, 5 * torch.randn(rank, 12))
     posterior = DiagonalGaussian(torch.randn(12), torch.rand(12) + 0.01)
     noise = torch.randn(12, dtype=torch.float64)
-    drawn, ratio = prior.draw_from(posterior, noise, 0.3)
+    drawn, ratio = posterior.draw(noise, prior, 0.3)
     point = posterior.mean.double() + posterior.std.double() * noise
     q = MultivariateNormal(posterior.mean.double(), posterior.std.double().square().diag())
     p = MultivariateNormal(prior.mean.double(), 0.3 * covariance(prior))

@@ -210,7 +210,7 @@ def test_moving_any_one_parameter_changes_the_output_and_raises_the_kl(name):
         moved = prior.mean.clone()
         part = gibbs.layout.unflatten(moved)[parameter]
         part += 0.5 * torch.randn_like(part).sign()
-        kl = prior.kl_from(DiagonalGaussian(moved, torch.full_like(moved, 0.5)), 0.25)
+        kl = DiagonalGaussian(moved, torch.full_like(moved, 0.5)).kl(prior, 0.25)
         assert kl == pytest.approx(part.numel() / 2, rel=1e-4)
         assert not torch.equal(gibbs.logits_at(moved, examples.values), still), parameter
 
@@ -220,8 +220,8 @@ def test_tied_weights_stay_tied_parameters(name):
     network, gibbs, posterior, examples = build(name)
     before = list(gibbs.network.parameters())
     passes(gibbs, posterior, examples.values, 1)
-    moments = map(gibbs.layout.unflatten, (posterior.mean, posterior.std**2))
-    gibbs.training_logits(*moments, examples.values)
+    means, variances = posterior.moments(gibbs.layout)
+    gibbs.training_logits(means, variances, examples.values)
     after = list(gibbs.network.parameters())
     assert all(a is b for a, b in zip(before, after, strict=True))
     assert len(after) == len(list(network.parameters()))

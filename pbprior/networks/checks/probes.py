@@ -1,9 +1,9 @@
-"""What the checks share: probe inputs, perturbed weights, and the form of a fault."""
+"""What the checks share: the form of a fault, probe inputs, and copies with perturbed weights."""
 
 import copy
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +24,13 @@ def require_no_faults(network: nn.Module, faults: Iterable[Fault]) -> None:
         raise PBPriorError(refusal)
 
 
+def refuse(network: nn.Module, problem: str) -> NoReturn:
+    """For a fault of the whole network."""
+    raise PBPriorError(described(network, [("", problem)]))
+
+
 def described(network: nn.Module, faults: Iterable[Fault]) -> str:
+    """The text of a refusal, or "" if there is no fault."""
     lines = [
         f"- {name or 'the network'} ({type(network.get_submodule(name)).__name__}): {problem}"
         for name, problem in faults
@@ -33,6 +39,7 @@ def described(network: nn.Module, faults: Iterable[Fault]) -> str:
 
 
 def probe(examples: Examples, size: int = 64) -> Inputs:
+    """The first inputs, repeated if there are too few."""
     return examples.inputs(torch.arange(size) % len(examples))
 
 
@@ -45,9 +52,11 @@ def input_forms(spec: dict[str, Any], model: nn.Module) -> Iterator[dict[str, An
     """Input forms to try: as given, without the keys that `forward` lacks, and as floats."""
     yield spec
     if "dict" in spec:
-        taken = inspect.signature(model.forward).parameters
-        if known := {key: part for key, part in spec["dict"].items() if key in taken}:
-            yield (spec := {"dict": known})
+        arguments = inspect.signature(model.forward).parameters
+        known = {key: part for key, part in spec["dict"].items() if key in arguments}
+        if known:
+            spec = {"dict": known}
+            yield spec
     yield _as_floats(spec)
 
 
@@ -55,12 +64,21 @@ def _as_floats(spec: Any) -> Any:
     if "dict" in spec:
         return {"dict": {key: _as_floats(part) for key, part in spec["dict"].items()}}
     if "tuple" in spec:
-        return {"tuple": list(map(_as_floats, spec["tuple"]))}
+        return {"tuple": [_as_floats(part) for part in spec["tuple"]]}
     return spec | {"dtype": "float32"}
 
 
+def outputs(
+    network: nn.Module, inputs: Inputs, weights: Mapping[str, Tensor] | None = None
+) -> Tensor:
+    """The logits, on the network's device. It gets a copy of the inputs, which it may change."""
+    device = forward.device_of(network)
+    with full_precision(device):
+        return forward.logits(network, each(lambda t: t.to(device, copy=True), inputs), weights)
+
+
 def close(first: Tensor, second: Tensor, tolerance: float = 1e-3) -> bool:
-    """Relative to the largest finite value, since rounding errors are too."""
+    """Relative to the largest finite value of `first`, since rounding errors are too."""
     if first.shape != second.shape:
         return False
     first, second = first.detach().cpu().double(), second.detach().cpu().double()
@@ -69,8 +87,12 @@ def close(first: Tensor, second: Tensor, tolerance: float = 1e-3) -> bool:
 
 
 def perturbed(network: nn.Module) -> dict[str, Tensor]:
-    """Noisy values for all parameters, since a layer of zeros would hide faults before it."""
-    stream, weights = generator(0, "perturbed"), {}
+    """Noisy values for all parameters, since a layer of zeros would hide faults before it.
+
+    The noise is the same in every call.
+    """
+    stream = generator(0, "perturbed")
+    weights = {}
     for name, parameter in network.named_parameters():
         values = parameter.detach()
         noise = torch.randn(values.shape, generator=stream).to(values)
@@ -87,17 +109,5 @@ def load(network: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:
 
 
 def perturbed_copy(network: nn.Module) -> nn.Module:
+    """A copy in eval mode, loaded with the `perturbed` weights."""
     return load(copy.deepcopy(network).eval(), perturbed(network))
-
-
-def outputs(
-    network: nn.Module, inputs: Inputs, weights: Mapping[str, Tensor] | None = None
-) -> Tensor:
-    """The logits, on the network's device. It gets a copy of the inputs, which it may change."""
-    device = device_of(network)
-    with full_precision(device):
-        return forward.logits(network, each(lambda t: t.to(device, copy=True), inputs), weights)
-
-
-def device_of(network: nn.Module) -> torch.device:
-    return next((parameter.device for parameter in network.parameters()), torch.device("cpu"))

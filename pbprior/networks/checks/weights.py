@@ -1,10 +1,15 @@
-"""Without `pretrained`, a run starts from no weights that could have been learned."""
+"""Draws a model's weights anew, so that a run starts from nothing that could have been learned.
+
+No experiment can tell whether weights were trained on the bound set. So without `pretrained`, each
+tensor is replaced, or is seen to be a constant, or is refused. docs/python.md has the rules.
+"""
 
 import inspect
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import torch
@@ -14,7 +19,7 @@ from torch.nn.utils import parametrize
 from pbprior.base.generators import generator, seeded
 from pbprior.base.seeds import derive
 from pbprior.base.tensors import Inputs, tensors
-from pbprior.networks.architectures import init_args
+from pbprior.networks.architectures import init_args, is_our_class
 from pbprior.networks.checks.probes import Fault, outputs
 from pbprior.networks.preparation import copied
 from pbprior.networks.tracing import (
@@ -29,6 +34,9 @@ from pbprior.networks.tracing import (
     storage_of,
 )
 
+Arrays = dict[str, Any]
+"""Tensors and NumPy arrays, by their names in the network."""
+
 _DECLARE = (
     "Or give pretrained=True, which keeps ALL the model's weights and declares that these examples "
     "shaped none of them. If you have trained it on these, build a new one first."
@@ -42,12 +50,26 @@ _UNSTORED = (
     "{} is not in the state_dict, so the stored weights may not give the certified network. Store "
     "it with register_buffer. If your arguments fix it, pass a function that builds the model."
 )
-_FOREIGN = "numbers from a global, a list or NumPy"
 _NOT_HELD = (
     "a prediction takes {}, which may have been learned or fitted. Compute or draw them with "
     f"torch, in the model. {_DECLARE}"
 )
-_MOST_LISTED, _BY_CHANCE = 5, 4
+# In a set of names, this stands for all the numbers that the network reads and does not hold.
+_FOREIGN = "numbers from a global, a list or NumPy"
+_MOST_FAULTS = 5
+# Two independent draws may share this many distinct values, as signs and masks do.
+_SHARED_BY_CHANCE = 4
+
+# As torch, Hugging Face, timm and torchvision name them. The last two make buffers.
+_INITIALISERS = (
+    "reset_parameters",
+    "_reset_parameters",
+    "_init_weights",
+    "init_weights",
+    "init_non_persistent_buffers",
+    "define_relative_position_index",
+)
+_GAINS = re.compile(r"(gain|gamma|scale|temperature|norm\w*\.weight|weight_g)\w*$", re.IGNORECASE)
 
 
 def drawn_anew(
@@ -58,181 +80,37 @@ def drawn_anew(
     `read` is from `read_arrays`. What `build` makes by itself is kept. Without it, `network` is an
     instance of unknown history.
     """
-    arrays = _arrays(network, read)
+    suspects = _held_arrays(network, read)
+    shuffled: dict[str, Tensor] = {}
+    if build:
+        suspects, shuffled = _not_made_by(build, suspects, seed)
+    else:
+        suspects |= _collected_arrays(network)
+
+    initial = _initial_values(network, seed) if suspects else {}
+    values = {name: new for name, new in initial.items() if name in suspects}
+    remaining = {
+        name: array
+        for name, array in suspects.items()
+        if name not in values and _may_hold_a_fit(array, is_read=name in read)
+    }
+    if not build:
+        values |= _constructed_buffers(network, remaining, seed)
+
     frozen = [
         name
-        for name, values in network.named_parameters()
-        if not (values.requires_grad or is_untouched(values))
+        for name, parameter in network.named_parameters()
+        if not parameter.requires_grad and not is_untouched(parameter)
     ]
-    mixed: dict[str, Tensor] = {}
-    if build:
-        arrays, mixed = _taken_in(arrays, build, seed)
-    else:
-        arrays |= _memories(network)
-    values = initial_values(network, seed) if arrays else {}
-    values = {name: new for name, new in values.items() if name in arrays}
-    left = {
-        name: array
-        for name, array in arrays.items()
-        if not (name in values or isinstance(array, nn.Parameter) or is_constant(array))
-        if name in read or array.ndim > 1  # A vector that only training reads weights the classes.
-    }
-    values |= {} if build else remade(network, left, seed)
-    unknown = [name for name in left if name not in values]
-    faults = [*_faults(frozen, _FROZEN), *_faults(unknown, _UNKNOWN)]
-    foreign = (name for name in read if name.endswith(_FOREIGN))
-    return values | mixed, faults or list(_faults(foreign, _NOT_HELD))
-
-
-def unstored(network: nn.Module, inputs: Inputs) -> Iterator[Fault]:
-    """For an instance: the arrays outside its `state_dict` that a new instance may not have."""
-    stored = {id(tensor) for tensor in network.state_dict(keep_vars=True).values()}
-    read = read_arrays(network, inputs)
-    left = {
-        name: array
-        for name, array in _arrays(network, read).items()
-        if name in read and id(array) not in stored and not is_constant(array)
-    }
-    again = remade(network, left, 0) | initial_values(network, 0) if left else {}
-    names = (n for n, x in left.items() if not (n in again and torch.equal(again[n], x.cpu())))
-    return _faults(names, _UNSTORED)
-
-
-def read_arrays(network: nn.Module, inputs: Inputs) -> set[str]:
-    """The tensors and arrays that a prediction may read. `_FOREIGN` stands for those not held."""
-    trial = copied(network).cpu().eval()
-    held = registered(trial) | plain_arrays(trial)
-    places = {n: storage_of(x) for n, x in held.items() if isinstance(x, Tensor)}
-    try:
-        with Origins() as origins, Uses(lambda _: False) as uses:
-            outputs(trial, inputs)
-    except Exception:  # Another check names a network that does not run.
-        return set(held)
-    known = {*places.values(), *map(storage_of, tensors(inputs))}
-    others = [x for place, x in origins.taken.items() if place not in known and not is_constant(x)]
-    # Which of NumPy's arrays the others came from cannot be seen.
-    read = {n for n in held if (places[n] in origins.taken if n in places else others)}
-    # What comes back after floats have left torch may be another model's answers.
-    is_plain = all(is_selection(x) and not uses.floats_left_torch for x in others)
-    return read if is_plain else read | {_FOREIGN}
-
-
-def _arrays(network: nn.Module, read: set[str]) -> dict[str, Any]:
-    """Parameters, buffers and those arrays, without our own filters."""
-    found = registered(network) | {n: x for n, x in plain_arrays(network).items() if n in read}
-
-    def is_exempt(name: str) -> bool:
-        owner = network.get_submodule(name.rpartition(".")[0])
-        is_ours = type(owner).__module__.startswith("pbprior.networks.")
-        is_filter = is_ours and not isinstance(found[name], nn.Parameter)
-        return is_filter or nn.parameter.is_lazy(found[name])
-
-    return {name: array for name, array in found.items() if not is_exempt(name)}
-
-
-def _memories(network: nn.Module) -> dict[str, Any]:
-    """Batches or weights that a LightningModule may have collected in an earlier fit."""
-    return {
-        name: array
-        for name, array in (
-            plain_arrays(network) if hasattr(network, "training_step") else {}
-        ).items()
-        if name.endswith("]") and array.ndim > 1 and "." not in name
-        if not name.startswith(("_example_input_array", "_hparams"))
-    }
-
-
-def _taken_in(
-    arrays: dict[str, Any], build: Callable[[], nn.Module], seed: int
-) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """Those that `build` loads, copies or fits, and in a new order those that NumPy may have drawn.
-
-    These change with the seed, so `build` must use another than `arrays` had. But a fit does too.
-    """
-    with seeded(0), Origins() as origins:
-        twin = build()
-    others, taken, mixed = registered(twin) | plain_arrays(twin), {}, {}
-    for name, array in arrays.items():
-        origin = origins.of(others[name]) if name in others else Origin.OUTSIDE
-        if origin == Origin.LISTED and _is_random(array, others[name]):
-            mixed[name] = shuffled(_dense(array), generator(seed, "shuffled", name))
-        elif origin != Origin.TORCH:
-            taken[name] = array
-    return taken, mixed
-
-
-def _is_random(array: Any, other: Any) -> bool:
-    mine, theirs = _dense(array), _dense(other)
-    if mine.shape != theirs.shape or torch.equal(mine, theirs) or mine.is_complex():
-        return False
-    return len(mine[mine == theirs].unique()) <= _BY_CHANCE
-
-
-def _dense(array: Any) -> Tensor:
-    return torch.as_tensor(array).detach().cpu().to_dense()
-
-
-def _faults(names: Iterable[str], problem: str) -> Iterator[Fault]:
-    for name in list(names)[:_MOST_LISTED]:
-        owner, _, own = name.rpartition(".")
-        yield owner, problem.format(own)
-
-
-# As torch, Hugging Face, timm and torchvision name them. One that takes a module gets each in turn.
-_INITIALISERS = ("reset_parameters", "_reset_parameters", "_init_weights", "init_weights")
-_FOR_BUFFERS = ("init_non_persistent_buffers", "define_relative_position_index")
-_GAINS = re.compile(r"(gain|gamma|scale|temperature|norm\w*\.weight|weight_g)\w*$", re.IGNORECASE)
-
-
-def initial_values(network: nn.Module, seed: int) -> dict[str, Tensor]:
-    """Every trainable parameter, and those buffers that the network's own code can make anew."""
-    old, scratch = registered(network), copied(network).cpu()
-    with seeded(derive(seed, "initial weights")), torch.no_grad():
-        with Origins() as origins:
-            scratch.apply(_initialise).apply(_restart_spectral_norm)
-        values = {
-            name: new.detach()
-            for name, new in registered(scratch).items()
-            if name in old and not nn.parameter.is_lazy(new)
-            if origins.of(new) == Origin.TORCH and new.shape == old[name].shape
-        }
-        for name, parameter in network.named_parameters():
-            if not parameter.requires_grad:
-                values.pop(name, None)
-            elif name not in values and not nn.parameter.is_lazy(parameter):
-                values[name] = _bare(name, parameter.detach().cpu())
-    return values
-
-
-def remade(network: nn.Module, wanted: Mapping[str, Tensor], seed: int) -> dict[str, Tensor]:
-    """Those of these buffers that a constructor without arguments computes or draws."""
-    found: dict[str, Tensor] = {}
-    for prefix, module in network.named_modules():
-        prefix += "." * bool(prefix)
-        names = [name for name in wanted if name.startswith(prefix) and name not in found]
-        # It is the user's own code, and may need arguments.
-        with suppress(Exception), seeded(derive(seed, "initial buffers", prefix)):
-            with Origins() as origins:
-                twins = [type(module)() for _ in range(2 * bool(names))]
-            for name in names:
-                new, other = (twin.get_buffer(name.removeprefix(prefix)).cpu() for twin in twins)
-                old = wanted[name].cpu()
-                is_alike = torch.equal(new, old) or not torch.equal(new, other)
-                if origins.of(new) == Origin.TORCH and new.shape == old.shape and is_alike:
-                    found[name] = new
-    return found
-
-
-def shuffled(values: Tensor, stream: torch.Generator) -> Tensor:
-    """Along each axis. A fit is lost, and independent or orthogonal draws stay as likely."""
-    for axis, size in enumerate(values.shape):
-        values = values.index_select(axis, torch.randperm(size, generator=stream))
-    return values
+    unknown = [name for name in remaining if name not in values]
+    foreign = [name for name in read if name.endswith(_FOREIGN)]
+    faults = _faults(frozen, _FROZEN) + _faults(unknown, _UNKNOWN)
+    return values | shuffled, faults or _faults(foreign, _NOT_HELD)
 
 
 @torch.no_grad()
 def assign(network: nn.Module, values: Mapping[str, Tensor]) -> nn.Module:
-    """In place, so that ties and optimisers still hold."""
+    """Copies these values into the network in place, so that ties and optimisers still hold."""
     for name, tensor in registered(network).items():
         if name in values:
             tensor.copy_(values[name].to_sparse() if tensor.is_sparse else values[name])
@@ -240,40 +118,225 @@ def assign(network: nn.Module, values: Mapping[str, Tensor]) -> nn.Module:
     return network
 
 
+def unstored_arrays(network: nn.Module, inputs: Inputs) -> list[Fault]:
+    """For an instance: the arrays outside its `state_dict` that a new instance may not have."""
+    stored = {id(tensor) for tensor in network.state_dict(keep_vars=True).values()}
+    read = read_arrays(network, inputs)
+    unstored = {
+        name: array
+        for name, array in _held_arrays(network, read).items()
+        if name in read and id(array) not in stored and not is_constant(array)
+    }
+    if not unstored:
+        return []
+    remade = _constructed_buffers(network, unstored, seed=0) | _initial_values(network, seed=0)
+    lost = [
+        name
+        for name, array in unstored.items()
+        if name not in remade or not torch.equal(remade[name], array.cpu())
+    ]
+    return _faults(lost, _UNSTORED)
+
+
+def _faults(names: Iterable[str], problem: str) -> list[Fault]:
+    faults = []
+    for name in islice(names, _MOST_FAULTS):
+        submodule, _, attribute = name.rpartition(".")
+        faults.append((submodule, problem.format(attribute)))
+    return faults
+
+
+# Which arrays may have been learned
+
+
+def read_arrays(network: nn.Module, inputs: Inputs) -> set[str]:
+    """The names of the tensors and arrays that a prediction may read, and perhaps `_FOREIGN`."""
+    trial = copied(network).cpu().eval()
+    held = registered(trial) | plain_arrays(trial)
+    storages = {name: storage_of(x) for name, x in held.items() if isinstance(x, Tensor)}
+    try:
+        with Origins() as origins, Uses.among([]) as uses:
+            outputs(trial, inputs)
+    except Exception:  # Another check names a network that does not run.
+        return set(held)
+
+    read = {name for name, storage in storages.items() if storage in origins.taken}
+    known = {*storages.values(), *map(storage_of, tensors(inputs))}
+    others = [x for storage, x in origins.taken.items() if storage not in known]
+    others = [x for x in others if not is_constant(x)]
+    if others:
+        # They may come from any of the NumPy arrays that the network holds.
+        read |= held.keys() - storages.keys()
+        # Even a selection may be another model's answers, once floats have left torch.
+        if uses.floats_left_torch or not all(map(is_selection, others)):
+            read.add(_FOREIGN)
+    return read
+
+
+def _held_arrays(network: nn.Module, read: set[str]) -> Arrays:
+    """Its parameters and buffers, and the arrays in plain attributes that are read.
+
+    Our own fixed filters are left out, and so are lazy tensors, which have no values yet.
+    """
+    plain = {name: array for name, array in plain_arrays(network).items() if name in read}
+    held = {}
+    for name, array in (registered(network) | plain).items():
+        owner = network.get_submodule(name.rpartition(".")[0])
+        is_our_filter = is_our_class(owner) and not isinstance(array, nn.Parameter)
+        if not is_our_filter and not nn.parameter.is_lazy(array):
+            held[name] = array
+    return held
+
+
+def _collected_arrays(network: nn.Module) -> Arrays:
+    """Batches or weights that a LightningModule may have put in a list during an earlier fit."""
+    if not hasattr(network, "training_step"):
+        return {}
+    collected = {}
+    for name, array in plain_arrays(network).items():
+        is_in_own_list = name.endswith("]") and "." not in name
+        is_lightnings = name.startswith(("_example_input_array", "_hparams"))
+        if is_in_own_list and not is_lightnings and array.ndim > 1:
+            collected[name] = array
+    return collected
+
+
+def _may_hold_a_fit(array: Any, is_read: bool) -> bool:
+    """For an array that no initialiser makes. Frozen parameters are refused separately."""
+    if isinstance(array, nn.Parameter) or is_constant(array):
+        return False
+    return is_read or array.ndim > 1  # A vector that only training reads weights the classes.
+
+
+def _not_made_by(
+    build: Callable[[], nn.Module], arrays: Arrays, seed: int
+) -> tuple[Arrays, dict[str, Tensor]]:
+    """Sorts out the arrays that `build` does not make with torch.
+
+    It returns those that are loaded, copied or fitted, and new values for those that come through
+    NumPy and change with the seed. Such an array may be a draw or a fit, so it is shuffled.
+    `build` must use another seed than `arrays` had.
+    """
+    with seeded(0), Origins() as origins:
+        twin = build()
+    twins = registered(twin) | plain_arrays(twin)
+    loaded, shuffled = {}, {}
+    for name, array in arrays.items():
+        origin = origins.of(twins[name]) if name in twins else Origin.OUTSIDE
+        if origin == Origin.LISTED and _look_independent(array, twins[name]):
+            shuffled[name] = _shuffled(_dense(array), generator(seed, "shuffled", name))
+        elif origin != Origin.TORCH:
+            loaded[name] = array
+    return loaded, shuffled
+
+
+def _look_independent(array: Any, other: Any) -> bool:
+    mine, theirs = _dense(array), _dense(other)
+    if mine.shape != theirs.shape or torch.equal(mine, theirs) or mine.is_complex():
+        return False
+    return len(mine[mine == theirs].unique()) <= _SHARED_BY_CHANCE
+
+
+def _dense(array: Any) -> Tensor:
+    return torch.as_tensor(array).detach().cpu().to_dense()
+
+
+# New values, which do not depend on the present ones
+
+
+def _initial_values(network: nn.Module, seed: int) -> dict[str, Tensor]:
+    """Every trainable parameter, and those buffers that the network's own methods make anew."""
+    old = registered(network)
+    scratch = copied(network).cpu()
+    values = {}
+    with seeded(derive(seed, "initial weights")), torch.no_grad():
+        with Origins() as origins:
+            scratch.apply(_initialise).apply(_restart_spectral_norm)
+        for name, new in registered(scratch).items():
+            if name not in old or nn.parameter.is_lazy(new):
+                continue
+            if origins.of(new) == Origin.TORCH and new.shape == old[name].shape:
+                values[name] = new.detach()
+        for name, parameter in network.named_parameters():
+            if not parameter.requires_grad:
+                values.pop(name, None)
+            elif name not in values and not nn.parameter.is_lazy(parameter):
+                values[name] = _default_value(name, parameter.detach().cpu())
+    return values
+
+
 def _initialise(module: nn.Module) -> None:
-    """Its submodules are done. What fails here, or reads old values, is not used."""
-    for name in (*_INITIALISERS, *_FOR_BUFFERS):
+    """Tries every way to initialise a module whose submodules are done.
+
+    Errors are ignored, since `_initial_values` keeps only what owes nothing to the old values.
+    """
+    for name in _INITIALISERS:
         with suppress(Exception):
             method = getattr(module, name)
-            takes = inspect.signature(method).parameters.values()
-            module.apply(method) if any(p.default is p.empty for p in takes) else method()
+            if any(p.default is p.empty for p in inspect.signature(method).parameters.values()):
+                module.apply(method)  # It takes each submodule in turn.
+            else:
+                method()
     with suppress(Exception):
-        if arguments := init_args(module):  # One of ours, perhaps with a layer replaced.
+        if arguments := init_args(module):  # A built-in network, perhaps with a layer replaced.
             shapes = {name: values.shape for name, values in module.named_parameters()}
             new = type(module)(**arguments).named_parameters()
             assign(module, {name: x for name, x in new if x.shape == shapes.get(name)})
-    with suppress(Exception):
-        for name in module.parametrizations if parametrize.is_parametrized(module) else ():  # type: ignore[union-attr]
-            if (shape := getattr(module, name).shape)[1:]:
-                setattr(module, name, _random(shape))
+    if parametrize.is_parametrized(module):
+        with suppress(Exception):
+            for name in module.parametrizations:  # type: ignore[union-attr]
+                shape = getattr(module, name).shape
+                if len(shape) > 1:
+                    setattr(module, name, _normal_noise(shape))
 
 
 def _restart_spectral_norm(module: nn.Module) -> None:
+    """Its power iteration's vectors have followed the old weights."""
     for name, buffer in module.named_buffers(recurse=False):
         is_spectral = type(module).__name__ == "_SpectralNorm"
         if name.endswith(("_u", "_v")) and (is_spectral or hasattr(module, f"{name[:-2]}_orig")):
             buffer.copy_(nn.functional.normalize(torch.randn(buffer.shape), dim=0))
 
 
-def _bare(name: str, old: Tensor) -> Tensor:
+def _default_value(name: str, old: Tensor) -> Tensor:
     """For a parameter that no method initialises."""
     if is_untouched(old):
         return old.clone()
     is_gain = old.numel() == 1 or (old.squeeze().dim() == 1 and _GAINS.search(name))
-    return torch.ones_like(old) if is_gain else _random(old.shape)
+    return torch.ones_like(old) if is_gain else _normal_noise(old.shape)
 
 
-def _random(shape: torch.Size) -> Tensor:
+def _normal_noise(shape: torch.Size) -> Tensor:
     """Scaled by the longer side, since either may be the input's."""
     first = next((size for size in shape if size > 1), 1)
     return torch.randn(shape) / math.sqrt(max(first, shape.numel() // first))
+
+
+def _constructed_buffers(network: nn.Module, wanted: Arrays, seed: int) -> dict[str, Tensor]:
+    """Those of the wanted buffers that a constructor without arguments computes or draws."""
+    found: dict[str, Tensor] = {}
+    for path, module in network.named_modules():
+        prefix = f"{path}." if path else ""
+        names = [name for name in wanted if name.startswith(prefix) and name not in found]
+        if not names:
+            continue
+        # It is the user's own code, and may need arguments.
+        with suppress(Exception), seeded(derive(seed, "initial buffers", prefix)):
+            with Origins() as origins:
+                first, second = type(module)(), type(module)()
+            for name in names:
+                new = first.get_buffer(name.removeprefix(prefix)).cpu()
+                other = second.get_buffer(name.removeprefix(prefix)).cpu()
+                old = wanted[name].cpu()
+                # A fixed value that differs from the old one shows that the original had arguments.
+                is_same_or_random = torch.equal(new, old) or not torch.equal(new, other)
+                if origins.of(new) == Origin.TORCH and new.shape == old.shape and is_same_or_random:
+                    found[name] = new
+    return found
+
+
+def _shuffled(values: Tensor, stream: torch.Generator) -> Tensor:
+    """Along each axis. A fit is lost, and independent or orthogonal draws stay as likely."""
+    for axis, size in enumerate(values.shape):
+        values = values.index_select(axis, torch.randperm(size, generator=stream))
+    return values
