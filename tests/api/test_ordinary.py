@@ -14,9 +14,9 @@ from torch.utils.data import DataLoader, WeightedRandomSampler
 
 import pbprior
 from pbprior import PBPriorError
+from pbprior.__main__ import main
 from pbprior.networks import FullyConnected
 from tests.api.conftest import QUICK
-from tests.cli.conftest import cli  # noqa: F401
 from tests.support import slow_except
 
 LEARNS = QUICK | {"sgd": {"learning_rate": 0.1}, "prior": {"epochs": 8, "min_steps": 0}}
@@ -172,16 +172,17 @@ def people(rows=400, seed=0):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("model", [None, lambda shape, n: FullyConnected(shape, n, [8])])
-def test_a_data_frame_is_certified_and_predicted_in_any_form(certify, cli, tmp_path, model):  # noqa: F811
+def test_a_data_frame_is_certified_and_predicted_in_any_form(
+    certify, capsys, monkeypatch, tmp_path, model
+):
+    monkeypatch.chdir(tmp_path)
     options = {"label": "y", "group": "patient", "test": people(seed=2), "run_dir": "run"}
     found = certify(
         model, people(), config=LEARNS | {"prior": {"epochs": 20, "min_steps": 0}}, **options
     )
-    assert (found.data["group"], len(found.rows), found.best.test_error < 0.1) == (
-        "patient",
-        1 + (model is None),
-        True,
-    )
+    assert found.data["group"] == "patient"
+    assert len(found.rows) == (2 if model is None else 1)
+    assert found.best.test_error < 0.1
     network, new = pbprior.load("run"), people(50, seed=1)
     new.to_csv("new.csv", index=False)
     unnamed = new.drop(columns=["y", "patient"]).to_numpy()
@@ -193,7 +194,9 @@ def test_a_data_frame_is_certified_and_predicted_in_any_form(certify, cli, tmp_p
         tmp_path / "new.csv",
     ):
         assert network.predict(form).tolist() == new["y"].tolist()
-    code, out, _ = cli("predict", "--model_dir", "run", "--input", "new.csv", "--probabilities")
+    capsys.readouterr()
+    code = main(["predict", "--model_dir", "run", "--input", "new.csv", "--probabilities"])
+    out = capsys.readouterr().out
     shown = pd.read_csv(io.StringIO(out))[["probability of 01", "probability of other"]]
     assert (code, np.allclose(shown, network.probabilities(new), atol=1e-5)) == (0, True)
 
@@ -204,6 +207,11 @@ def test_named_columns_that_went_in_as_they_were_may_come_in_any_order(certify, 
     with pytest.raises(PBPriorError, match="never allowed to import"):
         pbprior.load(tmp_path)
     assert pbprior.load(tmp_path, linear).predict(frame[list("abcd")]).tolist() == Y.tolist()
+
+
+def test_a_built_in_network_may_be_named_by_the_module_of_an_earlier_release(certify):
+    network = {"class_path": "pbprior.networks.fully_connected.FullyConnected"}
+    assert certify(None, (X, Y), config=QUICK | {"network": network}).best.n == 80
 
 
 class Encoder(nn.Module):

@@ -18,8 +18,6 @@ from torch.nn import functional
 import pbprior
 from pbprior import PBPriorError, SplitDataModule
 from pbprior.callbacks import SnapshotCallback
-from pbprior.deploy import program
-from pbprior.training.trainers import Trainers
 from tests.api.conftest import QUICK
 from tests.support import same_tensors
 from tests.zoo import Attention
@@ -262,6 +260,10 @@ def noise():
     return torch.randn(120, 4), torch.arange(120) % 2
 
 
+def untraceable(*_, **__):
+    raise NotImplementedError
+
+
 @torch.no_grad()
 def errors(network, weights, examples):
     network.load_state_dict(weights)
@@ -286,7 +288,7 @@ def test_any_mix_is_refused_or_exports_what_was_counted(sound, unsound, place):
     torch.manual_seed(place)
     model, data = stack(blocks), SplitDataModule.from_dataset(noise())
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(program, "serialised", lambda *_: None)  # Slow, and tested elsewhere.
+        patch.setattr(torch.export, "export", untraceable)  # Slow, and tested elsewhere.
         run = Path(folder, "run")
         try:
             row = pbprior.certify(model, data, config=NOISY, run_dir=run, progress=False).best
@@ -304,7 +306,7 @@ def test_any_mix_is_refused_or_exports_what_was_counted(sound, unsound, place):
 
 @pytest.mark.parametrize("block", UNSOUND, ids=lambda block: block.__name__)
 def test_the_attribute_is_named_before_any_training(certify, monkeypatch, block):
-    monkeypatch.setattr(Trainers, "_stage", lambda *_, **__: pytest.fail("training began"))
+    monkeypatch.setattr(lightning.Trainer, "fit", lambda *_, **__: pytest.fail("training began"))
     model = stack([Block, block])
     nn.init.zeros_(model[-1].weight)  # It hides every layer before it.
     before = copy.deepcopy(model.state_dict())
@@ -320,10 +322,11 @@ class RareClosure(Closure):
 
 
 def test_a_branch_that_only_the_last_example_takes_is_found(certify):
-    data = SplitDataModule.from_dataset((torch.randn(400, 4), torch.arange(400) % 2))
-    data.loaded.train.values[data.order[-1]] = 99
+    inputs, labels = torch.randn(400, 4), torch.arange(400) % 2
+    positions = SplitDataModule.from_dataset((torch.arange(400), labels)).bound_set(0.5)
+    inputs[positions.inputs(torch.tensor([199]))] = 99
     with pytest.raises(PBPriorError, match="On some inputs"):
-        certify(stack([RareClosure]), data)
+        certify(stack([RareClosure]), (inputs, labels))
 
 
 class Own(lightning.LightningModule):

@@ -1,10 +1,19 @@
+import lightning
 import pytest
 import torch
+from torch.utils.data import DataLoader
 from torch.utils.flop_counter import FlopCounterMode
 
+from pbprior import SGDModule
 from pbprior.networks import Tabular
-from pbprior.settings import SGDSettings
-from pbprior.training.recipe import Recipe
+
+
+def trained(network, batches, learning_rate):
+    sgd = {"optimizer": "adamw", "learning_rate": learning_rate, "weight_decay": 0.01}
+    module = SGDModule(network, config={"sgd": sgd | {"schedule": "constant"}})
+    trainer = lightning.Trainer(max_epochs=1, accelerator="cpu", barebones=True)
+    trainer.fit(module, DataLoader(batches, batch_size=None))
+    return network.eval()
 
 
 @pytest.mark.parametrize("columns", [5, 1001])
@@ -29,31 +38,26 @@ def test_only_a_classifier_gets_dropout_unless_it_is_given():
     assert [varies(False), varies(True), varies(True, dropout=0.5)] == [True, False, True]
 
 
+@pytest.mark.filterwarnings("ignore")
 def test_the_recipe_learns_a_step_and_drops_the_useless_columns():
-    network, recipe = Tabular((6,), 2, [16]), Recipe(SGDSettings())
-    optimizer = torch.optim.AdamW(network.parameters(), 0.02)
-    for _ in range(150):
-        inputs = torch.randn(64, 6)
-        optimizer.zero_grad()
-        recipe.loss(network, inputs, (inputs[:, 0].abs() > 0.7).long()).backward()
-        optimizer.step()
-    inputs = torch.randn(2000, 6)
-    assert (network.eval()(inputs).argmax(1) == (inputs[:, 0].abs() > 0.7)).float().mean() > 0.95
+    def batch(rows):
+        inputs = torch.randn(rows, 6)
+        return inputs, (inputs[:, 0].abs() > 0.7).long()
+
+    network = trained(Tabular((6,), 2, [16]), [batch(64) for _ in range(150)], 0.02)
+    inputs, labels = batch(2000)
+    assert (network(inputs).argmax(1) == labels).float().mean() > 0.95
     scales = network._scales().abs().flatten()
     assert scales[0] > 5 * scales[1:].max()
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
 def test_one_of_twenty_columns_of_categories_is_learned():
     def batch(rows):
         codes = torch.randint(200, (rows, 20))
         return torch.nn.functional.one_hot(codes, 200).flatten(1).float(), codes[:, 0] % 2
 
-    network, recipe = Tabular((4000,), 2), Recipe(SGDSettings())
-    optimizer = torch.optim.AdamW(network.parameters(), 0.015)
-    for _ in range(150):
-        optimizer.zero_grad()
-        recipe.loss(network, *batch(128)).backward()
-        optimizer.step()
+    network = trained(Tabular((4000,), 2), [batch(128) for _ in range(150)], 0.015)
     inputs, labels = batch(1000)
-    assert (network.eval()(inputs).argmax(1) == labels).float().mean() > 0.95
+    assert (network(inputs).argmax(1) == labels).float().mean() > 0.95
