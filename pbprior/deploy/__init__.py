@@ -1,1 +1,1 @@
-"""One ONNX file from raw inputs to the decision. It needs the extra `onnx`."""
+"""One certified network: its export as files, and its answers on new inputs."""

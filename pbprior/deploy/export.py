@@ -4,11 +4,12 @@ import copy
 import hashlib
 import json
 import pickle
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
+import numpy as np
 import safetensors.torch
 import torch
 from safetensors import SafetensorError
@@ -17,9 +18,9 @@ from torch import nn
 from pbprior.base import files
 from pbprior.base.errors import PBPriorError, collecting, note, require
 from pbprior.bounds.deployable import Candidate, Disagreement
-from pbprior.bounds.risks import stored_risk
-from pbprior.certificate.issuing import export_headline, lasting, served_files, with_warnings
-from pbprior.certificate.records import FORMAT, Conversion, ExportRecord, RunRecord, UnlabelledFacts
+from pbprior.bounds.rules import Rule
+from pbprior.certificate.issuing import export_certificate, lasting
+from pbprior.certificate.records import Conversion, ExportRecord, Origin, UnlabelledFacts
 from pbprior.data import profile
 from pbprior.data.examples import Conformed, Examples
 from pbprior.data.fingerprints import require_fresh
@@ -28,7 +29,7 @@ from pbprior.data.readers import new_inputs
 from pbprior.data.reading import Reading
 from pbprior.deploy import program
 from pbprior.deploy.runtime import Raw, require_installed, without_backbone
-from pbprior.deploy.served import Served, shown_names
+from pbprior.deploy.served import Decision, Served, require_share_of_delta, served_risk
 from pbprior.networks.checks import require_deterministic, require_storable
 from pbprior.networks.checks.probes import probe
 from pbprior.networks.factory import (
@@ -47,6 +48,9 @@ from pbprior.run_folder import RunFolder, serialise
 from pbprior.settings import IN_MEMORY
 from pbprior.stored_data import plain_images, relocation, stored_data
 from pbprior.training.trainers import Trainers
+
+if TYPE_CHECKING:
+    from pbprior.deploy.recount import Converted
 
 Choice = Literal["best", "drawn", "prior", "sgd"]
 Format = Literal["torch", "onnx", "onnx-int8"]
@@ -87,19 +91,27 @@ def export(
     Raises:
         PBPriorError: A ValueError that names the cause and the remedy.
     """
-    run, reading = RunFolder(Path(run_dir).expanduser()), Reading(show_progress=progress)
-    spec = run.config()["network"]
-    preprocessing = run.preprocessing()
+    run = RunFolder(Path(run_dir).expanduser())
+    spec, preprocessing = run.config()["network"], run.preprocessing()
     if isinstance(model, nn.Module):  # Not a copy, since the checks look for links to the original.
-        network = prepared(model, preprocessing["inputs"], run.record.risk)
+        architecture = prepared(model, preprocessing["inputs"], run.record.risk)
     else:
-        network = stored_network(spec, preprocessing, model)
+        architecture = stored_network(spec, preprocessing, model)
     if isinstance(classifier, nn.Module):
         classifier = prepared(classifier, preprocessing["inputs"], run.record.risk)
         spec = spec_for(classifier)
-    destination = Path(output).expanduser()
-    terms = classifier, network, spec, unlabelled, reading, format, dataset, collate_fn
-    return NetworkCertificate.of(_export(run, destination, *terms))
+    request = _Request(
+        run=run,
+        architecture=architecture,
+        classifier=classifier,
+        spec=spec,
+        format=format,
+        unlabelled=unlabelled,
+        dataset=dataset,
+        collate_fn=collate_fn,
+        reading=Reading(show_progress=progress),
+    )
+    return NetworkCertificate.of(_export(request, Path(output).expanduser()))
 
 
 def export_from_files(
@@ -116,25 +128,34 @@ def export_from_files(
 ) -> tuple[Path, ExportRecord]:
     """`pbprior export`, with the options of that command. Returns the folder and its record."""
     run = RunFolder(Path(run_dir).expanduser())
-    preprocessing, spec = run.preprocessing(), run.config()["network"]
+    spec, preprocessing = run.config()["network"], run.preprocessing()
     architecture = stored_network(spec, preprocessing, network)
-    chosen: Any = classifier
-    name: str = classifier
+    own = None
     if fixed["weights"]:
         require(classifier == "best", "Give either --classifier or --fixed.weights, not both.")
         if fixed["network"]:
             spec = {"class_path": fixed["network"], "init_args": fixed["init_args"]}
         own = stored_network(spec, preprocessing, fixed["network"] or network)
-        chosen, name = with_weights(own, _read_weights(Path(fixed["weights"]).expanduser())), "own"
+        with_weights(own, _read_weights(Path(fixed["weights"]).expanduser()))
     else:
         require(not fixed["network"], "--fixed.network needs its weights, in --fixed.weights.")
-    name += "" if format == "torch" else f"-{format}"
-    folder = Path(output).expanduser() if output else run.path / f"export-{name}"
     options = dict(data)
-    moved = {n: value for n in ("source", "root") if (value := options.pop(n)) is not None}
-    reading = Reading(**options, show_progress=progress)
-    record = _export(run, folder, chosen, architecture, spec, unlabelled, reading, format, moved)
-    return folder, record
+    location = {name: options.pop(name) for name in ("source", "root")}
+    request = _Request(
+        run=run,
+        architecture=architecture,
+        classifier=classifier if own is None else own,
+        spec=spec,
+        format=format,
+        unlabelled=unlabelled,
+        dataset={name: path for name, path in location.items() if path is not None} or None,
+        collate_fn=None,
+        reading=Reading(**options, show_progress=progress),
+    )
+    name = f"export-{classifier if own is None else 'own'}"
+    default = run.path / (name if format == "torch" else f"{name}-{format}")
+    folder = Path(output).expanduser() if output else default
+    return folder, _export(request, folder)
 
 
 def _read_weights(path: Path) -> dict[str, Any]:
@@ -149,125 +170,258 @@ def _read_weights(path: Path) -> dict[str, Any]:
         ) from error
 
 
-def _export(
-    run: RunFolder,
-    output: Path,
-    classifier: Choice | nn.Module,
-    architecture: nn.Module,
-    spec: Mapping[str, Any],
-    unlabelled: Any,
-    reading: Reading,
-    form: Format = "torch",
-    moved: Any = None,
-    collate: Any = None,
-) -> ExportRecord:
-    """`architecture` is the run's network, and `spec` says how to build the exported one.
+@dataclass(frozen=True)
+class _Request:
+    """The arguments of `export`, with the networks built.
 
-    `moved` is for `stored_data`, which a conversion needs. `collate` batches its items, and those
-    of `unlabelled`.
+    Attributes:
+        architecture: The run's network. This may be the caller's model itself, so never modify it.
+        spec: The class and the arguments of the network that ships.
+        dataset: The run's data, or the data settings that say where it has moved.
     """
-    destination = RunFolder(output)
-    _require_free(destination)
-    stored, preprocessing = run.certificate(), run.preprocessing()
-    origin: Any = "own" if isinstance(classifier, nn.Module) else classifier
-    _require_possible(stored, classifier, unlabelled, form)
-    progress, data = reading.show_progress, None
-    if form == "onnx-int8" or (form == "onnx" and unlabelled is None):
-        data = _counted_data(run, moved, collate, progress)
-    network, gap, facts, rows = copy.deepcopy(architecture).cpu(), None, None, None
+
+    run: RunFolder
+    architecture: nn.Module
+    classifier: Choice | nn.Module
+    spec: Mapping[str, Any]
+    format: Format
+    unlabelled: Any
+    dataset: Any
+    collate_fn: Any
+    reading: Reading
+
+
+@dataclass(frozen=True)
+class _Certified:
+    """The network that ships, and the evidence for its bound. `onnx` is model.onnx."""
+
+    network: nn.Module
+    origin: Origin
+    measured: Candidate
+    onnx: bytes | None
+    conversion: Conversion | None
+    disagreement: Disagreement | None = None
+    unlabelled: UnlabelledFacts | None = None
+
+
+def _export(request: _Request, output: Path) -> ExportRecord:
+    folder = RunFolder(output)
+    _require_free(folder)
+    run, preprocessing = request.run.certificate(), request.run.preprocessing()
+    _require_possible(request)
+    data = _data_for_conversion(request)
+    network = copy.deepcopy(request.architecture).cpu()
     with collecting() as warnings:
-        for warning in lasting(stored.warnings):
+        for warning in lasting(run.warnings):
             note(warning)
-        # The run may be older than these checks, or may have had another instance.
+        # The run may have had another instance of this class, which passed these checks.
         if made_up := accepted(network, preprocessing["inputs"], rows=16):
-            require_storable(architecture, made_up[0])
-        if unlabelled is None:
-            measured = stored.deployable.best(None if origin == "best" else origin)
-            origin, network = measured.origin, run.load_candidate(measured, network)
-            if converted := _converted(network, run, form, data, measured.k):
-                assert data is not None
-                measured, rows = converted.recounted(measured, data), data.held_out(measured.k)
+            require_storable(request.architecture, made_up[0])
+        if request.unlabelled is None:
+            found = _run_network(request, network, data)
         else:
-            read = partial(_unlabelled, unlabelled, run, reading, moved, collate)
-            name, inputs = read(preprocessing)
-            if faults := profile.unfamiliar(inputs, preprocessing):
-                raise PBPriorError(
-                    f"The inputs in {name} are not like the run's, so no bound follows from them. "
-                    f"{faults} Give a random sample of new inputs, in the form of the run's data."
-                )
-            facts = require_fresh(inputs, run.fingerprints(), name)
-            fixed = _fixed(classifier, copy.deepcopy(network), run, inputs)
-            if converted := _converted(fixed, run, form, data, stored.rows[-1].k):
-                rows = read(without_backbone(preprocessing))[1]
-            served = (converted, Raw(rows)) if converted and rows else None
-            gap = certify_fixed(fixed, network, inputs, run, progress, served)
-            measured, network = gap.reference, fixed
-        rule = measured.assessment.rule if measured.assessment else None
-        model, conversion = converted.file(rule, rows, progress) if converted else (None, None)
-        described = {**spec, "signature": signature(network, preprocessing["inputs"])}
-        answering = Served(network, stored_risk(stored.risk, shown_names(preprocessing)), rule)
-        written = {
-            files.WEIGHTS: serialise(network.state_dict()),
-            # The certificate of a conversion is for model.onnx, which has its own threshold.
-            files.PROGRAM: None if converted else program.serialised(answering, preprocessing),
-            files.ONNX: model,
-            files.NETWORK: json.dumps(described, indent=2).encode(),
-            files.PREPROCESSING: run.read(files.PREPROCESSING),
-        }
-    contents = {name: content for name, content in written.items() if content is not None}
+            found = _fixed_network(request, network, data)
+        contents = _network_files(request, found)
     hashes = {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
-    record = describe(stored, origin, measured, network, warnings, gap, facts, conversion, hashes)
-    plot, layers = figures.network_bounds(record), outline(network)
-    contents[files.REPORT] = page.report(record, plot, preprocessing, layers)
-    _write(destination, contents | {files.CERTIFICATE: record.to_json().encode()})
+    record = export_certificate(
+        run,
+        origin=found.origin,
+        measured=found.measured,
+        weights_sha256=hashes[files.WEIGHTS],
+        hashes=hashes,
+        warnings=warnings,
+        disagreement=found.disagreement,
+        unlabelled=found.unlabelled,
+        conversion=found.conversion,
+    )
+    figure = figures.network_bounds(record)
+    contents[files.REPORT] = page.report(record, figure, preprocessing, outline(found.network))
+    contents[files.CERTIFICATE] = record.to_json().encode()
+    _write(folder, contents)
     return record
 
 
-def _require_possible(run: RunRecord, classifier: Any, unlabelled: Any, form: Format) -> None:
+def _require_possible(request: _Request) -> None:
+    run, classifier = request.run.certificate(), request.classifier
     require(
         isinstance(classifier, nn.Module) or classifier in get_args(Choice),
         f"classifier is {classifier!r}. Give best, drawn, prior, sgd, or a network.",
     )
-    require(form in get_args(Format), f"format is {form!r}. Give torch, onnx or onnx-int8.")
-    require_installed(*() if form == "torch" else ("onnx", "onnxscript", "onnxruntime"))
     require(
-        (isinstance(classifier, nn.Module) or classifier == "sgd") == (unlabelled is not None),
+        request.format in get_args(Format),
+        f"format is {request.format!r}. Give torch, onnx or onnx-int8.",
+    )
+    if request.format != "torch":
+        require_installed("onnx", "onnxscript", "onnxruntime")
+    is_fixed = isinstance(classifier, nn.Module) or classifier == "sgd"
+    require(
+        is_fixed == (request.unlabelled is not None),
         "The SGD solution and your own network are certified on unlabelled inputs, and only they. "
         "Give both --classifier sgd (or --fixed.weights) and --unlabelled, or neither.",
     )
-    require_exportable(run, "fixed" if unlabelled is not None else classifier)
-    require(
-        unlabelled is None or run.data["group"] is None,
-        "This run has groups, and a bound through unlabelled inputs does not cover those. Export "
-        "the prior's or the drawn network, or give predictions on new groups to pbprior evaluate.",
-    )
-    require(
-        unlabelled is None or run.risk["kind"] == "error",
-        "A bound through unlabelled inputs covers only the error. Export the prior's or the drawn "
-        "network, or give predictions on new examples to pbprior evaluate.",
-    )
+    require_share_of_delta(run, "fixed" if is_fixed else str(classifier))
+    if is_fixed:
+        require(
+            run.data["group"] is None,
+            "This run has groups, and a bound through unlabelled inputs does not cover those. "
+            "Export the prior's or the drawn network, or give predictions on new groups to "
+            "pbprior evaluate.",
+        )
+        require(
+            run.risk["kind"] == "error",
+            "A bound through unlabelled inputs covers only the error. Export the prior's or the "
+            "drawn network, or give predictions on new examples to pbprior evaluate.",
+        )
 
 
-def _counted_data(run: RunFolder, moved: Any, collate: Any, progress: bool) -> SplitDataModule:
-    moved = {} if moved is None else moved
+def _data_for_conversion(request: _Request) -> SplitDataModule | None:
+    """The run's data, if the bound set is counted again or S_k gives the 8-bit scales."""
+    if request.format == "torch" or (request.format == "onnx" and request.unlabelled is not None):
+        return None
     require(
-        not (isinstance(moved, dict) and not moved and run.config()["data"]["source"] == IN_MEMORY),
+        request.dataset is not None or request.run.config()["data"]["source"] != IN_MEMORY,
         "An ONNX file is counted again on the run's data, and a run keeps no data that was passed "
         "in from Python. Give it again: pbprior.export(…, dataset=…), or --data.source FILE.",
     )
+    moved = {} if request.dataset is None else request.dataset
+    progress = request.reading.show_progress
     trainers = Trainers({"accelerator": "cpu", "enable_progress_bar": progress})
-    return stored_data(run, moved, trainers, as_images=True, collate=collate)
+    return stored_data(request.run, moved, trainers, as_images=True, collate=request.collate_fn)
+
+
+def _run_network(request: _Request, network: nn.Module, data: SplitDataModule | None) -> _Certified:
+    """The prior's mean or the draw, whose errors the run counted on the bound set."""
+    choice = None if request.classifier == "best" else str(request.classifier)
+    measured = request.run.certificate().deployable.best(choice)
+    request.run.load_candidate(measured, network)
+    if data is None:
+        return _Certified(network, measured.origin, measured, onnx=None, conversion=None)
+    converted = _converted(request, network, data, measured.k)
+    measured = converted.recounted(measured, data)
+    counted = data.held_out(measured.k)
+    onnx, conversion = converted.file(_rule(measured), counted, request.reading.show_progress)
+    return _Certified(network, measured.origin, measured, onnx=onnx, conversion=conversion)
+
+
+def _fixed_network(
+    request: _Request, network: nn.Module, data: SplitDataModule | None
+) -> _Certified:
+    """w_T or the user's own network, bounded by its disagreement with one of the run's."""
+    run, preprocessing = request.run, request.run.preprocessing()
+    progress = request.reading.show_progress
+    name, inputs = _unlabelled(request, preprocessing)
+    if faults := profile.unfamiliar(inputs, preprocessing):
+        raise PBPriorError(
+            f"The inputs in {name} are not like the run's, so no bound follows from them. "
+            f"{faults} Give a random sample of new inputs, in the form of the run's data."
+        )
+    facts = require_fresh(inputs, run.fingerprints(), name)
+    own = request.classifier if isinstance(request.classifier, nn.Module) else None
+    fixed = run.load_sgd(copy.deepcopy(network)) if own is None else copy.deepcopy(own).cpu()
+    require_deterministic(fixed, inputs, preprocessing["classes"])
+    if own is not None:
+        require_storable(own, probe(inputs), fixed=True)
+    onnx = conversion = None
+    if request.format == "torch":
+        gap = certify_fixed(fixed, network, inputs, run, progress)
+    else:
+        converted = _converted(request, fixed, data, run.certificate().rows[-1].k)
+        _, plain = _unlabelled(request, without_backbone(preprocessing))
+        gap = certify_fixed(converted, network, inputs, run, progress, fixed_inputs=Raw(plain))
+        onnx, conversion = converted.file(_rule(gap.reference), plain, progress)
+    return _Certified(
+        network=fixed,
+        origin="sgd" if own is None else "own",
+        measured=gap.reference,
+        onnx=onnx,
+        conversion=conversion,
+        disagreement=gap,
+        unlabelled=facts,
+    )
+
+
+def certify_fixed(
+    fixed: nn.Module,
+    architecture: nn.Module,
+    unlabelled: Examples,
+    run: RunFolder,
+    progress: bool,
+    fixed_inputs: Examples | None = None,
+) -> Disagreement:
+    """Counts where `fixed` disagrees with each of the run's networks, and takes the best bound.
+
+    The run's weights are loaded into `architecture`. `fixed_inputs` are the unlabelled inputs as
+    `fixed` takes them, if that is another form.
+    """
+
+    def answers(network: nn.Module, inputs: Examples, title: str) -> np.ndarray:
+        return scored_answers(network, inputs, title=title if progress else None)[0]
+
+    record = run.certificate()
+    ours = answers(fixed, unlabelled if fixed_inputs is None else fixed_inputs, "fixed network")
+    counts = []
+    for candidate in record.deployable.candidates:
+        reference = run.load_candidate(candidate, architecture)
+        theirs = answers(reference, unlabelled, f"{candidate.origin} k={candidate.k:.15g}")
+        counts.append(int((ours != theirs).sum()))
+    return record.accountant.through_disagreement(
+        record.deployable.candidates, counts, len(unlabelled)
+    )
+
+
+def _unlabelled(request: _Request, preprocessing: dict[str, Any]) -> tuple[str, Examples]:
+    """A name for the unlabelled inputs, and the inputs after this preprocessing."""
+    given = request.unlabelled
+    if not (isinstance(given, str) and given == "test"):
+        name = Path(given).name if isinstance(given, str | Path) else "the given array"
+        return name, new_inputs.read(given, preprocessing, request.reading, request.collate_fn)[0]
+    options = request.run.config()["data"] | relocation(request.dataset)
+    require(
+        options.get("source") != IN_MEMORY,
+        "A run keeps no data that was passed in from Python. Give the inputs as unlabelled.",
+    )
+    if preprocessing["kind"] == "images" and "backbone" not in preprocessing:
+        options |= plain_images(preprocessing)
+    source = SplitDataModule.from_config(options).load(show_progress=request.reading.show_progress)
+    if source.test is None:
+        raise PBPriorError(f"{source.name} has no test split. Give --unlabelled a path.")
+    require(
+        source.name != "Fashion-MNIST",
+        "The default settings were chosen on Fashion-MNIST's test split, so it is no new "
+        "sample. Give --unlabelled a path.",
+    )
+    return f"the test split of {source.name}", Conformed(source.test, preprocessing["inputs"])
 
 
 def _converted(
-    network: nn.Module, run: RunFolder, form: Format, data: SplitDataModule | None, k: float
-) -> Any:
-    if form == "torch":
-        return None
-    from pbprior.deploy.converted import Converted
+    request: _Request, network: nn.Module, data: SplitDataModule | None, k: float
+) -> "Converted":
+    from pbprior.deploy.recount import Converted  # It needs the extra `onnx`.
 
-    prior_set = data.prior_set(k) if data and form == "onnx-int8" else None
-    return Converted(network, run.certificate(), run.preprocessing(), prior_set)
+    prior_set = data.prior_set(k) if data and request.format == "onnx-int8" else None
+    return Converted(network, request.run.certificate(), request.run.preprocessing(), prior_set)
+
+
+def _rule(measured: Candidate) -> Rule | None:
+    return measured.assessment.rule if measured.assessment else None
+
+
+def _network_files(request: _Request, found: _Certified) -> dict[str, bytes]:
+    """The files that the certificate has hashes of, in the order in which they are written."""
+    run, preprocessing = request.run, request.run.preprocessing()
+    contents = {files.WEIGHTS: serialise(found.network.state_dict())}
+    if found.onnx is not None:  # It has a threshold of its own, so no model.pt2 goes with it.
+        contents[files.ONNX] = found.onnx
+    else:
+        risk = served_risk(run.record.risk, preprocessing)
+        decision = Decision(found.network, risk, _rule(found.measured))
+        served = Served(found.network, preprocessing, decision, takes="images")
+        if traced := program.serialised(served):
+            contents[files.PROGRAM] = traced
+    described = {**request.spec, "signature": signature(found.network, preprocessing["inputs"])}
+    contents[files.NETWORK] = json.dumps(described, indent=2).encode()
+    contents[files.PREPROCESSING] = run.read(files.PREPROCESSING)
+    return contents
 
 
 def _write(folder: RunFolder, contents: dict[str, bytes]) -> None:
@@ -279,113 +433,12 @@ def _write(folder: RunFolder, contents: dict[str, bytes]) -> None:
         folder.write(name, content)
 
 
-def certify_fixed(
-    fixed: nn.Module,
-    architecture: nn.Module,
-    unlabelled: Examples,
-    run: RunFolder,
-    progress: bool,
-    converted: tuple[nn.Module, Examples] | None = None,
-) -> Disagreement:
-    """`converted` is what ships in place of `fixed`, and the same inputs as it takes them."""
-    stored, counts = run.certificate(), []
-    shipped, inputs = converted or (fixed, unlabelled)
-    answers = scored_answers(shipped, inputs, title="fixed network" if progress else None)[0]
-    for candidate in stored.deployable.candidates:
-        title = f"{candidate.origin} k={candidate.k:.15g}" if progress else None
-        theirs = scored_answers(
-            run.load_candidate(candidate, architecture), unlabelled, title=title
-        )
-        counts.append(int((answers != theirs[0]).sum()))
-    return stored.accountant.through_disagreement(
-        stored.deployable.candidates, counts, len(unlabelled)
-    )
-
-
-def _fixed(classifier: Any, architecture: nn.Module, run: RunFolder, inputs: Examples) -> nn.Module:
-    is_own = isinstance(classifier, nn.Module)
-    fixed = copy.deepcopy(classifier).cpu() if is_own else run.load_sgd(architecture)
-    require_deterministic(fixed, inputs, run.preprocessing()["classes"])
-    if is_own:
-        require_storable(classifier, probe(inputs), fixed=True)
-    return fixed
-
-
 def _require_free(folder: RunFolder, weights: bytes | None = None) -> None:
     """The folder must be new, or hold only what a killed export of these weights left."""
     found = {path.name for path in folder.path.glob("*")}
     found -= {name + files.PARTIAL for name in (*_FILES, files.CERTIFICATE)}
-    unfinished = files.WEIGHTS in found and found <= set(_FILES)
-    if unfinished and weights in (None, folder.read(files.WEIGHTS)):
+    is_unfinished = files.WEIGHTS in found and found <= set(_FILES)
+    if is_unfinished and weights in (None, folder.read(files.WEIGHTS)):
         return
     if found or not folder.path.is_dir():
         files.require_unused(folder.path, "--output")
-
-
-def _unlabelled(
-    given: Any,
-    run: RunFolder,
-    reading: Reading,
-    moved: Any,
-    collate: Any,
-    preprocessing: dict[str, Any],
-) -> tuple[str, Examples]:
-    if isinstance(given, str) and given == "test":
-        options = run.config()["data"] | relocation(moved)
-        require(
-            options.get("source") != IN_MEMORY,
-            "A run keeps no data that was passed in from Python. Give the inputs as unlabelled.",
-        )
-        if preprocessing["kind"] == "images" and "backbone" not in preprocessing:
-            options |= plain_images(preprocessing)
-        source = SplitDataModule.from_config(options).load(show_progress=reading.show_progress)
-        if source.test is None:
-            raise PBPriorError(f"{source.name} has no test split. Give --unlabelled a path.")
-        require(
-            source.name != "Fashion-MNIST",
-            "The default settings were chosen on Fashion-MNIST's test split, so it is no new "
-            "sample. Give --unlabelled a path.",
-        )
-        return f"the test split of {source.name}", Conformed(source.test, preprocessing["inputs"])
-    name = Path(given).name if isinstance(given, str | Path) else "the given array"
-    return name, new_inputs.read(given, preprocessing, reading, collate)[0]
-
-
-def require_exportable(run: RunRecord, kind: str) -> None:
-    named = run.deployable.named
-    require(
-        named is None or (named != "gibbs" and kind in ("best", named)),
-        f"This run gave all of δ to the {named} classifier, so no other can be exported. Run fit "
-        "again without --certify or a target.",
-    )
-
-
-def describe(
-    run: RunRecord,
-    origin: Any,
-    measured: Candidate,
-    network: nn.Module,
-    warnings: Sequence[str] | None = None,
-    gap: Disagreement | None = None,
-    unlabelled: UnlabelledFacts | None = None,
-    conversion: Conversion | None = None,
-    files: dict[str, str] | None = None,
-) -> ExportRecord:
-    record = ExportRecord(
-        format=FORMAT,
-        **export_headline(run, origin, measured, gap, conversion),
-        warnings=tuple(lasting(run.warnings) if warnings is None else warnings),
-        doubts=run.doubts,
-        origin=origin,
-        weights_sha256=hashlib.sha256(serialise(network.state_dict())).hexdigest(),
-        measured=measured,
-        disagreement=gap,
-        unlabelled=unlabelled,
-        run=run,
-        files=files,
-        conversion=conversion,
-        served=served_files(
-            measured.assessment and measured.assessment.rule, run.risk, bool(conversion)
-        ),
-    )
-    return with_warnings(record)

@@ -1,38 +1,39 @@
 """`pbprior predict` and `pbprior.load`: a certified network's answers. No Lightning."""
 
 import csv
+import hashlib
 import io
 import json
 import re
-from dataclasses import replace
+from collections.abc import Iterable
 from itertools import compress
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 import numpy as np
 import safetensors.torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pbprior.base.errors import PBPriorError, as_cell, require
 from pbprior.base.files import NETWORK, ONNX, WEIGHTS
 from pbprior.bounds.rates import OTHER
-from pbprior.bounds.risks import stored_risk
-from pbprior.certificate.records import ExportRecord
+from pbprior.certificate.issuing import export_certificate
+from pbprior.certificate.records import ExportRecord, RunRecord
 from pbprior.data import profile
 from pbprior.data.examples import Examples
 from pbprior.data.readers import new_inputs
 from pbprior.data.reading import Reading
-from pbprior.deploy import runtime
-from pbprior.deploy.export import describe, require_exportable
-from pbprior.deploy.served import Served, shown_names
+from pbprior.deploy.runtime import Arrays, Session, require_installed, without_backbone
+from pbprior.deploy.served import Decision, Served, require_share_of_delta, served_risk
 from pbprior.networks.factory import require_signature, stored_network, with_weights
 from pbprior.networks.forward import read_outputs
 from pbprior.report.certificate import NetworkCertificate
 from pbprior.report.sentences import answer_name
-from pbprior.run_folder import RunFolder
+from pbprior.run_folder import RunFolder, serialise
 from pbprior.settings import OF_NEW_ROWS
 
 Unfamiliar = Literal["refuse", "allow"]
+_Column = tuple[str, list[Any]]
 
 
 def load(folder: str | Path, network: Any = None) -> "CertifiedNetwork":
@@ -50,33 +51,39 @@ def load(folder: str | Path, network: Any = None) -> "CertifiedNetwork":
 
 
 def opened(folder: RunFolder, network: Any, init_args: dict | None = None) -> "CertifiedNetwork":
+    """As `load`. `init_args` replace the stored arguments of the network's class."""
     record, preprocessing = folder.record, folder.preprocessing()
     if isinstance(record, ExportRecord) and record.conversion:
-        runtime.require_installed("onnxruntime")
-        content = folder.checked(ONNX, (record.files or {})[ONNX])
-        return _ConvertedNetwork(content, preprocessing, NetworkCertificate.of(record))
-    spec = (
-        folder.read_json(NETWORK)
-        if isinstance(record, ExportRecord)
-        else folder.config()["network"]
-    )
-    spec = spec | ({"init_args": init_args} if init_args else {})
-    loaded = stored_network(spec, preprocessing, network)
-    if isinstance(record, ExportRecord):
-        # From the weights, and not from model.pt2, because loading a program can run code.
-        with_weights(loaded, safetensors.torch.load(folder.read(WEIGHTS)))
-        require_signature(loaded, preprocessing["inputs"], spec.get("signature", []))
-    else:
-        require_exportable(record, "best")
-        measured = record.deployable.best(None)
-        record = describe(
-            record, measured.origin, measured, folder.load_candidate(measured, loaded)
-        )
-    return CertifiedNetwork(loaded, preprocessing, NetworkCertificate.of(record))
+        require_installed("onnxruntime")
+        session = Session(folder.checked(ONNX, (record.files or {})[ONNX]), preprocessing)
+        return CertifiedNetwork(session, without_backbone(preprocessing), record)
+    is_run = isinstance(record, RunRecord)
+    spec = folder.config()["network"] if is_run else folder.read_json(NETWORK)
+    if init_args:
+        spec = spec | {"init_args": init_args}
+    built = stored_network(spec, preprocessing, network)
+    if isinstance(record, RunRecord):
+        return CertifiedNetwork(built, preprocessing, _load_best(folder, record, built))
+    # From the weights, and not from model.pt2, because loading a program can run code.
+    with_weights(built, safetensors.torch.load(folder.read(WEIGHTS)))
+    require_signature(built, preprocessing["inputs"], spec.get("signature", []))
+    return CertifiedNetwork(built, preprocessing, record)
+
+
+def _load_best(folder: RunFolder, run: RunRecord, network: nn.Module) -> ExportRecord:
+    """Loads the weights that the run would export into `network`, and returns their certificate."""
+    require_share_of_delta(run, "best")
+    best = run.deployable.best()
+    weights = serialise(folder.load_candidate(best, network).state_dict())
+    sha256 = hashlib.sha256(weights).hexdigest()
+    return export_certificate(run, origin=best.origin, measured=best, weights_sha256=sha256)
 
 
 class CertifiedNetwork:
-    """
+    """A network with its certificate.
+
+    Each method reads its inputs, checks that they are familiar, and then answers.
+
     Attributes:
         certificate: What is proved about it.
         classes: The classes, or the names of several labels, in the order of the columns of
@@ -88,17 +95,21 @@ class CertifiedNetwork:
     """
 
     def __init__(
-        self, network: Any, preprocessing: dict[str, Any], certificate: NetworkCertificate
+        self, classifier: nn.Module | Session, preprocessing: dict[str, Any], record: ExportRecord
     ) -> None:
-        self.module, self.certificate, self._preprocessing = network, certificate, preprocessing
-        self._names = shown_names(preprocessing)
-        self._positive = certificate.rule.positive if certificate.rule else None
-        self._risk = stored_risk(certificate.risk, self._names)
+        self.certificate = NetworkCertificate.of(record)
+        self._classifier = classifier
+        self._preprocessing = preprocessing
+        self._risk = served_risk(record.risk, preprocessing)
+        self._rule = record.rule
+        self._names = list(self._risk.classes)
+        self._main_output = "top_k" if record.risk["kind"] == "top_k" else "prediction"
         self.classes = preprocessing.get("text_labels") or _typed(self._names)
-        self._answer = "top_k" if certificate.risk["kind"] == "top_k" else "prediction"
-        if network is not None:
-            self._served = Served(network, self._risk, certificate.rule)
-            self.module = network if self._served.adds_nothing else self._served
+        self.module: nn.Module | None = None
+        if isinstance(classifier, nn.Module):
+            self._decision = Decision(classifier, self._risk, self._rule)
+            served = Served(classifier, preprocessing, self._decision)
+            self.module = classifier if self._decision.adds_nothing else served
 
     def predict(
         self,
@@ -119,13 +130,12 @@ class CertifiedNetwork:
                 With "allow" it is answered, and the certificate says nothing about those answers.
             options: For a table: decimal, encoding, sheet and date_order.
         """
-        answers = self._found(self._answer, inputs, collate_fn, unfamiliar, options)
+        (answers,) = self._outputs([self._main_output], inputs, collate_fn, unfamiliar, options)
         if self._risk.labels != "class":
             return answers
         if 0 <= answers.min() <= answers.max() < len(self.classes):
             return np.array(self.classes)[answers]
-        known = dict(enumerate(self.classes))
-        known[OTHER] = answer_name(OTHER, self._names, self._positive)
+        known = dict(enumerate(self.classes)) | {OTHER: self._name_of(OTHER)}
         return np.vectorize(known.get, otypes=[object])(answers)
 
     def probabilities(
@@ -137,9 +147,8 @@ class CertifiedNetwork:
         **options: Any,
     ) -> np.ndarray:
         """A row for each input. The certificate does not say that they are calibrated."""
-        return self._found("probabilities", inputs, collate_fn, unfamiliar, options).astype(
-            np.float32
-        )
+        (found,) = self._outputs(["probabilities"], inputs, collate_fn, unfamiliar, options)
+        return found.astype(np.float32)
 
     def intervals(
         self,
@@ -150,11 +159,8 @@ class CertifiedNetwork:
         **options: Any,
     ) -> np.ndarray:
         """For a regression with a coverage: a row with each input's lower and upper end."""
-        self._require("lower")
-        ends = self._decided(
-            self._read(inputs, collate_fn, unfamiliar, options), ["lower", "upper"]
-        )
-        return np.stack(list(ends.values()), axis=1)
+        ends = self._outputs(["lower", "upper"], inputs, collate_fn, unfamiliar, options)
+        return np.stack(ends, axis=1)
 
     def sets(
         self,
@@ -165,59 +171,57 @@ class CertifiedNetwork:
         **options: Any,
     ) -> list[list[Any]]:
         """For a classifier with a coverage: each input's classes. There may be none."""
-        held = self._found("set", inputs, collate_fn, unfamiliar, options)
-        return [list(compress(self.classes, row)) for row in held]
+        (members,) = self._outputs(["set"], inputs, collate_fn, unfamiliar, options)
+        return [list(compress(self.classes, row)) for row in members]
 
     def table(
         self, path: Path, reading: Reading, probabilities: bool, unfamiliar: Unfamiliar = "refuse"
     ) -> tuple[str, int]:
         """The answers for a file as CSV, and their number."""
-        rule, names = self.certificate.rule, [self._answer, *["probabilities"] * probabilities]
-        if rule and rule.covers:
-            names += ["set"] if rule.covers == "set" else ["lower", "upper"]
-        self._require(*names)
+        names = [self._main_output]
+        if self._rule and self._rule.covers:
+            names += ["set"] if self._rule.covers == "set" else ["lower", "upper"]
+        if probabilities:
+            names.append("probabilities")
+        self._require_outputs(names)
         examples, places = new_inputs.read(path, self._preprocessing, reading)
         self._require_familiar(examples, unfamiliar)
-        found = self._decided(examples, names, "predicting" if reading.show_progress else None)
-        columns = [("input", [as_cell(str(p)) for p in places]), *self._columns(found)]
-        chances = found["probabilities"].astype(np.float32).T if probabilities else ()
-        for name, column in zip(self._names, chances, strict=False):
-            columns.append((f"probability of {name}", [f"{p:.6g}" for p in column]))
-        table = io.StringIO()
-        cells = ([as_cell(title), *column] for title, column in columns)
-        csv.writer(table, lineterminator="\n").writerows(zip(*cells, strict=True))
-        return table.getvalue(), len(examples)
-
-    def _columns(self, found: dict[str, np.ndarray]) -> list[tuple[str, Any]]:
-        answers, names = found[self._answer], self._names
-        if self._risk.labels == "flags":
-            return list(zip(names, answers.T.tolist(), strict=True))
-        if self._risk.labels == "number":
-            return [(title, column.tolist()) for title, column in found.items()]
-        rows = answers.reshape(len(answers), -1).tolist()
-        named = [[answer_name(answer, names, self._positive) for answer in row] for row in rows]
-        lists = {"top_k": named} if answers.ndim == 2 else {}
-        if "set" in found:
-            lists["set"] = [list(compress(names, row)) for row in found["set"]]
-        return [("prediction", [as_cell(row[0]) for row in named])] + [
-            (title, [json.dumps(row, ensure_ascii=False) for row in column])
-            for title, column in lists.items()
-        ]
+        found = self._answer(examples, names, "predicting" if reading.show_progress else None)
+        columns = [("input", [as_cell(str(place)) for place in places]), *self._columns(found)]
+        return _as_csv(columns), len(examples)
 
     def __repr__(self) -> str:
-        name = ONNX if self.module is None else type(self._served.network).__name__
+        name = ONNX if self.module is None else type(self._classifier).__name__
         return f"{name}, certified. {self.certificate!r}"
 
-    def _read(
-        self, inputs: Any, collate: Any, unfamiliar: Unfamiliar, options: dict[str, Any]
-    ) -> Examples:
+    def _outputs(
+        self,
+        names: list[str],
+        inputs: Any,
+        collate_fn: Any,
+        unfamiliar: Unfamiliar,
+        options: dict[str, Any],
+    ) -> list[np.ndarray]:
+        self._require_outputs(names)
         if unknown := set(options) - set(OF_NEW_ROWS):
             raise PBPriorError(f"There is no option {unknown.pop()}. Use {', '.join(OF_NEW_ROWS)}.")
         require(inputs is not None, "There are no inputs. Give at least one.")
-        reading = replace(Reading(), **options)
-        examples = new_inputs.read(inputs, self._preprocessing, reading, collate)[0]
+        examples, _ = new_inputs.read(inputs, self._preprocessing, Reading(**options), collate_fn)
         self._require_familiar(examples, unfamiliar)
-        return examples
+        return list(self._answer(examples, names).values())
+
+    def _require_outputs(self, names: list[str]) -> None:
+        covers = self._rule.covers if self._rule else None
+        for name, kind in (("lower", "interval"), ("set", "set")):
+            require(
+                name not in names or covers == kind,
+                f"This network has no certified {kind}s. With target.coverage, fit gives intervals "
+                "for a number and sets for a class.",
+            )
+        require(
+            "probabilities" not in names or self._risk.labels != "number",
+            "A regression has no probabilities. Leave that option out.",
+        )
 
     def _require_familiar(self, examples: Examples, unfamiliar: Unfamiliar) -> None:
         require(
@@ -231,49 +235,54 @@ class CertifiedNetwork:
                 '--unfamiliar allow (in Python, unfamiliar="allow").'
             )
 
-    def _require(self, *outputs: str) -> None:
-        rule = self.certificate.rule
-        for name, kind in (("lower", "interval"), ("set", "set")):
-            require(
-                name not in outputs or (rule is not None and rule.covers == kind),
-                f"This network has no certified {kind}s. With target.coverage, fit gives intervals "
-                "for a number and sets for a class.",
-            )
-        require(
-            "probabilities" not in outputs or self._risk.labels != "number",
-            "A regression has no probabilities. Leave that option out.",
-        )
+    def _answer(self, examples: Examples, names: list[str], title: str | None = None) -> Arrays:
+        """These outputs of the `Decision`, for examples that have been read and checked."""
+        if isinstance(self._classifier, Session):
+            found = self._classifier.answers(examples, self._risk, self._rule, title)
+            return {name: found[name] for name in names}
 
-    def _found(self, output: str, *given: Any) -> np.ndarray:
-        self._require(output)
-        return self._decided(self._read(*given), [output])[output]
+        def decide(logits: Tensor) -> list[Tensor]:
+            decided = self._decision(logits)
+            return [decided[name] for name in names]
 
-    def _decided(
-        self, examples: Examples, outputs: list[str], title: str | None = None
-    ) -> dict[str, np.ndarray]:
-        def read(logits: Tensor) -> list[Tensor]:
-            found = self._served.decision(logits)
-            return [found[name] for name in outputs]
+        columns = read_outputs(self._classifier, examples, decide, title)
+        return dict(zip(names, columns, strict=True))
 
-        columns = read_outputs(self._served.network, examples, read, title)
-        return dict(zip(outputs, columns, strict=True))
+    def _columns(self, found: Arrays) -> list[_Column]:
+        """The title and the cells of each column of the CSV file."""
+        if self._risk.labels == "number":
+            return [(name, values.tolist()) for name, values in found.items()]
+        answers = found[self._main_output]
+        if self._risk.labels == "flags":
+            columns = list(zip(self._names, answers.T.tolist(), strict=True))
+        else:
+            rows = answers.reshape(len(answers), -1).tolist()
+            named = [list(map(self._name_of, row)) for row in rows]
+            columns = [("prediction", [as_cell(row[0]) for row in named])]
+            if "top_k" in found:
+                columns.append(("top_k", list(map(_as_json, named))))
+        if "set" in found:
+            columns.append(("set", [_as_json(compress(self._names, row)) for row in found["set"]]))
+        if "probabilities" in found:
+            by_class = found["probabilities"].astype(np.float32).T
+            for name, values in zip(self._names, by_class, strict=True):
+                columns.append((f"probability of {name}", [f"{value:.6g}" for value in values]))
+        return columns
+
+    def _name_of(self, answer: int) -> str:
+        return answer_name(answer, self._names, self._rule.positive if self._rule else None)
 
 
-class _ConvertedNetwork(CertifiedNetwork):
-    """Its certificate is for model.onnx, so that file answers."""
+def _as_json(names: Iterable[str]) -> str:
+    return json.dumps(list(names), ensure_ascii=False)
 
-    def __init__(
-        self, content: bytes, preprocessing: dict[str, Any], certificate: NetworkCertificate
-    ) -> None:
-        super().__init__(None, runtime.without_backbone(preprocessing), certificate)
-        self._session = runtime.Session(content, preprocessing)
 
-    def _decided(
-        self, examples: Examples, outputs: list[str], title: str | None = None
-    ) -> dict[str, np.ndarray]:
-        served = self._session.outputs(runtime.Raw(examples), title)
-        found = runtime.decoded(served, self._risk, self.certificate.rule)
-        return {name: found[name] for name in outputs}
+def _as_csv(columns: list[_Column]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(as_cell(title) for title, _ in columns)
+    writer.writerows(zip(*(cells for _, cells in columns), strict=True))
+    return text.getvalue()
 
 
 def _typed(names: list[str]) -> list[Any]:

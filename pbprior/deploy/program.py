@@ -1,96 +1,77 @@
-"""A network as a `torch.export` program, which runs with torch alone."""
+"""model.pt2: the served module as a `torch.export` program, which runs with torch alone."""
 
 import io
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr
-from functools import partial
+from contextlib import contextmanager, redirect_stderr, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.export import ExportedProgram
+from torch.export import Dim, ExportedProgram
 
 from pbprior.base.errors import note
-from pbprior.base.tensors import Inputs, each, example_like
-from pbprior.data.readers.backbone import load_backbone
+from pbprior.base.tensors import each, example_like
+from pbprior.deploy.served import Served
 
 
-class Program(nn.Module):
-    """`module` on preprocessed inputs, or on images if there is a backbone."""
-
-    centre: Tensor
-    spread: Tensor
-
-    def __init__(self, module: nn.Module, preprocessing: dict[str, Any]) -> None:
-        super().__init__()
-        self.inner, self.backbone, self.spec = module, None, preprocessing["inputs"]
-        self.any_length = "collated" in preprocessing
-        if fitted := preprocessing.get("backbone"):
-            self.backbone, size = load_backbone(preprocessing), preprocessing["size"]
-            self.spec = {"shape": [3, size, size], "dtype": "float32"}
-            self.register_buffer("spread", torch.tensor(fitted["spread"]))
-            self.register_buffer("centre", torch.tensor(fitted["mean"]))
-        self.eval()
-
-    def forward(self, inputs: Inputs) -> Any:
-        if self.backbone is not None:
-            inputs = (self.backbone(inputs) - self.centre) / self.spread
-        return self.inner(inputs)
-
-    def traced(self, any_batch: bool) -> ExportedProgram:
-        example = example_like(self.spec, rows=3 if any_batch else 1)
-        free: Any = torch.export.Dim
-
-        def sizes(tensor: Tensor) -> dict[int, Any]:
-            lengths = range(1, tensor.dim() * self.any_length)
-            return {0: free.DYNAMIC} | dict.fromkeys(lengths, free.AUTO)
-
-        shapes = (each(sizes, example),) if any_batch else None
-        with quiet_tracer(), torch.no_grad():
-            trace = partial(torch.export.export, self, (example,), dynamic_shapes=shapes)
-            try:
-                exported = trace()
-            except Exception:  # As when len(x) fixes the batch size. Dynamo can follow that.
-                exported = trace(strict=True)
-            for rows in (1, 5) if any_batch else (1,):
-                other = example_like(self.spec, rows)
-                found = exported.module()(other)
-                torch.testing.assert_close(found, self(other), atol=1e-3, rtol=1e-3)
-        return exported
-
-
-def serialised(served: nn.Module, preprocessing: dict[str, Any]) -> bytes | None:
+def serialised(served: Served) -> bytes | None:
     """The program's file, or None with a note if torch cannot trace this network."""
-    program = Program(served, preprocessing)
+    # Tracing runs the user's code, and fails in many ways.
+    with suppress(Exception):
+        return _saved(traced(served, served.spec, any_length=served.any_length))
     try:
-        content = _saved(program.traced(any_batch=True))
-    except Exception:  # Tracing runs the user's code, and fails in many ways.
-        try:
-            content = _saved(program.traced(any_batch=False))
-        except Exception as error:
-            reason = str(error).strip().partition("\n")[0]
-            note(
-                f"torch.export cannot trace this network ({reason}), so there is no model.pt2. "
-                "Use pbprior.load or pbprior predict."
-            )
-            return None
-        note("The exported program takes one example at a time.")
+        content = _saved(traced(served, served.spec, any_batch=False))
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        note(
+            f"torch.export cannot trace this network ({reason}), so there is no model.pt2. "
+            "Use pbprior.load or pbprior predict."
+        )
+        return None
+    note("The exported program takes one example at a time.")
     return content
 
 
-def _saved(exported: ExportedProgram) -> bytes:
+def traced(
+    module: nn.Module, spec: dict[str, Any], *, any_batch: bool = True, any_length: bool = False
+) -> ExportedProgram:
+    """Traces `module` on made-up inputs of the form `spec`, and tries it at other batch sizes."""
+
+    def free_axes(tensor: Tensor) -> dict[int, Any]:
+        lengths = dict.fromkeys(range(1, tensor.dim()), Dim.AUTO) if any_length else {}
+        return {0: Dim.DYNAMIC} | lengths
+
+    example = example_like(spec, rows=3 if any_batch else 1)
+    shapes = (each(free_axes, example),) if any_batch else None
+    with quiet_tracer(), torch.no_grad():
+        try:
+            program = torch.export.export(module, (example,), dynamic_shapes=shapes)
+        except Exception:  # As when len(x) fixes the batch size. Dynamo can follow that.
+            program = torch.export.export(module, (example,), dynamic_shapes=shapes, strict=True)
+        runnable = program.module()
+        for rows in (1, 5) if any_batch else (1,):
+            other = example_like(spec, rows)
+            torch.testing.assert_close(runnable(other), module(other), atol=1e-3, rtol=1e-3)
+    return program
+
+
+def _saved(program: ExportedProgram) -> bytes:
+    file = io.BytesIO()
     with quiet_tracer():
-        _follow_the_input(exported)
-        torch.export.save(exported, file := io.BytesIO())
+        _follow_the_inputs_device(program)
+        torch.export.save(program, file)
     return file.getvalue()
 
 
-def _follow_the_input(exported: ExportedProgram) -> None:
-    """Tracing writes the CPU into the graph, which would then fail after `.cuda()`."""
-    graph, aten = exported.graph, torch.ops.aten
-    given = next(n for n in graph.nodes if n.name in exported.graph_signature.user_inputs)
+def _follow_the_inputs_device(program: ExportedProgram) -> None:
+    """Tracing writes the CPU into the graph, which would then fail after `.cuda()`.
+
+    So each tensor that the graph makes or moves on the CPU is sent on to the input's device.
+    """
+    graph, aten = program.graph, torch.ops.aten
+    given = next(node for node in graph.nodes if node.name in program.graph_signature.user_inputs)
     for node in [node for node in graph.nodes if node.kwargs.get("device")]:
         is_assertion = "_assert_tensor_metadata" in str(node.target)
         if is_assertion or str(node.target).startswith("aten.to."):
@@ -101,11 +82,12 @@ def _follow_the_input(exported: ExportedProgram) -> None:
         with graph.inserting_before(node.next):
             like = graph.call_function(aten.new_empty.default, (given, [0]), {"dtype": value.dtype})
             moved = graph.call_function(aten.type_as.default, (node, like))
-        like.meta, moved.meta = node.meta | {"val": value.new_empty(0)}, dict(node.meta)
+        like.meta = node.meta | {"val": value.new_empty(0)}
+        moved.meta = dict(node.meta)
         for user in users:
             user.replace_input_with(node, moved)
-        exported.graph_signature.replace_all_uses(node.name, moved.name)
-    exported.graph_module.recompile()
+        program.graph_signature.replace_all_uses(node.name, moved.name)
+    program.graph_module.recompile()
 
 
 @contextmanager

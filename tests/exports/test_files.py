@@ -1,7 +1,6 @@
 """The hashes of an export's files and of an evaluated model, and the report's inventory."""
 
 import html
-import io
 import pickle
 import re
 import shutil
@@ -135,9 +134,12 @@ class MakesTensors(nn.Linear):
         return found.to(inputs.device, copy=True)
 
 
-def test_the_program_moves_to_another_device_with_the_tensors_that_it_makes():
-    network, inputs = MakesTensors(3, 2), torch.rand(5, 3)
-    content = program.serialised(network, {"inputs": {"shape": [3], "dtype": "float32"}})
-    loaded = torch.export.load(io.BytesIO(content)).module()
-    assert torch.equal(loaded(inputs), network(inputs))
+def test_the_program_moves_to_another_device_with_the_tensors_that_it_makes(tmp_path):
+    model, inputs = MakesTensors(3, 2), torch.rand(100, 3)
+    config = QUICK | {"prior": QUICK["prior"] | {"epochs": 1}}
+    data = inputs, torch.arange(100) % 2
+    pbprior.certify(model, data, config=config, run_dir=tmp_path / "run", progress=False)
+    pbprior.export(tmp_path / "run", tmp_path / "out", model=model, progress=False)
+    loaded = torch.export.load(tmp_path / "out/model.pt2").module()
+    assert torch.equal(loaded(inputs), pbprior.load(tmp_path / "out", model).module(inputs))
     assert loaded.to("meta")(inputs.to("meta")).is_meta

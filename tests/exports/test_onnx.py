@@ -2,21 +2,24 @@
 
 import json
 import runpy
+import sys
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pandas as pd
 import pytest
 import torch
+from onnxruntime import quantization
 from PIL import Image
 from torch import nn
 
 import pbprior
 from pbprior import PBPriorError
 from pbprior.certificate.verification import verify
-from pbprior.deploy import decision, network, runtime
 from tests.exports.conftest import bound_rows, columns_of
 from tests.risks.conftest import QUICK, houses, others
 from tests.support import sample_arrays, slow_except, write_image_folder
@@ -233,6 +236,27 @@ def test_your_own_network_with_several_inputs_needs_no_class_once_converted(tmp_
     assert served.probabilities(inputs) == pytest.approx(original.probabilities(inputs), abs=1e-5)
 
 
+class Saturates(nn.Linear):
+    def forward(self, inputs):
+        return (1000 * super().forward(inputs)).softmax(1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", [{"positive": 1, "recall": 0.3}, {"coverage": 0.3}])
+def test_probabilities_of_exactly_0_and_1_get_the_answers_of_the_original(tmp_path, target):
+    inputs = torch.rand(400, 2)
+    terms = own_run(tmp_path / "run", Saturates(2, 2), inputs, target=target)
+    pbprior.export(tmp_path / "run", tmp_path / "out", **terms)
+    served, original = (
+        pbprior.load(tmp_path / "out"),
+        pbprior.load(tmp_path / "run", terms["model"]),
+    )
+    assert (served.probabilities(inputs) == 0).any()
+    assert (served.predict(inputs) == original.predict(inputs)).all()
+    if "coverage" in target:
+        assert served.sets(inputs) == original.sets(inputs)
+
+
 @pytest.mark.slow
 def test_the_sgd_solution_is_compared_in_its_converted_form(tmp_path):
     terms = own_run(tmp_path / "run", nn.Linear(2, 2), torch.rand(400, 2)) | {"format": "onnx-int8"}
@@ -265,24 +289,32 @@ def test_what_cannot_be_converted_or_counted_is_refused_and_leaves_no_folder(tmp
     refused("run", "Give torch, onnx or onnx-int8", **terms | {"format": "tflite"})
     free = own_run(tmp_path / "free", nn.Linear(2, 2), inputs, ks=[0])
     refused("free", "empty at k = 0", **free | {"format": "onnx-int8"})
-    real = decision.add_outputs
-    monkeypatch.setattr(decision, "add_outputs", lambda g, x, *rest: real(g, g("Neg", x), *rest))
+    real = onnxruntime.InferenceSession.run
+
+    def with_other_answers(session, names, feed):
+        first, *rest = real(session, names, feed)
+        return [np.where(first == "0", "1", "0") if first.dtype == object else first, *rest]
+
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run", with_other_answers)
     refused("run", "other answers than those that were counted", **terms)
-    monkeypatch.setattr(runtime, "find_spec", lambda _: None)
+    monkeypatch.setitem(sys.modules, "onnxscript", None)
     refused("run", r'pip install "\.\[onnx\]"', **terms)
 
 
 @pytest.mark.slow
 def test_the_counts_are_the_files_and_its_scales_come_from_s_k_alone(tmp_path, monkeypatch):
-    seen, real = [], network.in_8_bits
+    seen, real = [], quantization.quantize_static
 
-    def ruined(model, prior_set):
-        seen.extend(next(prior_set.in_order()).inputs.tolist())
+    def ruined(given, found, reader, **options):
+        batches = list(iter(reader.get_next, None))
+        seen.extend(row for batch in batches for row in batch["inputs"].tolist())
+        reader.get_next = partial(next, iter(batches), None)
+        model = onnx.load(given)
         weights = max(model.graph.initializer, key=lambda tensor: len(tensor.raw_data))
         weights.raw_data = (-np.frombuffer(weights.raw_data, np.float32)).tobytes()
-        return real(model, prior_set)
+        real(model, found, reader, **options)
 
-    monkeypatch.setattr(network, "in_8_bits", ruined)
+    monkeypatch.setattr(quantization, "quantize_static", ruined)
     inputs = torch.rand(400, 20)
     terms = own_run(tmp_path / "run", nn.Linear(20, 2), inputs) | {"format": "onnx-int8"}
     found = pbprior.export(tmp_path / "run", tmp_path / "out", **terms)

@@ -1,5 +1,8 @@
 """`predict`, `.module`, model.pt2 and model.onnx give the same answers."""
 
+import json
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +13,7 @@ import torch
 from torch import nn
 
 import pbprior
+from pbprior.deploy.served import Table
 from tests.risks.conftest import QUICK
 from tests.support import slow_except
 
@@ -53,6 +57,33 @@ def test_the_program_and_the_module_give_the_certified_answer(tmp_path, kind):
             assert [row.nonzero()[:, 0].tolist() for row in found["set"]] == loaded.sets(new)
         elif kind != "top_k":
             assert (found["prediction"] != found["probabilities"].argmax(1)).any()
+
+
+def test_the_served_module_encodes_a_table_bit_for_bit_as_training_does(tmp_path):
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame(
+        {
+            "town": random.choice(["a", "b", "c"], 300),
+            "rent": np.where(random.random(300) < 0.3, np.nan, random.lognormal(6, 2, 300)),
+            "home": random.choice(["owned", "rented"], 300),
+            "large": 1.7e9 + random.normal(size=300),
+            "tiny": 1e-12 * random.normal(size=300),
+        }
+    )
+    run(tmp_path, None, frame.assign(y=frame.town == "a"), label="y")
+    frame.loc[:3, "large"] = [np.nan, 0, 1e200, -1e200]
+    frame.loc[0, "town"] = "unknown"
+    loaded, encoded = pbprior.load(tmp_path / "run"), []
+    loaded.module.register_forward_pre_hook(lambda _, given: encoded.extend(given))
+    loaded.predict(frame)
+    columns = json.loads((tmp_path / "run/preprocessing.json").read_text())["columns"]
+    cells = [
+        pd.Index(column["categories"]).get_indexer(frame[column["name"]])
+        if "categories" in column
+        else frame[column["name"]]
+        for column in columns
+    ]
+    assert torch.equal(Table(columns)(torch.tensor(np.array(cells, float).T)), encoded[0])
 
 
 @pytest.mark.slow
@@ -112,3 +143,14 @@ def test_a_stored_file_that_takes_floats_answers_as_it_did(name):
     folder = Path(__file__).parents[1] / "verification/format-3"
     found = pbprior.load(folder / name).predict(folder / "new.csv")
     assert found.tolist() == pd.read_csv(folder / f"{name}.csv").prediction.tolist()
+
+
+@pytest.mark.slow
+def test_predict_needs_no_lightning():
+    folder = Path(__file__).parents[1] / "verification/format-3"
+    script = (
+        "import sys; sys.modules['lightning'] = None; "
+        "from pbprior.__main__ import main; sys.exit(main(sys.argv[1:]))"
+    )
+    options = ["predict", "--model_dir", folder / "run", "--input", folder / "new.csv"]
+    subprocess.run([sys.executable, "-c", script, *options], check=True)
