@@ -31,7 +31,7 @@ def stored_data(
     options = BEFORE_FORMAT_4 | config["data"] | {"cache": None}  # A recount reads the images.
     if as_images and "backbone" in preprocessing:
         options |= plain_images(preprocessing)
-    options["earlier"] = "verbatim" not in config["data"]  # That setting came with format 4.
+    options["stored"] = preprocessing  # Data in memory is read as soon as it is handed over.
     data = _unread(moved, options, config, stored.risk["labels"], collate)
     data.read_as(preprocessing)
     load(data, trainers)

@@ -11,13 +11,12 @@ from pbprior.bounds.ledger import Bounder
 from pbprior.bounds.sample import Sample
 from pbprior.data import orders
 from pbprior.data.examples import Subset
-from pbprior.data.groups import require_no_doubt
+from pbprior.data.independence import require_no_doubt
 from pbprior.data.module import SplitDataModule
-from pbprior.data.reading import Reading
 from pbprior.data.split import Shuffle
 from pbprior.data.tables import columns
-from pbprior.data.tables.identifiers import units
-from pbprior.data.tables.times import in_order
+from pbprior.data.tables.dependence import in_order
+from pbprior.data.tables.identifiers import of_units
 
 _SPLIT = "data/test_split.py::"
 _ORDER = f"{_SPLIT}test_the_order_comes_from_the_split_seed_alone"
@@ -66,11 +65,11 @@ def _(real: Real, shuffle: Shuffle, size: int) -> Any:
 
 @fault(
     "Rows of one group fall on both sides of the split",
-    Reading.shuffle,
+    Shuffle.of,
     "cli/test_claims.py::test_no_group_falls_on_both_sides_or_counts_twice",
 )
-def _(real: Real, reading: Reading) -> Any:
-    return replace(real(reading), groups=None)
+def _(real: Real, *given: Any) -> Any:
+    return replace(real(*given), groups=None)
 
 
 @fault(
@@ -118,7 +117,7 @@ skipped(
 
 @fault(
     "An identifier of repeated units is passed over",
-    units,
+    of_units,
     f"{_ROWS}test_an_identifier_is_found_however_the_table_arrives",
 )
 def _(real: Real, *_: Any, **__: Any) -> list[Any]:

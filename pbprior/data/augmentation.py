@@ -13,8 +13,12 @@ from pbprior.base.generators import seeded
 from pbprior.base.tensors import Inputs, each, split, tensors
 from pbprior.settings import AugmentSettings
 
+Conversion = Callable[[Any], Any]
+_MIXING = ("MixUp", "CutMix")
+
 
 def augment(images: Tensor, settings: AugmentSettings) -> Tensor:
+    """An affine change of its own for each image. torchvision would share one across the batch."""
     if settings == AugmentSettings():
         return images
     require(
@@ -35,10 +39,6 @@ def augment(images: Tensor, settings: AugmentSettings) -> Tensor:
         matrices = torch.stack(x_row + y_row, dim=1).view(count, 2, 3)
         grid = functional.affine_grid(matrices, list(images.shape), align_corners=False)
         return functional.grid_sample(images, grid, align_corners=False)
-
-
-Conversion = Callable[[Any], Any]
-_MIXING = ("MixUp", "CutMix")
 
 
 class Transform:

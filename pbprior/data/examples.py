@@ -1,4 +1,4 @@
-"""Labelled examples that are read a batch at a time."""
+"""Labelled examples that are read a batch at a time, and the `Source` that a reader returns."""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -18,6 +18,11 @@ from pbprior.bounds.risks import ERROR_RISK, Risk
 from pbprior.data.groups import Layout
 
 LABEL_KEYS = ("label", "labels", "target", "y")
+_SHARE_OF_FREE_MEMORY = 0.25
+_RANDOM_LABELS = (
+    "the labels are not the data's. As a control, each was replaced by a class that was drawn "
+    "uniformly, so the guarantee is about such labels."
+)
 
 
 @dataclass(eq=False)
@@ -53,13 +58,19 @@ class Batch:
         return Batch(inputs, labels, self.positions, self.weight)
 
 
+def label_key(item: Mapping[str, Any]) -> str | None:
+    return next((key for key in LABEL_KEYS if key in item), None)
+
+
 def unpacked(batch: Any) -> tuple[Inputs, Any]:
     """The inputs and the labels of our batch or a DataLoader's. Without labels, those are None."""
     if isinstance(batch, Mapping):
-        key = next((key for key in LABEL_KEYS if key in batch), None)
+        key = label_key(batch)
         return {name: part for name, part in batch.items() if name != key}, batch.get(key)
-    if isinstance(batch, Tensor) or len(batch) == 1:
-        return batch if isinstance(batch, Tensor) else batch[0], None
+    if isinstance(batch, Tensor):
+        return batch, None
+    if len(batch) == 1:
+        return batch[0], None
     return batch[0] if len(batch) == 2 else tuple(batch[:-1]), batch[-1]
 
 
@@ -214,7 +225,10 @@ class Source:
 
 
 def conformed(source: Source, spec: dict[str, Any], classes: Sequence[str]) -> Source:
-    """`classes` may omit a class that no example has, such as 0 when the labels start at 1."""
+    """The source with the keys, types and classes that a network takes.
+
+    `classes` may omit a class that no example has, such as 0 when the labels start at 1.
+    """
     first = source.train.inputs(torch.tensor([0]))
     if tuple(classes) == source.classes and spec_of(conform(first, spec)) == spec_of(first):
         return source
@@ -257,6 +271,8 @@ def conform(inputs: Inputs, spec: dict[str, Any]) -> Inputs:
 
 
 class Conformed(Examples):
+    """Examples with the keys and types of `spec`. `numbers` has each class's new number."""
+
     def __init__(
         self, examples: Examples, spec: dict[str, Any], numbers: Tensor | None = None
     ) -> None:
@@ -274,11 +290,8 @@ class Conformed(Examples):
         return conform(self._examples.raw(positions), self._spec)
 
 
-_SHARE_OF_FREE_MEMORY = 0.25
-
-
 def resident(examples: Examples, device: torch.device) -> Examples:
-    """A copy on `device` if it is a GPU with room, and otherwise `examples` itself."""
+    """A copy on `device` if it is a GPU with room, so that a step copies nothing to it."""
     if device.type != "cuda" or examples.labels.is_cuda or len(examples) == 0:
         return examples
     if examples.lengths is not None:
@@ -300,13 +313,8 @@ def copied_to(examples: Examples, device: torch.device) -> Tensors:
     return Tensors(values, examples.labels.to(device))
 
 
-_RECORDED = (
-    "the labels are not the data's. As a control, each was replaced by a class that was drawn "
-    "uniformly, so the guarantee is about such labels."
-)
-
-
 def with_random_labels(source: Source, seed: int) -> Source:
+    """The control of Dziugaite and Roy (2017): labels that no classifier can predict."""
     require(
         not source.train.labels.is_floating_point(),
         "data.random_labels is for labels that are classes. Leave it out.",
@@ -322,5 +330,5 @@ def with_random_labels(source: Source, seed: int) -> Source:
         name=f"{source.name} with random labels",
         train=parts["train"],
         test=parts.get("test"),
-        assumptions=(*source.assumptions, _RECORDED),
+        assumptions=(*source.assumptions, _RANDOM_LABELS),
     )

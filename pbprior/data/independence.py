@@ -1,9 +1,32 @@
 """Signs that rows were made from other rows, or depend on their neighbours. No torch."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-_MOST_REPEATS, _FEW_REPEATS = 0.4, 5
-_PROBES, _NEIGHBOURS = 50, 10
+from pbprior.base.errors import require
+
+INDEPENDENT = "the rows, or their groups, were drawn independently, as their user declared."
+
+_MOST_REPEATS = 0.4  # As a share of one class.
+_FEW_REPEATS = 5
+_PROBES, _NEIGHBOURS = 50, 10  # So many rows are tested for lying between so many near ones.
+_MOST_COLUMNS = 200
+_FEWEST_PAIRS = 50
+_FAR = 15  # A row is "further on" after a fifteenth of its class.
+# How much nearer the next row must be, as a share of the distance between two random rows.
+# Sorted public tables reach 0.35.
+_LEAST_GAIN = 0.6
+
+
+def require_no_doubt(doubts: Sequence[str], option: str) -> None:
+    """All are named at once, since one declaration answers them all."""
+    require(
+        not doubts,
+        "A bound is false if it counts related rows one by one, and these may be related:"
+        + "".join(f"\n- {doubt}" for doubt in doubts[:10])
+        + f"\nIf all the rows were drawn independently, declare that with {option}.",
+    )
 
 
 def repeats_among(hashes: np.ndarray, units: np.ndarray) -> np.ndarray:
@@ -26,9 +49,11 @@ def copied(
     labels = labels if classes else np.zeros(len(repeats), int)  # Other labels are one class.
     counts, sizes = np.bincount(labels, repeats), np.bincount(labels)
     shares = counts / sizes.clip(1)
-    excess = shares - told_apart * shares[sizes > _FEW_REPEATS].min(initial=1)
+    natural = shares[sizes > _FEW_REPEATS].min(initial=1) if told_apart else 0
     remedy = "If they are copies, as after oversampling or a join, remove them."
-    for label in np.flatnonzero((excess >= _MOST_REPEATS) & (counts >= _FEW_REPEATS)):
+    is_oversampled = (shares - natural >= _MOST_REPEATS) & (counts >= _FEW_REPEATS)
+    if is_oversampled.any():
+        label = int(is_oversampled.argmax())
         whose = f" of the class {classes[label]}" if classes else ""
         found = f"{int(counts[label]):,} of the {sizes[label]:,} rows{whose}"
         return [f"{found} repeat another row's inputs. {remedy}"]
@@ -62,29 +87,48 @@ def interpolated(rows: np.ndarray, labels: np.ndarray, classes: list[str]) -> li
 
 
 def _on_lines(rows: np.ndarray) -> float:
-    probes, found = rows[np.linspace(0, len(rows) - 1, _PROBES).astype(int)], 0
+    """The share of the rows that lie on a line through two of their neighbours."""
+    probes = rows[np.linspace(0, len(rows) - 1, _PROBES).astype(int)]
     distances = (rows**2).sum(1) - 2 * probes @ rows.T
-    for probe, nearest in zip(
-        probes, np.argpartition(distances, _NEIGHBOURS)[:, :_NEIGHBOURS], strict=True
-    ):
+    neighbours = np.argpartition(distances, _NEIGHBOURS)[:, :_NEIGHBOURS]
+    found = 0
+    for probe, nearest in zip(probes, neighbours, strict=True):
         ways = rows[nearest] - probe
         ways /= np.linalg.norm(ways, axis=1, keepdims=True).clip(1e-30)
         found += bool((abs(np.triu(ways @ ways.T, 1)) > 1 - 1e-6).any())
     return found / _PROBES
 
 
-MOST_ROWS, MOST_COLUMNS = 3000, 200
-_FEWEST_PAIRS, _FAR = 50, 15
-# Of the distance between two random rows. Sorted public tables reach 0.35.
-_PLAIN = 0.6
+def like_their_neighbours(inputs: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> list[str]:
+    """A sentence if rows of different groups depend on each other in the order given."""
+    rows = inputs.reshape(len(inputs), -1)
+    some_columns = rows[:, :: 1 + rows.shape[1] // _MOST_COLUMNS]
+    return _overlap(inputs, groups) or _alike(some_columns, labels, groups)
 
 
-def overlap(inputs: np.ndarray, groups: np.ndarray) -> list[str]:
+def unnamed_identifiers(inputs: np.ndarray, groups: np.ndarray) -> list[str]:
+    """A sentence for each column of a plain array whose equal values mark rows that are alike."""
+    if inputs.ndim != 2 or inputs.shape[1] >= _MOST_COLUMNS:
+        return []
+    import pandas as pd  # Slow to import.
+
+    from pbprior.data.tables import identifiers
+
+    return [
+        f"The column {found.column} of the array looks like the identifier of {found.count:,} "
+        "units with several rows each. Give its values as the group."
+        for found in identifiers.of_units(pd.DataFrame(inputs).rename(columns=str), groups)
+        if found.are_alike
+    ]
+
+
+def _overlap(inputs: np.ndarray, groups: np.ndarray) -> list[str]:
     """A sentence if each input is the one before it, moved along some axis by a few steps."""
     apart = np.flatnonzero(np.diff(groups))[:_FEWEST_PAIRS]
-    first, second = inputs[apart], inputs[apart + 1]
-    for axis in range(1, inputs.ndim) if len(apart) == _FEWEST_PAIRS else ():
-        one, other = (np.moveaxis(part, axis, 1) for part in (first, second))
+    if len(apart) < _FEWEST_PAIRS:
+        return []
+    for axis in range(1, inputs.ndim):
+        one, other = np.moveaxis(inputs[apart], axis, 1), np.moveaxis(inputs[apart + 1], axis, 1)
         for step in range(1, min(one.shape[1] // 2, 64) + 1):
             is_moved = (one[:, step:] == other[:, :-step]).reshape(len(apart), -1).all(1)
             if is_moved.mean() > 0.8 and (one[:, step:] != other[:, step:]).mean() > 0.5:
@@ -95,7 +139,7 @@ def overlap(inputs: np.ndarray, groups: np.ndarray) -> list[str]:
     return []
 
 
-def alike(rows: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> list[str]:
+def _alike(rows: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> list[str]:
     """A sentence if a row is much nearer to the next of its class than to one further on.
 
     Further on is a small part of the class, so that a table may be sorted by any amount.
@@ -103,8 +147,9 @@ def alike(rows: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> list[str]
     ranks = np.stack([np.unique(column, return_inverse=True)[1] for column in rows.T], 1)
     triples = []
     for members in (np.flatnonzero(labels == label) for label in np.unique(labels)):
-        far = max(len(members) // _FAR, 8)
-        triples.append(np.stack([members[:-far], members[1:][: len(members[far:])], members[far:]]))
+        gap = max(len(members) // _FAR, 8)
+        further = members[gap:]
+        triples.append(np.stack([members[:-gap], members[1 : 1 + len(further)], further]))
     first, near, far = np.concatenate(triples, 1)
     # Exact copies are counted both ways.
     counted = (groups[first] != groups[near]) & (ranks[first] != ranks[near]).any(1)
@@ -113,7 +158,7 @@ def alike(rows: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> list[str]
     first, near, far = (ranks[part[counted]] for part in (first, near, far))
     strangers = abs(first - np.roll(first, len(first) // 3, 0)).mean(0)
     gains = (abs(first - far) - abs(first - near)).mean(0)[strangers > 0] / strangers[strangers > 0]
-    if len(gains) == 0 or np.median(gains) < _PLAIN:
+    if len(gains) == 0 or np.median(gains) < _LEAST_GAIN:
         return []
     return [
         "Each row is much like the next, as in a recording or a table sorted by patient. Give what "

@@ -1,4 +1,4 @@
-"""From the names of labels to classes."""
+"""Labels and predictions as classes, as numbers, or as rows of yes-or-no flags. No torch."""
 
 import re
 from collections import Counter
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from pbprior.base.errors import PBPriorError, note, require
+from pbprior.bounds.fields import LabelKind
 from pbprior.bounds.rates import INVALID
 from pbprior.data import names
 from pbprior.data.names import NUMBER, Spelling, loosely, multi_label, require_one_spelling
@@ -18,6 +19,42 @@ _REGRESSION = (
     'give --risk.kind absolute_error or outside_tolerance (in Python, risk="absolute_error")'
 )
 DECLARED_BY_THE_DATA = "the list of classes is known in advance, as the one that the data shows."
+_LARGEST = 1e30
+_FLAGS = {"0": 0, "no": 0, "n": 0, "f": 0, "1": 1, "yes": 1, "y": 1, "t": 1}
+
+
+def read_labels(
+    given: Any,
+    kind: LabelKind,
+    what: str,
+    spelling: Spelling,
+    decimal: str | None = None,
+    classes: tuple[str, ...] | None = None,
+) -> tuple[np.ndarray, tuple[str, ...]]:
+    """The labels of any source, and the names of the classes or of the flags.
+
+    Args:
+        what: What a message calls them.
+        decimal: A table's decimal mark, if the labels are its cells.
+        classes: Those of the training data, if these are the labels of a test set.
+    """
+    if kind == "number":
+        return numbers_of(given, what, decimal), ()
+    if kind == "flags":
+        flags, titles = flags_of(given, what, decimal)
+        require(
+            classes is None or len(classes) == len(titles),
+            f"{what} has other labels. Use two parts of one data set.",
+        )
+        return flags, titles
+    found = names.named(given, what, decimal, spelling)
+    if classes is None:
+        classes = classes_to_learn(found.counts(), what, spelling)
+        # Whole numbers in an array are the model's own class numbers, so none is skipped.
+        are_own = not decimal and given.dtype.kind in "biuf" and all(map(str.isdigit, classes))
+        if are_own and int(classes[-1]) < MOST_CLASSES:
+            classes = tuple(str(number) for number in range(int(classes[-1]) + 1))
+    return numbered(found.names, classes, what)[found.codes], classes
 
 
 def classes_to_learn(counts: Counter[str], what: str, spelling: Spelling) -> tuple[str, ...]:
@@ -66,6 +103,7 @@ def continuous(labels: Collection[str], what: str) -> PBPriorError:
 
 
 def _require_single_label(labels: Collection[str], what: str) -> None:
+    """Refuses a label like "rain;wind" whose parts also occur alone."""
     parts = {x: {part.strip("[]{}()'\" ") for part in re.split(r"[;|,]", x)} for x in labels}
     alone = {part for found in parts.values() if len(found) == 1 for part in found}
     if any(
@@ -83,10 +121,6 @@ def numbered(labels: Sequence[str], classes: Sequence[str], what: str) -> np.nda
         "Use two parts of one data set.",
     )
     return np.fromiter(map(numbers.__getitem__, labels), np.int64, len(labels))
-
-
-_LARGEST = 1e30
-_FLAGS = {"0": 0, "no": 0, "n": 0, "f": 0, "1": 1, "yes": 1, "y": 1, "t": 1}
 
 
 def numbers_of(given: Any, what: str, decimal: str | None, finite: bool = True) -> np.ndarray:
@@ -107,17 +141,19 @@ def numbers_of(given: Any, what: str, decimal: str | None, finite: bool = True) 
         column = pd.Series(array, dtype=float if array.dtype.kind in "biuf" else object)
         column = column.where(column.notna(), np.nan)
     numbers, is_text = values.numbers(column, decimal or "point")
-    for row in np.flatnonzero(is_text)[:1]:
+    if is_text.any():
+        row = int(is_text.argmax())
         raise PBPriorError(
             f"{what} is the text {column.iloc[row]!r} in {names.place(given, row, decimal)}, and "
             "this needs a number. Write each as a plain number."
         )
-    if finite and len(bad := np.flatnonzero(~(abs(numbers) <= _LARGEST))):
+    bad = np.flatnonzero(~(abs(numbers) <= _LARGEST))
+    if finite and len(bad):
         raise PBPriorError(
             f"{what} is missing, not finite or beyond 1e30 in {len(bad):,} rows, first in "
             f"{names.place(given, bad[0], decimal)}. Give each a finite number."
         )
-    return numbers + 0.0
+    return numbers + 0.0  # This turns -0 into 0, so that both have one hash.
 
 
 def as_typed(numbers: np.ndarray) -> np.ndarray:
@@ -165,12 +201,3 @@ def flags_of(
             )
         found.append(np.array(flags, dtype=np.float32)[codes])
     return np.stack(found, axis=1), tuple(columns)
-
-
-def labels_of(
-    kind: str, given: Any, what: str, decimal: str | None
-) -> tuple[np.ndarray, tuple[str, ...]]:
-    """For the kinds number and flags. The names of the flags take the place of classes."""
-    if kind == "flags":
-        return flags_of(given, what, decimal)
-    return numbers_of(given, what, decimal), ()

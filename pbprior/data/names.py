@@ -23,12 +23,12 @@ _CASE_SENSITIVE = "add --data.case_sensitive true (in pbprior.evaluate, case_sen
 class Spelling(NamedTuple):
     """What the user has declared about names, as in `DataSettings`.
 
-    With `earlier`, they belong to a run before format 4, whose hash shows that it accepted them.
+    With `as_is` nothing is refused, because the names are those that a stored run accepted.
     """
 
     case_sensitive: bool = False
     verbatim: bool = False
-    earlier: bool = False
+    as_is: bool = False
 
 
 UNDECLARED = Spelling()
@@ -69,10 +69,14 @@ def coded(values: Any, what: str) -> tuple[np.ndarray, list[str]]:
     try:
         column = values if isinstance(values, pd.Series) else one_each(as_array(values), what)
         codes, distinct = pd.factorize(column)
-    except (TypeError, ValueError, NotImplementedError) as error:
-        raise error if isinstance(error, PBPriorError) else multi_label(what) from None
+    except PBPriorError:
+        raise
+    except (TypeError, ValueError, NotImplementedError):  # The cells are lists or sets.
+        raise multi_label(what) from None
     written = [value if type(value) is str else _written(value) for value in distinct.tolist()]
-    return (codes % (len(written) + 1), [*written, ""]) if (codes < 0).any() else (codes, written)
+    if (codes < 0).any():
+        return np.where(codes < 0, len(written), codes), [*written, ""]
+    return codes, written
 
 
 def _written(value: Any) -> str:
@@ -84,38 +88,39 @@ def _written(value: Any) -> str:
 
 
 def named(
-    values: Any,
-    what: str,
-    decimal: str | None,
-    spelling: Spelling = UNDECLARED,
-    are_classes: bool = True,
+    values: Any, what: str, decimal: str | None, spelling: Spelling, kind: str = "class"
 ) -> Named:
-    """Labels or groups. With a `decimal` mark they are a table's cells, and otherwise as given."""
+    """Classes or groups. With a `decimal` mark they are a table's cells, and otherwise as given."""
     import pandas as pd
 
     codes, written = coded(values, what)
     names = [cell_name(text, decimal) for text in written] if decimal else written
-    if not spelling.earlier:
+    if not spelling.as_is:
         missing, doubtful = gaps(names)
-        if words := missing or (set() if spelling.verbatim else doubtful):
-            rows = np.flatnonzero(np.array([name in words for name in names])[codes])
-            word, kind = names[codes[rows[0]]], "class" if are_classes else "group"
+        refused = missing or (set() if spelling.verbatim else doubtful)
+        if refused:
+            rows = np.flatnonzero(np.array([name in refused for name in names])[codes])
+            word = names[codes[rows[0]]]
+            shown = f" ({word})" if word else ""
+            remedy = "" if missing else f" If {word} is a {kind}, {_VERBATIM}."
             raise PBPriorError(
                 f"{what} is missing or empty in {len(rows):,} rows, first in "
-                f"{place(values, rows[0], decimal)}{word and f' ({word})'}. Fill them in, or "
-                f"remove those rows.{'' if missing else f' If {word} is a {kind}, {_VERBATIM}.'}"
+                f"{place(values, rows[0], decimal)}{shown}. Fill them in, or remove those "
+                f"rows.{remedy}"
             )
-        for text in filter(_ROUNDED.fullmatch, written):
-            raise PBPriorError(
-                f"{what} has {text}, a long number that may have been rounded, so that several "
-                "became one. Keep such identifiers as integers or as text, with every digit."
-            )
+        rounded = next(filter(_ROUNDED.fullmatch, written), None)
+        require(
+            rounded is None,
+            f"{what} has {rounded}, a long number that may have been rounded, so that several "
+            "became one. Keep such identifiers as integers or as text, with every digit.",
+        )
         require_distinct_codes(zip(written, names, strict=True), what)
     merged, distinct = pd.factorize(np.array(names, dtype=object))
     return Named(merged[codes], distinct.tolist(), zip(written, names, strict=True))
 
 
 def place(values: Any, row: int, decimal: str | None) -> str:
+    """How a message points at a row: by its line in a table, and otherwise by its position."""
     return f"row {values.index[row]}" if decimal else f"example [{row}], counted from 0"
 
 
@@ -144,7 +149,9 @@ def gaps(names: Sequence[str]) -> tuple[set[str], set[str]]:
     if all(NUMBER.fullmatch(meaning(name)) for name in others):
         return words, set()
     # No program writes a gap like this: two are first names, and - is the opposite of +.
-    words -= {"Nan", "Nat", "none", "Na", "nat", *["-", "--"] * ("+" in others)}
+    words -= {"Nan", "Nat", "none", "Na", "nat"}
+    if "+" in others:
+        words -= {"-", "--"}
     doubtful = {word for word in words if word.casefold() in _MAYBE_NAMES} - {"NaT"}
     return words - doubtful, doubtful
 
@@ -172,7 +179,7 @@ def require_one_spelling(
     names: Sequence[str], keys: Sequence[str], what: str, kind: str, spelling: Spelling
 ) -> None:
     """Refuses two names whose keys are equal, or differ only in letter case."""
-    if spelling.verbatim or spelling.earlier:
+    if spelling.verbatim or spelling.as_is:
         return
     first: dict[str, tuple[str, str]] = {}
     is_alphabet = sum(len(name) == 1 and name.isalpha() for name in names) > 26
@@ -193,32 +200,34 @@ def aligned(**columns: Any) -> list[Any]:
     The first two columns are a pair, such as the inputs and their labels.
     """
     indexes = {name: column.index for name, column in columns.items() if hasattr(column, "iloc")}
-    kept = [name for name, rows in indexes.items() if not np.array_equal(rows, range(len(rows)))]
-    moved = {}
-    for name, index in indexes.items() if kept else ():
-        order = indexes[kept[0]]
+    indexed = [name for name, rows in indexes.items() if not np.array_equal(rows, range(len(rows)))]
+    if not indexed:
+        return list(columns.values())
+    leader, moved = indexed[0], {}
+    order = indexes[leader]
+    for name, index in indexes.items():
         if len(index) != len(order) or index.equals(order):
             continue
         is_reordered = index.is_unique and order.is_unique and set(index) == set(order)
+        fault = (
+            "are in different orders, and one is 0, 1, 2, …, as after a reset"
+            if is_reordered
+            else "differ, or repeat values in different orders"
+        )
         require(
-            is_reordered == (name in kept),
-            f"The index of the {kept[0]} and that of the {name} "
-            + (
-                "are in different orders, and one is 0, 1, 2, …, as after a reset"
-                if is_reordered
-                else "differ, or repeat values in different orders"
-            )
-            + ", so their rows cannot be paired. To pair them by index, put both in one order, as "
-            "sort_index() does. To pair them by position, use reset_index(drop=True) on both.",
+            is_reordered == (name in indexed),
+            f"The index of the {leader} and that of the {name} {fault}, so their rows cannot be "
+            "paired. To pair them by index, put both in one order, as sort_index() does. To pair "
+            "them by position, use reset_index(drop=True) on both.",
         )
         if is_reordered:
             moved[name] = columns[name].iloc[index.get_indexer(order)]
     pair = list(columns)[:2]
-    if moved and (kept[0] not in pair or pair[1] in moved):
+    if moved and (leader not in pair or pair[1] in moved):
         for name, column in columns.items():
             require(
-                name in kept or column is None or isinstance(column, str),
-                f"The {kept[0]} and the {next(iter(moved))} have one index in two orders, and "
+                name in indexed or column is None,
+                f"The {leader} and the {next(iter(moved))} have one index in two orders, and "
                 f"nothing says which order the {name} follow. Give them that index too.",
             )
     return list((columns | moved).values())

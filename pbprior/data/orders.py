@@ -20,6 +20,8 @@ from pbprior.base.tensors import Inputs
 from pbprior.data.augmentation import Transform
 from pbprior.data.examples import Batch, Examples
 
+Task = TypeVar("Task")
+Result = TypeVar("Result")
 Order = Callable[[int], Tensor]
 """From an epoch's number to the positions that it visits."""
 
@@ -217,12 +219,11 @@ class NoValidation(list):
         warnings.filterwarnings("ignore", "Total length of `NoValidation`")
 
 
-Task = TypeVar("Task")
-Result = TypeVar("Result")
-
-
 def mapped(read: Callable[[Task], Result], tasks: Sequence[Task], workers: int) -> Iterator[Result]:
-    """Like `map`. The workers run ahead, but never past `tasks`, and they end with them."""
+    """Like `map`, in the worker processes of a DataLoader, and with the same result as without.
+
+    The workers run ahead, but never past `tasks`, and they end with them.
+    """
     # The first task runs here, so that each worker inherits what it sets up.
     here = 1 if workers else len(tasks)
     yield from map(read, tasks[:here])

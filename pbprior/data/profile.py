@@ -18,17 +18,23 @@ from torch import Tensor
 from pbprior.base.files import leaves
 from pbprior.base.tensors import tensors
 from pbprior.data.examples import Examples, raw_cells
+from pbprior.data.tables.cells import is_missing
 
 Summary = dict[str, Any]
 """Of one column, as in preprocessing.json, which docs/runs.md describes."""
 
 _VALUE_LEVELS = (0, 0.1, 0.5, 0.9, 1)
 _SIZE_LEVELS = (0, 0.01, 0.03, 0.1, 0.5, 0.9, 0.97, 0.99, 1)
-_MOST_CELLS, _MOST_ROWS, _MOST_COLUMNS, _MOST_RARE = 4_000_000, 50_000, 200, 500
-_FEWEST_VALUES, _FEWEST_ODD, _PLENTY = 20, 5, 20
+_MOST_CELLS, _MOST_ROWS = 4_000_000, 50_000  # Of the sample that is summarised.
+_MOST_COLUMNS = 200  # A wider array is summarised as a whole.
+_MOST_RARE = 500
+_MOST_SHOWN = 5
+_FEWEST_ROWS, _FEWEST_VALUES = 3, 20  # To judge a batch, and to take quantiles.
+_FEWEST_ODD, _PLENTY = 5, 20  # Counts of odd rows.
 # How far beyond the run's range, in lengths of its tail, and how many distinct values there.
 _REACHES = ((2.0, 3), (1.0, 5), (0.5, 10), (0.0, 100))
-_LARGEST, _UNIT_FACTOR = "largest value", 20
+_UNIT_FACTOR = 20  # A change of size that suggests other units.
+_LARGEST = "largest value"
 
 
 def profile_of(examples: Examples, preprocessing: dict[str, Any], units: int) -> dict[str, Any]:
@@ -40,29 +46,36 @@ def profile_of(examples: Examples, preprocessing: dict[str, Any], units: int) ->
 
 def unfamiliar(examples: Examples, preprocessing: dict[str, Any]) -> str | None:
     """A sentence for each column that plainly is not as it was in the run, or None."""
-    if len(examples) < _REACHES[0][1]:
+    if len(examples) < _FEWEST_ROWS:
         return None
-    profile = preprocessing.get("profile") or _implied(preprocessing)
+    profile = preprocessing["profile"]
+    if not profile["columns"]:
+        return None
     dates = {column["name"] for column in preprocessing.get("columns", ()) if "date" in column}
     dates.add(preprocessing.get("time"))
-    faults, deciles, is_grouped = [], {}, profile["units"] < min(profile["rows"], 20_000)
-    for name, found in _columns(examples, preprocessing) if profile["columns"] else ():
-        if (usual := profile["columns"].get(name)) is None:
+    is_grouped = profile["units"] < min(profile["rows"], 20_000)
+    faults, deciles = [], {}
+    for name, found in _columns(examples, preprocessing):
+        usual = profile["columns"].get(name)
+        if usual is None:
             continue
-        if name in dates and "values" in usual:  # Time moves on, so later dates are expected.
-            (_, _, middle, _, last), usual = usual["values"], usual | {"commonest": 1.0}
+        if name in dates and "values" in usual:
+            # Time moves on, so later dates are expected, and so is a batch of a single date.
+            _, _, middle, _, last = usual["values"]
             found = np.where((last < found) & (found < _UNIT_FACTOR * abs(last)), middle, found)
-        fault = _lacking(found, usual, len(examples), profile["rows"])
-        if fault := fault or _displaced(found, usual, profile["units"], is_grouped):
+            usual = usual | {"commonest": 1.0}
+        fault = _lacking(found, usual, rows=len(examples), seen=profile["rows"])
+        fault = fault or _displaced(found, usual, profile["units"], is_grouped)
+        if fault:
             faults.append(f"{name} {fault}")
         elif "values" in usual and np.isfinite(found).sum() >= _PLENTY:
             deciles[name] = np.nanquantile(found, _VALUE_LEVELS[1:-1])
     faults += _swapped(deciles, profile["columns"])
-    if not faults:
-        return None
     kind = "column" if {"columns", "names"} & preprocessing.keys() else "array"
-    shown = " ".join(f"The {kind} {fault}." for fault in faults[:5])
-    return shown + f" {len(faults) - 5:,} more are unfamiliar too." * (len(faults) > 5)
+    sentences = [f"The {kind} {fault}." for fault in faults[:_MOST_SHOWN]]
+    if len(faults) > _MOST_SHOWN:
+        sentences.append(f"{len(faults) - _MOST_SHOWN:,} more are unfamiliar too.")
+    return " ".join(sentences) or None
 
 
 def _sample(examples: Examples, preprocessing: dict[str, Any]) -> Tensor:
@@ -83,12 +96,10 @@ def _columns(examples: Examples, preprocessing: dict[str, Any]) -> Iterator[tupl
         for name in batches[0]:
             yield name, torch.cat([batch[name] for batch in batches]).double().numpy()
         return
-    from pbprior.data.tables.cells import is_missing
-
     # In parts, since each text is padded to the longest.
     parts = zip(*(map(raw_cells, examples.raw(part)) for part in rows.split(500)), strict=True)
-    described = preprocessing["columns"], map(np.concatenate, parts), examples.identity(rows).T
-    for column, found, places in zip(*described, strict=True):
+    cells, identities = map(np.concatenate, parts), examples.identity(rows).T
+    for column, found, places in zip(preprocessing["columns"], cells, identities, strict=True):
         if "categories" in column:
             gaps = set(filter(is_missing, set(found)))
             is_gap = [text in gaps for text in found]
@@ -156,21 +167,6 @@ def _quantiles(values: np.ndarray, levels: Sequence[float]) -> list[float]:
     return sorted(float(f"{value:.15g}") for value in counts * steps)
 
 
-def _implied(preprocessing: dict[str, Any]) -> dict[str, Any]:
-    """Runs of formats 1 to 3 have no profile. This wide one follows from their preprocessing."""
-    columns = {}
-    for column in preprocessing.get("columns", ()):
-        names, terms = column.get("categories", ()), column.get("scaling")
-        usual: Summary = {"gaps": 0.5 * column.get("flag_missing", "" in names)}
-        if not terms:
-            usual |= {"unknown": 0.09 if len(names) < 20 else 1.0, "rare": []}
-        elif terms["centre"]:  # In a column of mostly zeros, every other value is far out.
-            tamed = terms["mean"] + terms["std"] * np.array([-4, -1.3, 0, 1.3, 4])
-            usual["values"] = terms["centre"] + terms["width"] * np.sinh(tamed)
-        columns[column["name"]] = usual
-    return {"rows": 100, "units": 100, "columns": columns}
-
-
 def _lacking(found: np.ndarray, usual: Summary, rows: int, seen: int) -> str | None:
     """Gaps, a constant or unknown categories, in a batch of `rows` after a run with `seen` rows."""
     if found.dtype == object:
@@ -227,8 +223,8 @@ def _displaced(found: np.ndarray, usual: Summary, units: int, is_grouped: bool) 
     # The end of a sorted table lies beyond the range of any smaller one, so it gets more room.
     steps = np.diff(values)
     is_sorted = (steps >= 0).all() or (steps <= 0).all()
-    # One new group may lie just beyond it with all its rows.
-    for reach, fewest in _REACHES[: 1 if is_sorted else 3 if is_grouped else 4]:
+    tests = _REACHES[:-1] if is_grouped else _REACHES  # A whole new group may lie just beyond it.
+    for reach, fewest in tests[:1] if is_sorted else tests:
         odd = values[reaches > reach]
         # Rows of one patient share their values, so near the range only distinct values count.
         enough = len(np.unique(odd)) >= fewest or (reach > 1 and len(odd) >= _PLENTY)

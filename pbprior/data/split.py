@@ -6,20 +6,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pbprior.base.errors import require
 from pbprior.base.seeds import hashed_order
-from pbprior.data.groups import Times, require_enough_groups
+from pbprior.data.groups import Times, require_enough
 from pbprior.settings import DataSettings, SplitOrder
 
-FEWEST_EXAMPLES = 20
-_SET_ASIDE_SHARE, _MOST_SET_ASIDE = 0.1, 2000
+_SET_ASIDE_SHARE = 0.1
+_FEWEST_SET_ASIDE, _MOST_SET_ASIDE = 10, 2000
 
 
 @dataclass(frozen=True)
 class Shuffle:
-    """With no `kind`, the order is hashed, unless the data turns out to be a built-in set.
+    """A random order of the rows, or of whole groups.
 
-    With `times`, the earliest come first, and the shuffle only breaks ties.
+    Attributes:
+        limit: Only so many rows or groups are kept, from the start of the order.
+        kind: With None, the order is hashed.
+        groups: Each row's group, numbered from 0.
+        times: With these, the earliest come first, and the shuffle only breaks ties.
     """
 
     seed: int = 0
@@ -40,11 +43,10 @@ class Shuffle:
 
     def leading_slice(self, size: int) -> Tensor:
         """The only rows that preprocessing may look at. They are no part of S."""
-        self.require_enough(size)
+        require_enough(size, self.groups, self.limit)
         units = self._units(size)
-        return self._rows(
-            units[: min(max(10, int(_SET_ASIDE_SHARE * len(units))), _MOST_SET_ASIDE)], size
-        )
+        count = min(max(_FEWEST_SET_ASIDE, int(_SET_ASIDE_SHARE * len(units))), _MOST_SET_ASIDE)
+        return self._rows(units[:count], size)
 
     def _units(self, size: int) -> np.ndarray:
         """The rows, or the groups, in their order."""
@@ -70,20 +72,13 @@ class Shuffle:
         rows = rows[places[self.groups[rows]] >= 0]
         return torch.from_numpy(rows[places[self.groups[rows]].argsort(kind="stable")])
 
-    def require_enough(self, size: int) -> None:
-        size = min(size, self.limit or size)
-        if self.groups is not None:
-            require_enough_groups(min(size, int(self.groups.max()) + 1))
-        require(
-            size >= FEWEST_EXAMPLES,
-            f"There are {size} examples, too few for any bound. Give at least "
-            f"{FEWEST_EXAMPLES}, and some hundreds for a useful one.",
-        )
-
 
 @dataclass(frozen=True)
 class Units:
-    """`starts` has the first row of each unit, and then the number of rows."""
+    """The independent units of the shuffled data: its groups, or else its single rows.
+
+    `starts` has the first row of each unit, and then the number of rows.
+    """
 
     starts: np.ndarray
 
@@ -98,6 +93,7 @@ class Units:
         return len(self.starts) - 1
 
     def before(self, row: int) -> int:
+        """How many units begin before this row."""
         return int(np.searchsorted(self.starts, row))
 
     def numbers_from(self, unit: int) -> np.ndarray:

@@ -18,9 +18,8 @@ import pbprior
 from pbprior import PBPriorError, SplitDataModule
 from pbprior.__main__ import main
 from pbprior.data.readers import images as image_files
-from pbprior.method.stages import Stages
 from tests.api.conftest import QUICK
-from tests.support import quick_settings, quiet_trainers, same_tensors, write_image_folder
+from tests.support import write_image_folder
 
 
 def examples(count=200):
@@ -92,33 +91,36 @@ def noisy(x):
     return x + 0.1 * (torch.randn(4) + np.random.rand() + random.random())
 
 
-def stages_with(transform, workers, prior=None, loss=None):
+def augmented(transform, workers, prior=None, loss=None):
+    """A run whose SGD takes two epochs over 200 examples."""
     torch.manual_seed(0)
     network = nn.Sequential(nn.Dropout(0.2), nn.Linear(4, 2))
-    data = SplitDataModule.from_dataset(examples(), batch_size=20)
-    settings = quick_settings(sgd={"transform": transform, "loss": loss}, prior=prior or {})
-    trainers = quiet_trainers()
-    trainers.workers = workers
-    return Stages(network, data, settings, trainers)
-
-
-def prior_of(stages):
-    return stages.build_prior(0.5, stages.snapshot(0.5), stages.data.prior_set(0.5)).tensors()
+    config = QUICK | {
+        "ks": [0.5],
+        "data": {"batch_size": 20, "workers": workers},
+        "sgd": {"target_error": None},
+        "prior": QUICK["prior"] | (prior or {}),
+        "trainer": QUICK["trainer"] | {"max_epochs": 2},
+    }
+    return pbprior.certify(
+        network, examples(), config=config, augment=transform, loss=loss, progress=False
+    )
 
 
 def test_workers_change_no_bit_and_get_only_the_examples_of_their_run(tmp_path):
     def recorded(x):
-        with (tmp_path / str(os.getpid())).open("a") as file:
-            print(round(x[0].item() * 1000), file=file)
+        with (tmp_path / "log").open("a") as file:
+            file.write(f"{os.getpid()} {round(x[0].item() * 1000)}\n")
         return noisy(x)
 
     prior = {"kind": "continued", "epochs": 1}
-    alone, helped = stages_with(noisy, 0, prior), stages_with(recorded, 2, prior)
-    assert same_tensors(prior_of(alone), prior_of(helped))
-    met = {int(line) for path in tmp_path.iterdir() for line in path.read_text().split()}
-    assert met == set(helped.data.order[:100].tolist())
-    assert len(list(tmp_path.iterdir())) > 2
-    assert same_tensors(alone.full_run.trained.state_dict(), helped.full_run.trained.state_dict())
+    alone, helped = augmented(noisy, 0, prior), augmented(recorded, 2, prior)
+    assert (alone.rows, alone.sgd) == (helped.rows, helped.sgd)  # They hash the weights.
+    processes, met = np.loadtxt(tmp_path / "log", dtype=int).T
+    assert len(set(processes)) > 2
+    # The full run comes last, so before its 400 examples the transform has met S_k alone.
+    prior_set = SplitDataModule.from_dataset(examples()).order[:100].tolist()
+    assert set(met[:-400]) == set(prior_set)
 
 
 @pytest.mark.slow
@@ -135,13 +137,10 @@ def test_a_mirrored_run_repeats_the_full_runs_augmentations():
         draws.append(torch.rand(()).item())
         return x
 
-    stages = stages_with(recorded, 0, {"kind": "continued", "order": "mirrored", "epochs": 2})
-    prior_of(stages)
-    mirrored = set(draws)
-    draws.clear()
-    assert stages.full_run.epochs == 2
-    assert set(draws) == mirrored
-    assert len(mirrored) >= 400
+    augmented(recorded, 0, {"kind": "continued", "order": "mirrored", "epochs": 2})
+    before, full_run = set(draws[:-400]), set(draws[-400:])
+    assert len(full_run) == 400
+    assert full_run <= before
 
 
 def test_an_exception_in_a_worker_is_shown_as_the_users():
@@ -151,7 +150,7 @@ def test_an_exception_in_a_worker_is_shown_as_the_users():
         return 1 / 0 if torch.equal(x, last) else x
 
     with pytest.raises(PBPriorError, match=r"fails in picky .*ZeroDivisionError"):
-        stages_with(picky, 2, loss=functional.cross_entropy).snapshot(0.5)
+        augmented(picky, 2, loss=functional.cross_entropy)
 
 
 @pytest.fixture(scope="module")

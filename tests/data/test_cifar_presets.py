@@ -4,20 +4,19 @@ import json
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from scipy.stats import chisquare
 
 import pbprior
-from pbprior.data.readers import images as image_features
-from pbprior.data.readers import published
+from pbprior.data.readers import images, published
 from pbprior.data.readers.backbone import Backbone
 from pbprior.data.readers.sources import load_source
 from pbprior.data.reading import Reading
 from pbprior.networks import Scattering
 from pbprior.networks import filters as scattering
 from pbprior.presets import families, read_config, size_of
-from pbprior.storage.reserving import flat_settings
 from tests.cli.conftest import cli  # noqa: F401
 from tests.support import write_image_folder
 
@@ -61,7 +60,7 @@ def test_a_killed_extraction_resumes_and_a_changed_image_is_not_stale(
             str(folder), Reading(**terms | {"features": "last"} | options)
         ).train.values
 
-    monkeypatch.setattr(image_features, "_CACHED_TOGETHER", 10)
+    monkeypatch.setattr(images, "_CACHED_TOGETHER", 10)
     with pytest.raises(KeyboardInterrupt):
         features(most=25)
     resumed = features()
@@ -125,9 +124,13 @@ def test_scattering_is_the_same_for_a_mirror_image_and_for_no_other():
     assert (filters(images).std(0) > 1e-5).all()
 
 
+def dotted(config):
+    return pd.json_normalize(config).to_dict("records")[0]
+
+
 @pytest.mark.parametrize(("name", "bits"), [("transfer-cifar10", 61), ("data-free-cifar10", 109)])
 def test_each_preset_lies_in_the_family_that_was_fixed_for_it(name, bits):
-    given, ranges = flat_settings(read_config(name)), families()[name]["ranges"]
+    given, ranges = dotted(read_config(name)), families()[name]["ranges"]
     given |= {
         "scales": scattering._SCALES,
         "orientations": scattering._ANGLES,

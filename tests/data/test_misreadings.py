@@ -11,7 +11,6 @@ import pbprior
 from pbprior import PBPriorError, SplitDataModule
 from pbprior.__main__ import main
 from pbprior.bounds.risks import RiskSettings
-from pbprior.cli.arguments import normalised
 from pbprior.data.readers import new_inputs
 from pbprior.data.reading import Reading
 
@@ -88,7 +87,9 @@ def test_rows_without_a_value_are_a_subgroup(evaluated, gap):
     assert found["assessment"]["subgroups"] == ["north", "south", "(missing)"]
     python = pbprior.evaluate(frame.y, frame.p, by=frame.r)
     assert found["claims"] == json.loads(python.to_json())["claims"]
-    earlier = SplitDataModule.from_dataset(frame, label="y", by="r", earlier=True)
+    earlier = SplitDataModule.from_dataset(
+        frame, label="y", by="r", stored={"kind": "arrays", "as_is": True}
+    )
     assert earlier.loaded.subgroups.names == ("north", "south")
 
 
@@ -98,13 +99,15 @@ def test_subgroups_keep_their_names(evaluated, names):
     assert evaluated(text, "--by", "r")["assessment"]["subgroups"] == names
 
 
-def test_no_column_is_lost_to_an_option_that_is_given_twice(evaluated):
+def test_no_column_is_lost_to_an_option_that_is_given_twice(evaluated, tmp_path, capsys):
     assert "--by is given twice" in evaluated("y,p,a,b\n", "--by", "a", "--by=b")
     for flag in ("--by", "--data.group", "--data.label"):
-        with pytest.raises(PBPriorError, match=f"{flag} is given twice"):
-            normalised(["fit", flag, "a", f"{flag}=b"])
-    given = normalised(["fit", "--data.ignore", "a", "b", "--data.ignore=c"])
-    assert given[-1] == '--data.ignore=["a", "b", "c"]'
+        assert main(["fit", flag, "a", f"{flag}=b"]) == 2
+        assert f"{flag} is given twice" in capsys.readouterr().err
+    pd.DataFrame({"y": ROWS % 2, "x": NOISE}).to_csv(tmp_path / "t.csv", index=False)
+    fit = f"fit --config table --data.source {tmp_path}/t.csv --data.label y --run_dir {tmp_path}/r"
+    assert main([*fit.split(), "--data.ignore", "a", "b", "--data.ignore=c"]) == 2
+    assert "data.ignore names the column a, b, c, which" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("separator", [",", "\t", "|", ";"])

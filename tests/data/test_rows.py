@@ -368,11 +368,11 @@ def test_a_table_in_order_of_time_is_split_by_it(form, k):
 def test_time_can_be_named_or_declared_not_to_matter():
     frame = table(420).assign(when=DATES)
     shuffled = frame.sample(frac=1, random_state=0, ignore_index=True)
-    assert module_of(shuffled).reading.times is None
+    assert module_of(shuffled).describe()["time"] is None
     assert module_of(shuffled, time="WHEN").describe([0.5])["time"]["since"] == ["2024-02-03"]
-    assert module_of(frame, ignore="when").reading.times
+    assert module_of(frame, ignore="when").describe()["time"]
     declared = module_of(frame, time="none")
-    assert declared.reading.times is None
+    assert declared.describe()["time"] is None
     assert "do not drift, as declared" in declared.assumptions[-1]
 
 
@@ -468,3 +468,11 @@ def test_images_that_are_merely_numbered_are_independent(path, tmp_path):
         image.save(tmp_path / "ab"[label] / path.format(10 + number))
     (data := SplitDataModule(tmp_path)).require_independent()
     assert data.m == 30
+
+
+def test_a_pair_is_read_again_with_the_group_that_was_found():
+    frame, who = visits()
+    pair = frame.drop(columns="y").assign(patient=who), frame.y
+    first = SplitDataModule.from_dataset(pair, ignore="patient")
+    again = SplitDataModule.from_dataset(pair, ignore="patient", stored=first.loaded.preprocessing)
+    assert (again.m, again.sha256) == (60, first.sha256)

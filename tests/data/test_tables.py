@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from pbprior import PBPriorError, SplitDataModule
+from pbprior.certificate.migrate_preprocessing import preprocessing as migrated
 from pbprior.data.readers import new_inputs
 from pbprior.data.reading import Reading
 from pbprior.data.split import Shuffle
@@ -361,9 +362,28 @@ def test_long_integers_stay_exact_as_labels_and_groups(tmp_path):
         assert source.groups.tolist() == (rows // 2).tolist()
 
 
-def test_an_earlier_run_keeps_the_labels_that_it_accepted(tmp_path):
-    path = saved(tmp_path, clean_frame().replace("none", "N/A"))
-    assert "N/A" in load(path, earlier=True).classes
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_earlier_run_keeps_the_labels_and_the_rows_that_it_accepted(tmp_path):
+    frame = clean_frame()[["count", "Kind"]]
+    stored = load(saved(tmp_path, frame)).preprocessing
+    frame.loc[200] = frame["count"].sum(), "Total"
+    path = saved(tmp_path, frame.replace("none", "N/A"))
+    with pytest.raises(PBPriorError, match="missing or empty"):
+        load(path, stored=migrated(stored | {"profile": {}}))
+    earlier = load(path, stored=migrated(stored | {"reader": 2}))
+    assert {"N/A", "Total"} < set(earlier.classes)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_first_format_took_the_widest_row_for_the_header(tmp_path):
+    stored = load(saved(tmp_path, clean_frame()[["count", "Kind"]])).preprocessing
+    (tmp_path / "new.csv").write_text("count,as of May,\ncount,a,b\n3,x,y\n4,x,y\n")
+    assert new_inputs.read(tmp_path / "new.csv", migrated(stored), Reading())[1] == [3, 4]
+
+
+def test_an_ignored_column_of_a_parquet_file_may_stay_unread(tmp_path):
+    clean_frame().to_parquet(tmp_path / "t.parquet")
+    assert "town" not in load(tmp_path / "t.parquet", ignore="town").preprocessing["names"]
 
 
 def test_options_pick_a_sheet_and_keep_classes_apart(tmp_path):

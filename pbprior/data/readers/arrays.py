@@ -1,7 +1,10 @@
-"""Arrays of any usual kind, as tensors."""
+"""Arrays of any usual kind, and NumPy's .npz archives, as tensors."""
 
 import sys
+import zipfile
+import zlib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +13,18 @@ from torch import Tensor
 
 from pbprior.base.errors import PBPriorError, require
 from pbprior.base.tensors import Inputs, count, tensors
-from pbprior.data.examples import Examples, Tensors
+from pbprior.data.examples import Examples, Images, Tensors
+
+MOST_BYTES = 8 * 2**30
+NPZ_PAIRS = (
+    ("x", "y"),
+    ("x_train", "y_train"),
+    ("inputs", "labels"),
+    ("images", "labels"),
+    ("data", "target"),
+    ("arr_0", "arr_1"),
+)
+"""The usual names of the inputs and of the labels."""
 
 
 def is_frame(values: Any) -> bool:
@@ -88,3 +102,60 @@ def require_finite(inputs: Inputs, positions: Tensor) -> None:
             f"Example {bad[:1].tolist()} has an infinite or NaN input, and so do {len(bad) - 1} "
             "others. Replace those values with finite constants.",
         )
+
+
+def prepared(array: np.ndarray, preprocessing: dict[str, Any]) -> Examples:
+    """An array of an npz file as the network takes it, with 0 for every label."""
+    if "columns" in preprocessing:
+        from pbprior.data.tables import source as tables  # It imports pandas.
+
+        require(
+            array.ndim == 2 and array.shape[1] == preprocessing["width"],
+            f"The array has the shape {array.shape}. Give {preprocessing['width']} columns.",
+        )
+        return tables.encode(as_table(array), preprocessing["columns"], "point")
+    if not preprocessing["pixels"]:
+        return unlabelled(array)
+    require(are_pixels(array), "This network takes images as bytes (uint8). Convert them.")
+    pixels = torch.from_numpy(_native(array))
+    if pixels.dim() == 3:
+        pixels = pixels.unsqueeze(1)
+    elif pixels.size(3) <= 4 < pixels.size(1):  # The channels come last.
+        pixels = pixels.permute(0, 3, 1, 2).contiguous()
+    return Images(pixels, torch.zeros(len(array), dtype=torch.long))
+
+
+def as_table(array: np.ndarray) -> Any:
+    """A DataFrame whose columns are named 0, 1 and so on."""
+    import pandas as pd
+
+    return pd.DataFrame(array.astype(float), columns=list(map(str, range(array.shape[1]))))
+
+
+def are_pixels(array: np.ndarray) -> bool:
+    return array.dtype == np.uint8 and array.ndim in (3, 4)
+
+
+def read_npz(path: Path) -> dict[str, np.ndarray]:
+    """The arrays by their names in lower case."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            size = sum(entry.file_size for entry in archive.infolist())
+        if size <= MOST_BYTES:
+            with np.load(path, allow_pickle=False) as arrays:
+                found = {name.lower(): np.asarray(arrays[name]) for name in arrays}
+    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError) as error:
+        raise PBPriorError(
+            f"Cannot read {path} ({error}). Save it again with numpy.savez, with arrays of numbers "
+            "or strings and no Python objects."
+        ) from error
+    require(size <= MOST_BYTES, f"{path} unpacks to more than 8 GiB. Use a random part of it.")
+    return {name: array for name, array in found.items() if array.ndim > 0}
+
+
+def npz_inputs(path: Path) -> np.ndarray:
+    """The array of inputs: the only one, or the one under a usual name. Labels are ignored."""
+    arrays = read_npz(path)
+    names = [name for name in (*dict(NPZ_PAIRS), "x_test") if name in arrays] or list(arrays)
+    require(len(names) == 1, f"{path} holds the arrays {', '.join(arrays)}. Save the inputs as x.")
+    return arrays[names[0]]

@@ -1,14 +1,22 @@
-"""A frozen, pretrained trunk from timm."""
+"""A frozen, pretrained trunk from timm, and the cache of its features."""
 
 import hashlib
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
+from filelock import FileLock
+from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.nn import functional
 
 from pbprior.base.devices import full_precision
 from pbprior.base.errors import PBPriorError, require
+from pbprior.base.files import write_whole
 from pbprior.base.tensors import example_like, same_signature
 
 
@@ -94,7 +102,7 @@ class Backbone(nn.Module):
 
 def load_backbone(preprocessing: dict[str, Any]) -> Backbone:
     fitted = preprocessing["backbone"]
-    backbone = Backbone(fitted["name"], fitted.get("features", "stages"), preprocessing["size"])
+    backbone = Backbone(fitted["name"], fitted["features"], preprocessing["size"])
     require_same_backbone(fitted, backbone.identity())
     return backbone
 
@@ -105,9 +113,50 @@ def require_same_backbone(fitted: dict[str, Any], found: dict[str, Any]) -> None
         f"The weights of {fitted['name']} differ from those that were certified. "
         "Restore that version of the backbone, or run pbprior fit again.",
     )
-    stored = fitted.get("signature", found["signature"])  # Format 1 stored no signature.
     require(
-        same_signature(found["signature"], stored),
+        fitted["signature"] is None or same_signature(found["signature"], fitted["signature"]),
         f"With the same weights, {fitted['name']} no longer gives the features that were "
         f"certified. Install timm {fitted.get('timm')}, or run pbprior fit again.",
     )
+
+
+class FeatureCache:
+    """A folder of features. A file is named by the hash of its images and of the backbone.
+
+    Args:
+        settings: Whatever else the features depend on.
+    """
+
+    def __init__(self, folder: str, backbone: Backbone, settings: tuple[Any, ...]) -> None:
+        self.folder = Path(folder).expanduser()
+        require(not self.folder.is_file(), f"data.cache is the file {self.folder}. Give a folder.")
+        self.folder.mkdir(parents=True, exist_ok=True)
+        versions = [version(name) for name in ("timm", "pillow", "pbprior")]
+        device = backbone.mean.device.type
+        self.key = repr((settings, backbone.sha256, backbone.features, versions, device)).encode()
+        self.signature = backbone.identity()["signature"]
+
+    def get(self, image_hashes: Tensor, compute: Callable[[], Tensor]) -> Tensor:
+        """The stored features. They are computed again if missing, damaged or from other code."""
+        name = hashlib.sha256(self.key + image_hashes.numpy().tobytes()).hexdigest()
+        path = self.folder / f"{name}.safetensors"
+        with FileLock(path.with_suffix(".lock")):  # Ranks and other runs may share the folder.
+            with suppress(FileNotFoundError, SafetensorError, KeyError):
+                stored = safetensors.torch.load(path.read_bytes())
+                is_whole = torch.equal(stored["sha256"], _checksum(path, stored["features"]))
+                if is_whole and same_signature(stored["signature"].tolist(), self.signature):
+                    return stored["features"]
+            features = compute().contiguous()
+            stored = {
+                "features": features,
+                "signature": torch.tensor(self.signature),
+                "sha256": _checksum(path, features),
+            }
+            write_whole(path, safetensors.torch.save(stored))
+            return features
+
+
+def _checksum(path: Path, features: Tensor) -> Tensor:
+    """It covers the name too, so that one file cannot stand in for another."""
+    content = path.name.encode() + safetensors.torch.save({"features": features})
+    return torch.tensor(list(hashlib.sha256(content).digest()), dtype=torch.uint8)

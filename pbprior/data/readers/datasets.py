@@ -1,4 +1,4 @@
-"""Map-style Datasets, and DataLoaders with their `collate_fn`."""
+"""Map-style Datasets, DataLoaders with their `collate_fn`, and LightningDataModules."""
 
 import hashlib
 from collections.abc import Callable, Mapping
@@ -15,12 +15,19 @@ from torch.utils.data import DataLoader
 from pbprior.base.errors import PBPriorError, note, require
 from pbprior.base.generators import seeded
 from pbprior.base.tensors import Inputs, each, tensors
-from pbprior.data.examples import LABEL_KEYS, Examples, Form, Tensors
+from pbprior.data.examples import LABEL_KEYS, Examples, Form, Tensors, label_key
 from pbprior.data.orders import mapped
 from pbprior.data.readers.arrays import as_inputs, is_frame, require_finite
 
 # A Dataset up to this size is read once and kept. A larger one is read for each batch.
 KEPT_BYTES = 2**30
+
+_TRANSFER_HOOKS = (
+    "on_before_batch_transfer",
+    "transfer_batch_to_device",
+    "on_after_batch_transfer",
+)
+_LIBRARIES = ("lightning", "pytorch_lightning", "pbprior")
 
 Collate = Callable[[list[Any]], Any]
 
@@ -73,9 +80,8 @@ def class_names(dataset: Any) -> list[str] | None:
     while isinstance(dataset, data.DataLoader | data.Subset):
         dataset = dataset.dataset
     names = getattr(dataset, "classes", None)
-    if not isinstance(names, list | tuple | np.ndarray) or getattr(
-        dataset, "target_transform", None
-    ):
+    are_changed = getattr(dataset, "target_transform", None)
+    if are_changed or not isinstance(names, list | tuple | np.ndarray):
         return None
     are_names = all(isinstance(name, str) and name.strip() for name in names)
     return list(map(str, names)) if are_names and len(set(names)) == len(names) else None
@@ -87,12 +93,12 @@ def identifiers(dataset: Any) -> dict[str, list[str]]:
     first = dataset[0] if isinstance(dataset[0], Mapping) else {}
     if not (keys := [key for key, value in first.items() if isinstance(value, str)]):
         return {}
-    from pbprior.data.tables.identifiers import is_named  # It imports pandas.
+    from pbprior.data.tables.identifiers import names_identifier  # It imports pandas.
 
     return {
         key: [dataset[place][key] for place in range(len(dataset))]
         for key in keys
-        if is_named(str(key))
+        if names_identifier(str(key))
     }
 
 
@@ -127,10 +133,14 @@ def _stacked(labels: list[np.ndarray]) -> np.ndarray:
 
 
 class _Items(Examples):
+    """A Dataset that is read anew for each batch. Every label is 0."""
+
     def __init__(self, dataset: Any, collate: Collate | None, unlabelled: dict | None) -> None:
-        self.dataset, self.collate, self.labelled = dataset, collate, unlabelled is None
+        self.dataset, self.collate = dataset, collate
+        self.labelled = unlabelled is None
         self._unlabelled_parts = len((unlabelled or {}).get("tuple", ()))
-        self.labels, self.form = torch.zeros(len(dataset), dtype=torch.long), Form()
+        self.labels = torch.zeros(len(dataset), dtype=torch.long)
+        self.form = Form()
         self._texts: set[str] = set()
 
     def inputs(self, positions: Tensor) -> Inputs:
@@ -168,6 +178,11 @@ class _Items(Examples):
             lengths.append(len(content))
             labels += found
         self._hashes, self.lengths = torch.tensor(hashes, dtype=torch.uint8), torch.tensor(lengths)
+        self._require_faithful_batches(labels)
+        return _stacked(labels)
+
+    def _require_faithful_batches(self, labels: list[np.ndarray]) -> None:
+        """`labels` are those that `collate_fn` gave for each item on its own."""
         some = torch.arange(min(64, len(self)))
         inputs, together = self.read(some)
         require(
@@ -184,12 +199,10 @@ class _Items(Examples):
                 or all(tensor.tolist() != written for tensor in tensors(inputs)),
                 "collate_fn must return the labels last, as in (inputs, lengths, labels).",
             )
-        return _stacked(labels)
 
     def _parts(self, item: Any) -> tuple[Inputs, np.ndarray]:
-        key = (
-            next((k for k in LABEL_KEYS if k in item), None) if isinstance(item, Mapping) else None
-        )
+        """The inputs and the label of one item, or of a collated batch."""
+        key = label_key(item) if isinstance(item, Mapping) else None
         inputs: Inputs
         if key:
             inputs, label = {name: value for name, value in item.items() if name != key}, item[key]
@@ -247,16 +260,11 @@ def _require_repeatable(examples: _Items) -> None:
     )
 
 
-_TRANSFER_HOOKS = (
-    "on_before_batch_transfer",
-    "transfer_batch_to_device",
-    "on_after_batch_transfer",
-)
-_LIBRARIES = ("lightning", "pytorch_lightning", "pbprior")
-
-
 def loaders_of(given: Any, test: Any) -> tuple[Any, Any, int | None]:
-    """The training data, the test data and the batch size. Any other data passes through."""
+    """The training data, the test data and the batch size. Any other data passes through.
+
+    Of a LightningDataModule only the loaders are kept, since it holds the bound set too.
+    """
     # The packages lightning and pytorch_lightning each have their own class.
     base = next((c for c in type(given).__mro__[::-1] if c.__name__ == "LightningDataModule"), None)
     if base is None:
@@ -272,11 +280,12 @@ def loaders_of(given: Any, test: Any) -> tuple[Any, Any, int | None]:
             given.prepare_data()
             for stage in ("fit", "test") if has_test else ("fit",):
                 given.setup(stage)
-            train, test = given.train_dataloader(), given.test_dataloader() if has_test else test
+            train = given.train_dataloader()
+            test = given.test_dataloader() if has_test else test
     except Exception as error:  # The user's own code, so anything can be raised.
         raise PBPriorError(f"Your {type(given).__name__} fails: {error!r}. Mend it.") from error
-    train, test = _only(train, "train"), _only(test, "test") if has_test else test
-    return train, test, train.batch_size
+    train = _only(train, "train")
+    return train, _only(test, "test") if has_test else test, train.batch_size
 
 
 def require_no_transfer_hooks(owner: Any) -> None:

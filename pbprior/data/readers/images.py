@@ -1,42 +1,41 @@
-"""Image files of any size and colour mode, decoded a batch at a time."""
+"""Images of any size and colour mode, and folders of them."""
 
 import hashlib
 import re
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.torch
 import torch
-from filelock import FileLock
 from PIL import Image, ImageOps
-from safetensors import SafetensorError
 from torch import Tensor
 
 from pbprior.base.devices import full_precision
 from pbprior.base.errors import PBPriorError, note, require
-from pbprior.base.files import write_whole
 from pbprior.base.progress import tracking
-from pbprior.base.tensors import same_signature
-from pbprior.data import labels as labelling
 from pbprior.data.examples import Examples, Source, Tensors
-from pbprior.data.groups import Layout, Unit, group_numbers, stem_of
+from pbprior.data.groups import Identifier, Layout, group_numbers, require_enough, stem_of
+from pbprior.data.labels import DECLARED_BY_THE_DATA, classes_to_learn, numbered
 from pbprior.data.orders import mapped
-from pbprior.data.readers.backbone import Backbone
+from pbprior.data.readers.backbone import Backbone, FeatureCache
 from pbprior.data.reading import Reading
+from pbprior.data.split import Shuffle
 
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp"}
 SUFFIXES |= {".tif", ".tiff", ".pgm", ".ppm"}
 _UNDECODED = {".heic", ".heif", ".avif", ".jxl", ".dcm", ".svg", ".dng", ".cr2", ".nef", ".arw"}
-MOST_PIXELS = 89_000_000
+MOST_IMAGES, MOST_PIXELS = 2_000_000, 89_000_000
 KEPT_BYTES = 2**31
-_BATCH_SIZE = 32
+_DEFAULT_SIZE = 32
+_BATCH_SIZE, _CACHED_TOGETHER = 32, 512
+_TEST_NAMES = ("test", "testing", "val", "valid", "validation")
+_CAMERA_DATE = re.compile(r".*(19|20)\d\d-?[01]\d-?[0-3]\d.*")
 
 
 def visible(folder: Path) -> list[Path]:
@@ -110,7 +109,7 @@ class ImageFiles(Examples):
 
     images: Sequence[Path] | np.ndarray
     labels: Tensor
-    size: int = 32
+    size: int = _DEFAULT_SIZE
     _kept: list[Tensor] = field(default_factory=list, init=False)
 
     def resized(self, size: int) -> "ImageFiles":
@@ -127,7 +126,8 @@ class ImageFiles(Examples):
         keep = keep and len(self) * 3 * self.size**2 <= KEPT_BYTES
         kept: list[Tensor] = []
         for pixels in mapped(self._pixels, torch.arange(len(self)).split(_BATCH_SIZE), workers):
-            kept += pixels.clone().unbind() if keep else ()  # Shared memory holds a file open.
+            if keep:
+                kept += pixels.clone().unbind()  # A worker's shared memory holds a file open.
             yield pixels.float().div_(255)
         self._kept = kept
 
@@ -144,20 +144,22 @@ class ImageFiles(Examples):
         return torch.tensor([list(hashlib.sha256(c).digest()) for c in contents], dtype=torch.uint8)
 
 
-_DEFAULT_SIZE, _CACHED_TOGETHER = 32, 512
-
-
 def image_source(
-    name: str, parts: list[ImageFiles], classes: tuple[str, ...], reading: Reading
+    name: str,
+    parts: list[ImageFiles],
+    classes: tuple[str, ...],
+    reading: Reading,
+    groups: np.ndarray | None = None,
 ) -> Source:
-    """`parts` are the training images and any test images, at any size."""
+    """Pixels, or a backbone's features. `parts` are the training images and any test images."""
     backbone = None
     if reading.backbone:
         backbone = Backbone(reading.backbone, reading.features or "stages", reading.image_size)
     size = backbone.image_size if backbone else reading.image_size or _DEFAULT_SIZE
     parts = [part.resized(size) for part in parts]
-    source = Source(name, parts[0], None, classes, {"kind": "images", "size": size})
-    inputs: list[Examples] = list(parts)
+    preprocessing: dict[str, Any] = {"kind": "images", "size": size}
+    examples: list[Examples] = list(parts)
+    set_aside = 0
     if backbone is None:
         for part in parts:  # So that a corrupt image is found now, and not after training.
             with tracking("checking images", len(part), reading.show_progress) as advance:
@@ -166,21 +168,21 @@ def image_source(
     else:
         features = [features_of(part, backbone, reading) for part in parts]
         fitted = {"name": reading.backbone, "timm": version("timm"), **backbone.identity()}
+        fitted |= {"features": backbone.features, "mean": 0.0, "spread": 1.0}
         if backbone.features == "stages":
-            leading = reading.shuffle.leading_slice(len(parts[0]))
+            leading = Shuffle.of(reading, groups).leading_slice(len(parts[0]))
             fitted |= _scaling(features[0][leading], backbone.widths)
-            source = replace(source, set_aside=len(leading))
-        else:
-            fitted |= {"mean": 0.0, "spread": 1.0, "features": backbone.features}
-        source.preprocessing["backbone"] = fitted
-        inputs = [standardised(*pair, fitted) for pair in zip(parts, features, strict=True)]
-    return replace(source, train=inputs[0], test=inputs[1] if inputs[1:] else None)
+            set_aside = len(leading)
+        preprocessing["backbone"] = fitted
+        examples = [standardised(*pair, fitted) for pair in zip(parts, features, strict=True)]
+    test = examples[1] if len(examples) > 1 else None
+    return Source(name, examples[0], test, classes, preprocessing, set_aside, groups=groups)
 
 
 def _scaling(features: Tensor, widths: list[int]) -> dict[str, list[float]]:
     """One spread for each stage: a rarely active feature would otherwise be blown up."""
     stages = (features - features.mean(0)).split(widths, dim=1)
-    spread = [value for s in stages for value in [s.std().item() or 1.0] * s.size(1)]
+    spread = np.repeat([stage.std().item() or 1.0 for stage in stages], widths).tolist()
     return {"mean": features.mean(0).tolist(), "spread": spread}
 
 
@@ -190,116 +192,80 @@ def standardised(files: ImageFiles, features: Tensor, fitted: dict[str, Any]) ->
 
 
 def features_of(files: ImageFiles, backbone: Backbone, reading: Reading) -> Tensor:
-    device = reading.device or torch.device("cpu")
+    device = torch.device(reading.device)
     backbone.to(device)
 
     def computed(part: ImageFiles) -> Tensor:
         with full_precision(device):
             return torch.cat([backbone(x.to(device)).cpu() for x in part.decoded(reading.workers)])
 
-    code = [version(name) for name in ("timm", "pillow", "pbprior")]
-    shape = getattr(files.images, "shape", ())[1:]  # An array's bytes do not show it.
-    given = reading.backbone, backbone.sha256, backbone.features, files.size, shape
-    terms = repr((*given, *code, device.type)).encode()
-    signature = backbone.identity()["signature"] if reading.cache else []
+    cache = None
+    if reading.cache:
+        shape = getattr(files.images, "shape", ())[1:]  # An array's bytes do not show it.
+        cache = FeatureCache(reading.cache, backbone, (reading.backbone, files.size, shape))
     features = []
     with tracking("features", len(files), reading.show_progress) as advance:
         for start in range(0, len(files), _CACHED_TOGETHER):
             part = files.part(slice(start, start + _CACHED_TOGETHER))
-            features.append(
-                _cached(computed, part, terms, signature, reading.cache)
-                if reading.cache
-                else computed(part)
-            )
+            if cache:
+                hashes = part.identity(torch.arange(len(part)))
+                features.append(cache.get(hashes, partial(computed, part)))
+            else:
+                features.append(computed(part))
             advance(len(part))
     return torch.cat(features)
 
 
-def _cached(
-    compute: Callable[[ImageFiles], Tensor],
-    part: ImageFiles,
-    terms: bytes,
-    signature: list[float],
-    cache: str,
-) -> Tensor:
-    """A file is named by the hash of its images and weights. The signature stands for the code."""
-    folder = Path(cache).expanduser()
-    if folder.is_file():
-        raise PBPriorError(f"data.cache is the file {folder}. Give a folder.")
-    folder.mkdir(parents=True, exist_ok=True)
-    images = part.identity(torch.arange(len(part))).numpy().tobytes()
-    path = folder / f"{hashlib.sha256(terms + images).hexdigest()}.safetensors"
-    with FileLock(path.with_suffix(".lock")):  # Ranks and other runs may share the folder.
-        with suppress(FileNotFoundError, SafetensorError, KeyError):
-            stored = safetensors.torch.load(path.read_bytes())
-            is_whole = torch.equal(stored["sha256"], _checksum(path, stored["features"]))
-            if is_whole and same_signature(stored["signature"].tolist(), signature):
-                return stored["features"]
-        features = compute(part).contiguous()
-        stored = {"signature": torch.tensor(signature), "sha256": _checksum(path, features)}
-        write_whole(path, safetensors.torch.save(stored | {"features": features}))
-        return features
-
-
-def _checksum(path: Path, features: Tensor) -> Tensor:
-    """It covers the name too, so that one file cannot stand in for another."""
-    content = path.name.encode() + safetensors.torch.save({"features": features})
-    return torch.tensor(list(hashlib.sha256(content).digest()), dtype=torch.uint8)
-
-
-MOST_IMAGES = 2_000_000
-_TEST_NAMES = ("test", "testing", "val", "valid", "validation")
+# A folder of images, with one folder for each class.
 
 
 def load(folder: Path, reading: Reading) -> Source:
-    listings = [_list(part, reading.earlier) for part in _parts(folder)]
-    reading.shuffle.require_enough(len(listings[0][0]))
-    counts = Counter(listings[0][1])
-    classes = labelling.classes_to_learn(counts, f"The folder {folder}", reading.spelling)
-    labels = [
-        torch.from_numpy(labelling.numbered(names, classes, "The test folder"))
-        for _, names in listings
+    folders = _train_and_test(folder)
+    listings = [_listing(part, reading.as_is) for part in folders]
+    paths, labels = listings[0]
+    require_enough(len(paths), limit=reading.limit)
+    classes = classes_to_learn(Counter(labels), f"The folder {folder}", reading.spelling)
+    parts = [
+        ImageFiles(files, torch.from_numpy(numbered(names, classes, "The test folder")))
+        for files, names in listings
     ]
-    parts = [ImageFiles(paths, y) for (paths, _), y in zip(listings, labels, strict=True)]
-    units = _units(listings[0][0], _parts(folder)[0])
+    units = _units(paths, folders[0])
     require(
         reading.group in (None, *units),
         f"data.group is {reading.group}. For images, give folder, for the folders inside a class, "
         "or name, for the start of a file's name.",
     )
-    groups = None
+    groups, identifiers = None, []
     if reading.group:
-        groups = group_numbers(
-            units[reading.group], len(parts[0]), "The group", None, reading.spelling
-        )
-    source = image_source(folder.resolve().name, parts, classes, replace(reading, groups=groups))
-    # Within a class, since each may number its files from 0.
-    sizes = {k: len(set(zip(listings[0][1], names, strict=True))) for k, names in units.items()}
-    # Some data sets repeat the class in a folder's or a file's name.
-    found = [
-        Unit(kind, n, kind="images'")
-        for kind, n in sizes.items()
-        if groups is None and max(7, 2 * len(classes)) < n <= 0.9 * len(parts[0])
-    ]
-    assumed = (labelling.DECLARED_BY_THE_DATA,)
-    return replace(source, assumptions=assumed, groups=groups, layout=Layout(units=tuple(found)))
+        groups = group_numbers(units[reading.group], len(paths), reading.spelling)
+    else:
+        for way, names in units.items():
+            # Counted within a class, since each may number its files from 0.
+            count = len(set(zip(labels, names, strict=True)))
+            # Some data sets only repeat the class in a folder's or a file's name.
+            if max(7, 2 * len(classes)) < count <= 0.9 * len(paths):
+                identifiers.append(Identifier(way, count, kind="images'"))
+    source = image_source(folder.resolve().name, parts, classes, reading, groups)
+    layout = Layout(identifiers=tuple(identifiers))
+    return replace(source, assumptions=(DECLARED_BY_THE_DATA,), layout=layout)
 
 
 def _units(paths: list[Path], folder: Path) -> dict[str, list[str]]:
     """The two ways in which a path may name an image's patient, video or product."""
-    inner = [path.relative_to(folder).parts[1:] for path in paths]
-    # Up to the last number, or the first. A camera's date names no unit.
-    starts = [re.sub(r"(?<=\d)\D.*", "", path.name) for path in paths]
-    forms = [[stem_of(path.name) for path in paths], starts]
-    counts = [len(set(zip((p.parent for p in paths), names, strict=True))) for names in forms]
-    stems = forms[np.argmax([count * (count <= 0.9 * len(paths)) for count in counts])]
-    stems = [re.sub(r".*(19|20)\d\d-?[01]\d-?[0-3]\d.*", "", stem) for stem in stems]
+    inside_class = [path.relative_to(folder).parts[1:] for path in paths]
+    folders = [parts[0] if len(parts) > 1 else "" for parts in inside_class]
+
+    def count_if_shared(names: list[str]) -> int:
+        count = len(set(zip((path.parent for path in paths), names, strict=True)))
+        return count if count <= 0.9 * len(paths) else 0
+
+    before_last_number = [stem_of(path.name) for path in paths]
+    with_first_number = [re.sub(r"(?<=\d)\D.*", "", path.name) for path in paths]
+    stems = max(before_last_number, with_first_number, key=count_if_shared)
+    stems = [_CAMERA_DATE.sub("", stem) for stem in stems]  # A date names no unit.
     return {
-        "folder": [
-            parts[0] if len(parts) > 1 else str(path)
-            for parts, path in zip(inner, paths, strict=True)
-        ],
-        "name": [stem or str(path) for stem, path in zip(stems, paths, strict=True)],
+        way: [name or str(path) for name, path in zip(names, paths, strict=True)]
+        for way, names in (("folder", folders), ("name", stems))
     }
 
 
@@ -307,7 +273,7 @@ def _subfolders(folder: Path) -> list[Path]:
     return [path for path in visible(folder) if path.is_dir()]
 
 
-def _parts(folder: Path) -> list[Path]:
+def _train_and_test(folder: Path) -> list[Path]:
     """The folder itself, or its train and test folders. A class may be called "train" too."""
     inside = {path.name.lower(): path for path in _subfolders(folder)}
     train = inside.get("train") or inside.get("training")
@@ -323,16 +289,18 @@ def _parts(folder: Path) -> list[Path]:
     return [train, *tests[:1]]
 
 
-def _list(folder: Path, earlier: bool) -> tuple[list[Path], list[str]]:
+def _listing(folder: Path, as_is: bool) -> tuple[list[Path], list[str]]:
+    """The images, and the name of each one's class. With `as_is`, no other file is refused."""
     paths, names = [], []
     strays = [path for path in visible(folder) if path.is_file()]
     for class_folder in _subfolders(folder):
         images, others = find_images(class_folder)
-        for path in filter(is_image, () if earlier else others):
-            raise PBPriorError(
-                f"{path} is an image of a kind that is not read, and the bound would leave such "
-                f"images out. Convert or rename it to one of {', '.join(sorted(SUFFIXES))}."
-            )
+        unread = None if as_is else next(filter(is_image, others), None)
+        require(
+            unread is None,
+            f"{unread} is an image of a kind that is not read, and the bound would leave such "
+            f"images out. Convert or rename it to one of {', '.join(sorted(SUFFIXES))}.",
+        )
         paths += images
         names += [class_folder.name] * len(images)
         strays += others

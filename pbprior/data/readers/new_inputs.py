@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +9,11 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from pbprior.base.errors import PBPriorError, require
+from pbprior.base.errors import require
 from pbprior.base.tensors import each, example_like, spec_of
 from pbprior.data.examples import Conformed, Examples, Images
-from pbprior.data.readers import arrays, datasets, images, npz, published
+from pbprior.data.readers import arrays, datasets, images, published
 from pbprior.data.readers.backbone import load_backbone
-from pbprior.data.readers.images import SUFFIXES, ImageFiles, decode, find_images
 from pbprior.data.reading import Reading
 
 Places = Sequence[str | int]
@@ -52,19 +50,19 @@ def _from_path(
 ) -> tuple[Examples, Places]:
     require(path.exists(), f"There is no file or folder {path}. Check the path.")
     kind = preprocessing["kind"]
-    if path.is_dir() or path.suffix.lower() in SUFFIXES:
+    if path.is_dir() or path.suffix.lower() in images.SUFFIXES:
         require(
             kind == "images" or preprocessing.get("pixels", False),
             f"{path} is a folder or an image, and this network takes {kind} data. Give a file.",
         )
-        paths = find_images(path)[0] if path.is_dir() else [path]
+        paths = images.find_images(path)[0] if path.is_dir() else [path]
         require(len(paths) > 0, f"{path} holds no images. Check the path.")
         names = [p.relative_to(path).as_posix() if path.is_dir() else p.name for p in paths]
         return _images(paths, preprocessing, reading), names
     if _has_names(preprocessing) and path.suffix.lower() != ".npz":
         return _from_table(path, preprocessing, reading)
     require(kind != "images", f"This network takes images. {path} is no image or folder.")
-    array = published.read_images(path) if "idx3" in path.name else npz.read_inputs(path)
+    array = published.read_images(path) if "idx3" in path.name else arrays.npz_inputs(path)
     return read(array, preprocessing, reading)
 
 
@@ -76,10 +74,11 @@ def _as_frame(rows: Any, names: list[str] | None) -> Any:
     if isinstance(rows, dict) or (isinstance(rows, list) and rows and isinstance(rows[0], dict)):
         return pd.DataFrame(rows)
     array = np.asarray(rows, dtype=object)
+    rows_too = f", or rows of {names}" if names else ""
     require(
         names is not None and array.shape[1:] == (len(names),),
         f"This network was trained on a table, and these inputs have the shape {array.shape}. Give "
-        f"a DataFrame or a file{f', or rows of {names}' if names else ''}.",
+        f"a DataFrame or a file{rows_too}.",
     )
     return pd.DataFrame(array, columns=names)
 
@@ -87,23 +86,15 @@ def _as_frame(rows: Any, names: list[str] | None) -> Any:
 def _from_table(
     given: Any, preprocessing: dict[str, Any], reading: Reading
 ) -> tuple[Examples, Places]:
-    from pbprior.data.tables import source as tables
+    from pbprior.data.tables import source as tables  # It imports pandas.
 
-    names = preprocessing.get("names") or [column["name"] for column in preprocessing["columns"]]
-    table = tables.opened(given, names, replace(reading, stored=preprocessing), only=True)
-    if table.frame.shape[1] == 1:
-        for line in table.frame.index[:-1][np.diff(table.frame.index) > 1][:1]:
-            raise PBPriorError(
-                f"Line {line + 1} of {table.name} starts no row. In a file of one column, a blank "
-                "line may be a missing value. Write NA there, or remove the line."
-            )
-    if preprocessing["kind"] == "table":
-        return tables.new_rows(table, preprocessing, reading), table.frame.index.tolist()
-    numbers = tables.new_numbers(table, names, reading)
+    found, lines = tables.read_new(given, preprocessing, reading)
+    if isinstance(found, Examples):
+        return found, lines
     dtype = preprocessing["inputs"]["dtype"]
-    if dtype != "float32" and (numbers % 1 == 0).all():
-        numbers = numbers.astype(dtype)
-    return _from_memory(numbers, preprocessing), table.frame.index.tolist()
+    if dtype != "float32" and (found % 1 == 0).all():
+        found = found.astype(dtype)
+    return _from_memory(found, preprocessing), lines
 
 
 def _from_memory(
@@ -113,7 +104,7 @@ def _from_memory(
     if preprocessing["pixels"] or "columns" in preprocessing:
         array = np.asarray(values)
         require(array.ndim > 0 and len(array) > 0, "There are no inputs. Give at least one.")
-        examples = npz.prepare(array, preprocessing)
+        examples = arrays.prepared(array, preprocessing)
     elif collate or isinstance(values, Dataset | DataLoader):
         examples = Conformed(datasets.read(values, collate, unlabelled=spec)[0], spec)
     else:
@@ -137,11 +128,10 @@ def _images(paths: list[Path], preprocessing: dict[str, Any], reading: Reading) 
     if preprocessing["kind"] == "arrays":  # Such as MNIST: small, and perhaps grey.
         channels, height, width = preprocessing["inputs"]["shape"]
         require(channels in (1, 3), f"This network takes {channels} channels. Give an npz file.")
-        pixels = [decode(path, (width, height), grey=channels == 1) for path in paths]
+        pixels = [images.decode(path, (width, height), grey=channels == 1) for path in paths]
         return Images(torch.stack(pixels), labels)
-    files = ImageFiles(paths, labels, preprocessing["size"])
+    files = images.ImageFiles(paths, labels, preprocessing["size"])
     if "backbone" not in preprocessing:
         return files
-    backbone = load_backbone(preprocessing)
-    features = images.features_of(files, backbone, reading)
+    features = images.features_of(files, load_backbone(preprocessing), reading)
     return images.standardised(files, features, preprocessing["backbone"])

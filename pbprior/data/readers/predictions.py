@@ -17,14 +17,21 @@ from pbprior.bounds.risks import ERROR_RISK, Risk
 from pbprior.bounds.rules import class_named
 from pbprior.bounds.sample import Sample
 from pbprior.data import independence, names
-from pbprior.data import labels as labelling
-from pbprior.data import labels as targets
-from pbprior.data.groups import INDEPENDENT, group_numbers, require_no_doubt, subgroups_of
-from pbprior.data.tables import cells, dependence, files, identifiers, probes, times, values
-from pbprior.data.tables.shape import INDEX, Request
+from pbprior.data.groups import FEWEST_EXAMPLES, group_numbers, subgroups_of
+from pbprior.data.labels import (
+    as_typed,
+    classes_of,
+    columns_of,
+    continuous,
+    flags_of,
+    numbered,
+    numbers_of,
+)
+from pbprior.data.tables import cells, dependence, files, identifiers, values
+from pbprior.data.tables.shape import Request, Table
 
 OPTIONS = ("label", "prediction", "score", "group", "by")
-_FEWEST_ROWS = 20
+_BOTH = "The label, with the prediction,"
 
 
 @dataclass(frozen=True)
@@ -47,90 +54,87 @@ class Columns:
     """The whole file. `answers` names its columns of labels, predictions, scores and groups."""
     answers: Sequence[str] = ()
 
+    def sample(self, risk: Risk = ERROR_RISK, covering: bool = False) -> Sample:
+        """The columns as a Sample, whose losses are not yet computed.
+
+        With `covering`, the answers are sets, so every class has a column of scores.
+        """
+        labels, predictions, scores, groups, by = names.aligned(
+            labels=self.labels,
+            predictions=self.predictions,
+            scores=self.scores,
+            groups=self.groups,
+            by=self.by,
+        )
+        paired = replace(self, labels=labels, predictions=predictions, scores=scores)
+        if risk.labels == "class":
+            top = getattr(risk, "k", 0) if risk.kind == "top_k" else 0
+            sample = paired._of_classes(top, covering)
+        elif risk.labels == "flags":
+            sample = paired._of_flags()
+        else:
+            sample = paired._of_numbers(risk)
+        rows = len(sample.labels)
+        _require_enough(rows)
+        if groups is not None:
+            groups = group_numbers(groups, rows, self.spelling, decimal=self.decimal)
+            sample = replace(sample, groups=groups)
+        if by is not None:
+            subgroups = subgroups_of(by, rows, self.spelling, self.by_name, self.decimal)
+            sample = replace(sample, subgroups=subgroups)
+        return sample
+
     def independent(self, sample: Sample, is_declared: bool) -> tuple[Sample, list[str]]:
         """Refuses related rows, and marks copies. Also returns what is then assumed."""
-        frame = self._beside(len(sample.labels))
+        frame = self._frame(len(sample.labels))
         others = frame.drop(columns=list(self.answers))
-        for name in (name for name in others if identifiers.names_splits(others[name])):
-            raise PBPriorError(
+        for name, column in others.items():
+            require(
+                not identifiers.marks_splits(column),
                 f"The column {name} marks rows for training and for testing. Give only the rows "
-                "on which the model was neither trained nor chosen."
+                "on which the model was neither trained nor chosen.",
             )
-        assumed, doubts = dependence.whole_period(others), []
+        assumed = dependence.whole_period(others)
         if is_declared:
-            return sample, [*assumed, INDEPENDENT]
-        # A copy has the group of its original, which counts once.
-        if sample.groups is None and (hashes := self._copies(frame, sample)) is not None:
-            repeats = independence.repeats_among(hashes, np.arange(len(hashes)))
-            classes = list(sample.classes) if sample.labels.ndim == 1 else []
-            doubts += independence.copied(hashes, repeats, sample.labels, classes)
-            sample = replace(sample, repeats=repeats)
-        exempt = {*self.answers, *filter(times.is_named, frame)}
-        doubts += [u.doubt("--group") for u in identifiers.units(frame, sample.groups, (), exempt)]
-        if sample.groups is None and sample.answers.shape == sample.labels.shape[:1]:
-            misses = (
-                sample.answers != sample.labels
-                if sample.classes
-                else abs(sample.answers - sample.labels)
-            )
-            doubts += [unit.doubt("--group") for unit in times.days_that_share(misses, others)]
-        require_no_doubt(doubts, "--independent true (in Python, independent=True)")
+            return sample, [*assumed, independence.INDEPENDENT]
+
+        doubts = []
+        exempt = {*self.answers, *filter(dependence.names_time, frame)}
+        related = identifiers.of_units(frame, sample.groups, exempt=exempt)
+        if sample.groups is None:  # A copy has the group of its original, which counts once.
+            labels, answers, classes = sample.labels, sample.answers, list(sample.classes)
+            hashes = identifiers.hashes_if_copied(frame, self.answers, labels, len(classes))
+            if hashes is not None:
+                repeats = independence.repeats_among(hashes, np.arange(len(hashes)))
+                doubts += independence.copied(
+                    hashes, repeats, labels, classes if labels.ndim == 1 else []
+                )
+                sample = replace(sample, repeats=repeats)
+            if answers.shape == (len(labels),):
+                misses = answers != labels if classes else abs(answers - labels)
+                related += dependence.days_that_share(misses, others)
+        doubts += [identifier.doubt("--group") for identifier in related]
+        independence.require_no_doubt(doubts, "--independent true (in Python, independent=True)")
         return sample, assumed
 
-    def _beside(self, rows: int) -> pd.DataFrame:
-        """The file, or from Python the index of the first Series."""
+    def _frame(self, rows: int) -> pd.DataFrame:
+        """The whole file, or from Python the index of the first Series."""
         if self.table is not None:
             return self.table
         given = (c for c in (self.labels, self.predictions, self.scores) if hasattr(c, "iloc"))
         index = next((column.index for column in given), None)
-        return dependence.with_index(pd.DataFrame(index=range(rows)), index)
-
-    def _copies(self, frame: pd.DataFrame, sample: Sample) -> np.ndarray | None:
-        """Resampling repeats an index or a file's name, each time with the same label."""
-
-        def names_examples(column: pd.Series) -> bool:
-            codes, labels = probes.codes(column), sample.labels[: len(column)]
-            _, firsts, places = np.unique(codes, return_index=True, return_inverse=True)
-            is_fine = len(firsts) >= max(20, 2 * len(sample.classes))
-            return is_fine and bool((labels[firsts][places] == labels).all())
-
-        for name, column in frame.drop(columns=list(self.answers)).items():
-            may_name = name == INDEX or probes.are_texts(column)
-            if may_name and names_examples(column.iloc[: probes.ROWS]) and not column.is_unique:
-                return identifiers.hashes_of(frame)
-        return identifiers.copies(frame, self.answers)
-
-    def sample(self, risk: Risk = ERROR_RISK, covering: bool = False) -> Sample:
-        """The columns as a Sample, whose losses are not yet computed."""
-        fields = ("labels", "predictions", "scores", "groups", "by")
-        found = names.aligned(**{field: getattr(self, field) for field in fields})
-        return replace(self, **dict(zip(fields, found, strict=True)))._sample(risk, covering)
-
-    def _sample(self, risk: Risk, covering: bool) -> Sample:
-        if risk.labels == "class":
-            sample = self._of_classes(
-                getattr(risk, "k", 0) if risk.kind == "top_k" else 0, covering
-            )
-        else:
-            sample = self._of_flags() if risk.labels == "flags" else self._of_numbers(risk)
-        rows, terms = len(sample.labels), (self.decimal, self.spelling)
-        require(rows >= _FEWEST_ROWS, f"There are {rows} examples. Give at least {_FEWEST_ROWS}.")
-        if self.groups is not None:
-            sample = replace(sample, groups=group_numbers(self.groups, rows, "The group", *terms))
-        if self.by is not None:
-            sample = replace(sample, subgroups=subgroups_of(self.by, rows, self.by_name, *terms))
-        return sample
+        return Table(self.name, pd.DataFrame(index=range(rows))).with_index(index).frame
 
     def _of_numbers(self, risk: Risk) -> Sample:
-        labels = targets.numbers_of(self.labels, "The label", self.decimal)
-        answers = targets.numbers_of(self.predictions, "The prediction", self.decimal, finite=False)
+        labels = numbers_of(self.labels, "The label", self.decimal)
+        answers = numbers_of(self.predictions, "The prediction", self.decimal, finite=False)
         _require_one_each(len(labels), len(answers))
         risk.require_plain(labels)
         if risk.kind == "outside_tolerance":
-            labels, answers = targets.as_typed(labels), targets.as_typed(answers)
+            labels, answers = as_typed(labels), as_typed(answers)
         if count := int((~np.isfinite(answers)).sum()):
             note(f"{count:,} predictions are missing or not finite, and have the largest loss.")
-        widths = self._scores(len(labels))
+        widths = None if self.scores is None else self._scores(self.scores, len(labels))
         require(
             widths is None or widths.min() > 0,
             "For intervals, the scores are their relative widths. Give numbers above 0, or none.",
@@ -138,25 +142,28 @@ class Columns:
         return Sample((), labels, answers, widths=widths)
 
     def _of_flags(self) -> Sample:
-        labels, titles = targets.flags_of(self.labels, "The label", self.decimal)
-        answers, theirs = targets.flags_of(self.predictions, "The prediction", self.decimal, False)
+        labels, titles = flags_of(self.labels, "The label", self.decimal)
+        answers, theirs = flags_of(self.predictions, "The prediction", self.decimal, complete=False)
         require(
             answers.shape == labels.shape,
             f"The labels have the shape {labels.shape}, and the predictions {answers.shape}. Give "
             "a prediction for each label, in the same order.",
         )
-        are_named = hasattr(self.labels, "columns") and hasattr(self.predictions, "columns")
-        found = (_places(*pair) for pair in product(_cores(titles), _cores(theirs)) if are_named)
-        answers = answers[:, next(filter(None, found), slice(None))]
+        if hasattr(self.labels, "columns") and hasattr(self.predictions, "columns"):
+            # Columns are paired by name where the names allow it, and otherwise by position.
+            for wanted, offered in product(_cores(titles), _cores(theirs)):
+                if places := _places(wanted, offered):
+                    return Sample(titles, labels, answers[:, places])
         return Sample(titles, labels, answers)
 
     def _of_classes(self, k: int, covering: bool) -> Sample:
         """With a `k`, each answer is a row of so many classes."""
         found = names.named(self.labels, "The label", self.decimal, self.spelling)
-        rows, guesses = len(found.codes), [self.predictions]
-        require(rows >= _FEWEST_ROWS, f"There are {rows} examples. Give at least {_FEWEST_ROWS}.")
+        rows = len(found.codes)
+        _require_enough(rows)
+        guesses = [self.predictions]
         if k and self.predictions is not None:
-            guesses = list(targets.columns_of(self.predictions).values())
+            guesses = list(columns_of(self.predictions).values())
             require(
                 len(guesses) == k,
                 f"risk.k is {k}, and the predictions have {len(guesses)} columns. Give the top "
@@ -164,11 +171,11 @@ class Columns:
             )
         spellings = dict(found.spellings)
         given = [self._answers(found, spellings, guess) for guess in guesses if guess is not None]
-        classes: Sequence[str] = labelling.classes_of(found.counts(), "The label", self.spelling)
+        classes: Sequence[str] = classes_of(found.counts(), "The label", self.spelling)
         scores = None
         if covering or (k and not given):
             classes, scores = self._class_scores(classes, rows)
-        numbers = labelling.numbered(found.names, classes, "The label")
+        numbers = numbered(found.names, classes, "The label")
         if given:
             answers = np.stack([np.where(a == INVALID, INVALID, numbers[a]) for a in given], axis=1)
         elif scores is None:
@@ -176,15 +183,15 @@ class Columns:
         else:
             answers = np.argsort(-scores, axis=1, kind="stable")[:, :k] if k else scores.argmax(1)
         sample = Sample(list(classes), numbers[found.codes], answers if k else answers.reshape(-1))
-        return replace(
-            sample, class_scores=scores, scores=None if scores is not None else self._scores(rows)
-        )
+        if scores is None and self.scores is not None:
+            return replace(sample, scores=self._scores(self.scores, rows))
+        return replace(sample, class_scores=scores)
 
     def _class_scores(self, classes: Sequence[str], rows: int) -> tuple[Sequence[str], np.ndarray]:
         """The columns are matched to the classes by name. Unnamed ones are in sorted order."""
-        columns = {} if self.scores is None else targets.columns_of(self.scores)
+        columns = {} if self.scores is None else columns_of(self.scores)
         titles, is_frame = list(columns), hasattr(self.scores, "columns")
-        numbered = list(map(str, range(len(titles))))
+        positions = list(map(str, range(len(titles))))
         remedy = (
             "Give --score (scores=) a column for each class, under that class's name, as in "
             "pd.DataFrame(scores, columns=model.classes_)."
@@ -192,7 +199,7 @@ class Columns:
         is_text = not self.decimal and isinstance(names.as_array(self.labels).flat[0], str)
         is_text |= not all(map(names.NUMBER.fullmatch, classes))
         cores = next((cores for cores in _cores(titles) if _places(classes, cores)), None)
-        if is_text and (titles == numbered or not cores):  # Libraries sort names in either way.
+        if is_text and (titles == positions or not cores):  # Libraries sort names in either way.
             require(
                 sorted(classes) == sorted(classes, key=_naturally),
                 "The order of the columns of scores is unclear, since the classes sort in one "
@@ -208,32 +215,32 @@ class Columns:
                 f"There are {len(titles)} columns of scores for {len(classes)} classes. {remedy}",
             )
             require(
-                numbered in _cores(titles),
+                positions in _cores(titles),
                 f"The score columns {titles[:5]} do not name the classes {list(classes[:5])}. "
                 + remedy,
             )
             classes = sorted(classes, key=None if is_text else float)
-        found = [replace(self, scores=column)._scores(rows) for column in columns.values()]
-        return classes, np.stack(found, axis=1)  # type: ignore[arg-type]
+        return classes, np.stack([self._scores(each, rows) for each in columns.values()], axis=1)
 
     def _answers(self, labels: names.Named, exact: dict[str, str], predictions: Any) -> np.ndarray:
         """Each prediction's place in the names of the labels. One that is no class is INVALID."""
         codes, written = names.coded(predictions, "The prediction")
-        rows, meaning = len(labels.codes), partial(names.meaning, decimal=self.decimal)
+        rows = len(labels.codes)
+        meaning = partial(names.meaning, decimal=self.decimal)
         _require_one_each(rows, len(codes))
         alike = {meaning(text): name for text, name in exact.items()}
         matches = {text: exact.get(text) or alike.get(meaning(text), "") for text in written}
         matched = [pair for pair in matches.items() if pair[1]]
         names.require_distinct_codes(matched, "The prediction")
         fractions = [pair for pair in (*exact.items(), *matched) if "." in pair[1]]
-        names.require_distinct_codes(fractions, "The label, with the prediction,")
+        names.require_distinct_codes(fractions, _BOTH)
         numbers = {name: number for number, name in enumerate(labels.names)}
         answers = np.array([numbers.get(matches[text], INVALID) for text in written])[codes]
 
         is_fraction = _are_fractions(labels.names)  # Codes such as 250.1 are often answered right.
         right = (answers == labels.codes)[is_fraction[labels.codes]]
         if is_fraction.sum() > 10 and right.mean() < 0.05:
-            raise labelling.continuous(labels.names, "The label")
+            raise continuous(labels.names, "The label")
         if strays := [text for text, name in matches.items() if not name]:
             count, shown = int((answers == INVALID).sum()), [text[:40] for text in strays[:5]]
             unanswered = {name.casefold() for name in set(labels.names) - set(matches.values())}
@@ -249,16 +256,14 @@ class Columns:
             alike_ones = [text for text in strays if names.loosely(text).casefold() in known]
             for text in alike_ones[:100]:
                 both = [*labels.names, text]
-                terms = "The label, with the prediction,", "class", self.spelling
-                names.require_one_spelling(both, list(map(names.loosely, both)), *terms)
+                keys = list(map(names.loosely, both))
+                names.require_one_spelling(both, keys, _BOTH, "class", self.spelling)
             note(f"{count:,} predictions are missing or no class, and count as errors: {shown}.")
         return answers
 
-    def _scores(self, rows: int) -> np.ndarray | None:
-        if self.scores is None:
-            return None
+    def _scores(self, given: Any, rows: int) -> np.ndarray:
         try:
-            scores = names.as_array(self.scores).astype(float)
+            scores = names.as_array(given).astype(float)
         except (TypeError, ValueError) as error:
             raise PBPriorError(f"The scores must be numbers ({error}).") from error
         require(
@@ -269,7 +274,7 @@ class Columns:
         if len(bad := np.flatnonzero(~np.isfinite(scores))):
             raise PBPriorError(
                 f"{len(bad)} scores are NaN, infinite or empty, first in "
-                f"{names.place(self.scores, bad[0], self.decimal)}. Give each a number: dropping "
+                f"{names.place(given, bad[0], self.decimal)}. Give each a number: dropping "
                 "rows adds bias."
             )
         return scores.reshape(-1)
@@ -277,10 +282,14 @@ class Columns:
 
 def _cores(titles: Sequence[str]) -> list[list[str]]:
     """The titles, without more and more of what they all begin and end with, such as p_."""
-    letters = (zip(*(title[::way] for title in titles), strict=False) for way in (1, -1))
-    head, tail = (len(list(takewhile(lambda c: len(set(c)) == 1, each))) for each in letters)
+    head = _shared_start(titles)
+    tail = _shared_start([title[::-1] for title in titles])
     cuts = product(range(head + 1), range(tail + 1))
     return [[title[start : len(title) - end] for title in titles] for start, end in cuts]
+
+
+def _shared_start(texts: Sequence[str]) -> int:
+    return len(list(takewhile(lambda letters: len(set(letters)) == 1, zip(*texts, strict=False))))
 
 
 def _places(wanted: Sequence[str], titles: Sequence[str]) -> list[int]:
@@ -295,6 +304,10 @@ def _places(wanted: Sequence[str], titles: Sequence[str]) -> list[int]:
 
 def _naturally(name: str) -> list[Any]:
     return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
+
+
+def _require_enough(rows: int) -> None:
+    require(rows >= FEWEST_EXAMPLES, f"There are {rows} examples. Give at least {FEWEST_EXAMPLES}.")
 
 
 def _require_one_each(labels: int, predictions: int) -> None:
@@ -323,21 +336,37 @@ def read(
         titles = {option: table.find(f"--{option}", wanted) for option, wanted in given.items()}
         apart = [title for option in titles if option != "by" for title in titles[option]]
         require(len(set(apart)) == len(apart), f"Give --{', --'.join(titles)} different columns.")
+    labels_and_predictions = table.frame[[*titles["label"], *titles.get("prediction", ())]]
     found = {option: table.frame[wanted] for option, wanted in titles.items()}
     if "score" in found:
-        mark = decimal or values.decimal_mark(found["score"], table.separator, rest=table.frame)
-        found["score"] = found["score"].apply(
-            lambda column: pd.Series(
-                targets.numbers_of(column, "The score", mark, finite=False), column.index
-            )
-        )
-    texts = table.frame[[*titles["label"], *titles.get("prediction", ())]]
-    if decimal is None and amounts:
-        decimal = values.decimal_mark(texts, table.separator, rest=table.frame)
-    elif decimal is None:
-        commas = (column.str.fullmatch(r"-?\d+,\d+").any() for _, column in texts.items())
-        decimal = "comma" if table.separator == ";" and any(commas) else "point"
-    columns: Any = (found[o].squeeze(axis=1) if o in found else None for o in OPTIONS)
-    named: Any = (", ".join(titles.get(option, ())) for option in ("label", "group", "by"))
-    rest: Any = {"warnings": warnings, "decimal": decimal, "table": table.frame, "answers": apart}
-    return replace(Columns(path.name, *columns, *named), **rest)
+        found["score"] = _as_numbers(found["score"], table, decimal)
+    found = {option: frame.squeeze(axis=1) for option, frame in found.items()}
+    return Columns(
+        name=path.name,
+        labels=found["label"],
+        predictions=found.get("prediction"),
+        scores=found.get("score"),
+        groups=found.get("group"),
+        by=found.get("by"),
+        label_name=", ".join(titles["label"]),
+        group_name=", ".join(titles.get("group", ())),
+        by_name=", ".join(titles.get("by", ())),
+        warnings=warnings,
+        decimal=decimal or _decimal_mark(labels_and_predictions, table, amounts),
+        table=table.frame,
+        answers=apart,
+    )
+
+
+def _as_numbers(scores: pd.DataFrame, table: Table, decimal: str | None) -> pd.DataFrame:
+    decimal = decimal or values.decimal_mark(scores, table.separator, rest=table.frame)
+    found = {name: numbers_of(scores[name], "The score", decimal, finite=False) for name in scores}
+    return pd.DataFrame(found, scores.index)
+
+
+def _decimal_mark(answers: pd.DataFrame, table: Table, amounts: bool) -> str:
+    """Classes need no proof of it, since 1,0 only has to equal another 1,0."""
+    if amounts:
+        return values.decimal_mark(answers, table.separator, rest=table.frame)
+    commas = (column.str.fullmatch(r"-?\d+,\d+").any() for _, column in answers.items())
+    return "comma" if table.separator == ";" and any(commas) else "point"

@@ -1,4 +1,4 @@
-"""The IDX files in which MNIST and its look-alikes come."""
+"""MNIST, Fashion-MNIST and CIFAR-10, found or downloaded, and IDX files like MNIST's."""
 
 import gzip
 import hashlib
@@ -23,8 +23,10 @@ from pbprior.data.reading import Reading
 
 TRAIN = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte")
 TEST = ("t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte")
-CLASSES = 10
+DIGITS = tuple(str(digit) for digit in range(10))
+DOWNLOAD_TIMEOUT_SECONDS = 20
 
+_SAMPLE_HASHES = ("18cf686fe9683d1d", "ebc0518a5ab35f17")
 _REMEDY = "Replace it with a whole copy."
 
 
@@ -49,7 +51,7 @@ def read_pair(folder: Path, names: tuple[str, str]) -> tuple[Images, list[str]]:
         f"{len(labels):,} labels. Use two files from the same data set.",
     )
     require(
-        int(labels.max()) < CLASSES,
+        int(labels.max()) < len(DIGITS),
         f"{folder / names[1]} has the label {int(labels.max())}. IDX labels must be 0 to 9.",
     )
     return Images(images.unsqueeze(1), labels.long()), [images_hash, labels_hash]
@@ -91,16 +93,11 @@ def _read_file(path: Path, dimensions: int) -> tuple[torch.Tensor, str]:
     return torch.from_numpy(values), hashlib.sha256(content).hexdigest()
 
 
-DOWNLOAD_TIMEOUT_SECONDS = 20
-DIGITS = tuple(str(digit) for digit in range(CLASSES))
-_SAMPLE_HASHES = ("18cf686fe9683d1d", "ebc0518a5ab35f17")
-
-
 @dataclass(frozen=True)
 class _IdxDataSet:
     title: str
     torchvision_class: str
-    # The start of the SHA-256 of each unpacked file, in the order of idx.TRAIN + idx.TEST.
+    # The start of the SHA-256 of each unpacked file, in the order of TRAIN + TEST.
     hashes: tuple[str, ...]
 
 
@@ -122,6 +119,12 @@ def is_built_in(train_hashes: list[str]) -> bool:
     """The training files of MNIST, Fashion-MNIST or the sample, under whatever name."""
     known = [_SAMPLE_HASHES, *(data_set.hashes[:2] for data_set in IDX_DATA_SETS.values())]
     return tuple(digest[:16] for digest in train_hashes) in known
+
+
+def load_idx_folder(folder: Path, name: str) -> Source:
+    train, hashes = read_pair(folder, TRAIN)
+    test = read_pair(folder, TEST)[0] if holds_any(folder, TEST) else None
+    return Source(name, train, test, DIGITS, built_in=is_built_in(hashes))
 
 
 def load_idx_data_set(source: str, root: Path) -> Source:

@@ -6,8 +6,7 @@ from pathlib import Path
 from pbprior.base.errors import PBPriorError, require
 from pbprior.data import sample
 from pbprior.data.examples import Source
-from pbprior.data.readers import images, npz, published
-from pbprior.data.readers import published as idx
+from pbprior.data.readers import images, in_memory, published
 from pbprior.data.readers.backbone import Backbone
 from pbprior.data.reading import Reading
 from pbprior.settings import IN_MEMORY, OF_NEW_ROWS
@@ -40,12 +39,12 @@ def load_source(source: str, reading: Reading) -> Source:
         return published.load_idx_data_set(source, folder)
     if source == "sample":
         reading.allow_only(source)
-        return _load_idx_folder(Path(sample.__file__).parent, "MNIST sample")
+        return published.load_idx_folder(Path(sample.__file__).parent, "MNIST sample")
 
     path = Path(source).expanduser()
-    if path.is_dir() and idx.holds_any(path):
+    if path.is_dir() and published.holds_any(path):
         reading.allow_only(source)
-        return _load_idx_folder(path, f"IDX files in {path.resolve().name}")
+        return published.load_idx_folder(path, f"IDX files in {path.resolve().name}")
     if path.is_dir():
         reading.allow_only(source, *_OF_IMAGES, "standardise", "group", *_OF_NAMES)
         return images.load(path, reading)
@@ -56,8 +55,8 @@ def load_source(source: str, reading: Reading) -> Source:
         )
     if path.suffix.lower() == ".npz":
         reading.allow_only(source, "standardise", "group", "time", "ignore", *_OF_NAMES)
-        return npz.load(path, reading)
-    from pbprior.data.tables import source as tables
+        return in_memory.load_npz(path, reading)
+    from pbprior.data.tables import source as tables  # It imports pandas.
 
     columns = "label", "group", "ignore", "categorical", "time"
     reading.allow_only(source, *columns, *OF_NEW_ROWS, "standardise", *_OF_NAMES)
@@ -68,17 +67,9 @@ def absolute_paths(source: str, root: str | None) -> dict[str, str]:
     """The setting that finds the same data from another folder."""
     if source in DOWNLOADABLE:
         return {"root": str(Path(root or DEFAULT_ROOT).expanduser().absolute())}
-    return (
-        {}
-        if source in (*NAMED, IN_MEMORY)
-        else {"source": str(Path(source).expanduser().absolute())}
-    )
-
-
-def _load_idx_folder(folder: Path, name: str) -> Source:
-    train, hashes = idx.read_pair(folder, idx.TRAIN)
-    test = idx.read_pair(folder, idx.TEST)[0] if idx.holds_any(folder, idx.TEST) else None
-    return Source(name, train, test, published.DIGITS, built_in=published.is_built_in(hashes))
+    if source in (*NAMED, IN_MEMORY):
+        return {}
+    return {"source": str(Path(source).expanduser().absolute())}
 
 
 def download(source: str, reading: Reading) -> None:

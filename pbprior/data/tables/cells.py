@@ -46,6 +46,11 @@ def key(name: str) -> str:
     return clean(name).casefold()
 
 
+def words(name: str) -> str:
+    """patientID and Patient_id are both "patient id"."""
+    return " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))).casefold()
+
+
 def is_missing(cell: Any) -> bool:
     return cell.casefold() in MISSING if isinstance(cell, str) else cell is None or cell != cell
 

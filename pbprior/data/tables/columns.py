@@ -15,7 +15,10 @@ from pbprior.data.tables import cells, dates, values
 MOST_CATEGORIES = 200
 # Below this share of numbers, a column is text.
 _NUMERIC_SHARE = 0.75
-_LARGEST, _PROBES = 1e300, 1000
+_VAST = 1e300
+_PROBES = 1000
+LARGEST = 6.0
+"""A standardised number is clipped at this size."""
 
 Column = dict[str, Any]
 """As in preprocessing.json, which docs/runs.md describes."""
@@ -28,27 +31,17 @@ def fit(
     categorical: Sequence[str] = (),
     date_order: str | None = None,
 ) -> list[Column]:
-    """Sorted by name, so that the order of the file's columns does not matter."""
-    seen, fitted = frame.iloc[leading], {}
-    for name in sorted(frame.columns, key=cells.key):
-        if name in categorical:
-            fitted[name] = _categories(seen[name], decimal, {})
-            continue
-        whole, order = frame[name], date_order
-        # Whether a table is accepted depends on all its rows, and so not on the split seed.
-        usual = _kind(whole.iloc[:: 1 + len(whole) // _PROBES], decimal)
-        if "date" in usual:
-            order = usual["date"] = dates.order_of(whole, None, False, date_order)
-        is_text = None if "categories" in usual else _accepted_text(whole, usual, decimal)
-        kind = _kind(seen[name], decimal)
-        if "categories" in kind:
-            fitted[name] = _categories(seen[name], decimal, kind)
-            continue
-        kind |= {"date": order} if "date" in kind else {}
-        is_text = (
-            numbers_in(whole, kind, decimal)[1] if is_text is None or kind != usual else is_text
-        )
-        fitted[name] = _scaled(seen[name], kind, decimal, whole[is_text])
+    """The columns' entries, learned from the rows at the positions `leading`.
+
+    They are sorted by name, so that the order of the file's columns does not matter.
+    """
+    seen = frame.iloc[leading]
+    fitted = {
+        name: _categories(seen[name], decimal, {})
+        if name in categorical
+        else _fitted(seen[name], frame[name], decimal, date_order)
+        for name in sorted(frame.columns, key=cells.key)
+    }
     if useless := [name for name, column in fitted.items() if column is None]:
         note(
             f"Left out, because in the {len(seen)} rows set aside for preprocessing they are empty "
@@ -59,8 +52,26 @@ def fit(
     return columns
 
 
-def _mostly(flags: Sequence[bool]) -> bool:
-    return sum(flags) > _NUMERIC_SHARE * len(flags)
+def _fitted(
+    seen: pd.Series, whole: pd.Series, decimal: str, date_order: str | None
+) -> Column | None:
+    """One column's entry, or None if it is useless. `seen` has the rows that are set aside.
+
+    The `whole` column only decides whether the table is refused, which so does not depend on the
+    split seed, and settles the format: whether the day comes first, and whether texts occur.
+    """
+    usual = _kind(whole.iloc[:: 1 + len(whole) // _PROBES], decimal)
+    if "date" in usual:
+        date_order = usual["date"] = dates.order_of(whole, declared=date_order)
+    is_text = None if "categories" in usual else _accepted_text(whole, usual, decimal)
+    kind = _kind(seen, decimal)
+    if "categories" in kind:
+        return _categories(seen, decimal, kind)
+    if "date" in kind:
+        kind["date"] = date_order
+    if is_text is None or kind != usual:
+        is_text = numbers_in(whole, kind, decimal)[1]
+    return _amounts(seen, kind, decimal, texts=whole[is_text])
 
 
 def _are_codes(present: list[Any]) -> bool:
@@ -76,16 +87,21 @@ def _kind(column: pd.Series, decimal: str) -> Column:
     present = [cell for cell in column.tolist() if not cells.is_missing(cell)]
     if _are_codes(present):
         return {"categories": [], "code": True}
-    found, more = values.numbers(column, decimal)[0], {}
-    if (~np.isnan(found)).sum() <= _NUMERIC_SHARE * len(present):
-        if _mostly(list(map(dates.is_date, present))):
-            return {"date": None}
-        # Among plain numbers, a stray "3 kg" is a mistake and no unit.
-        unit = max(units := Counter(map(cells.unit_of, present)), key=units.__getitem__, default="")
-        found, more = values.numbers(column, decimal, unit)[0], {"unit": unit}
-        if min(units[unit], (~np.isnan(found)).sum()) <= _NUMERIC_SHARE * len(present):
-            return {"categories": []}
-    return ({"percent": True} if any("%" in str(cell) for cell in present) else {}) | more
+    kind: Column = {"percent": True} if any("%" in str(cell) for cell in present) else {}
+    enough = _NUMERIC_SHARE * len(present)
+    if _count_numbers(column, decimal) > enough:
+        return kind  # Among plain numbers, a stray "3 kg" is a mistake and no unit.
+    if sum(map(dates.is_date, present)) > enough:
+        return {"date": None}
+    units = Counter(map(cells.unit_of, present))
+    unit = max(units, key=units.__getitem__, default="")
+    if min(units[unit], _count_numbers(column, decimal, unit)) > enough:
+        return kind | {"unit": unit}
+    return {"categories": []}
+
+
+def _count_numbers(column: pd.Series, decimal: str, unit: str = "") -> int:
+    return int((~np.isnan(values.numbers(column, decimal, unit)[0])).sum())
 
 
 def _accepted_text(column: pd.Series, kind: Column, decimal: str) -> np.ndarray:
@@ -105,7 +121,7 @@ def _accepted_text(column: pd.Series, kind: Column, decimal: str) -> np.ndarray:
     return is_text
 
 
-def _scaled(seen: pd.Series, kind: Column, decimal: str, texts: pd.Series) -> Column | None:
+def _amounts(seen: pd.Series, kind: Column, decimal: str, texts: pd.Series) -> Column | None:
     """The mark `text` changes no input: it only spares such cells in new rows a refusal."""
     found = numbers_in(seen, kind, decimal)[0]
     present = found[~np.isnan(found)]
@@ -129,28 +145,30 @@ def numbers_in(series: pd.Series, column: Column, decimal: str) -> tuple[np.ndar
     if "date" in column:
         return dates.days(series, column["date"])
     found, is_text = values.numbers(series, decimal, column.get("unit", ""))
-    is_vast = np.abs(found) > _LARGEST
+    is_vast = np.abs(found) > _VAST
     return np.where(is_vast, np.nan, found), is_text | is_vast
 
 
 def checked_numbers(series: pd.Series, column: Column, decimal: str) -> np.ndarray:
+    """The values. A text among them is refused, unless the run accepted texts in this column."""
     found, is_text = numbers_in(series, column, decimal)
     if column.get("text") or not is_text.any():
         return found
     if "date" in column:  # "never" and 0000-00-00 are gaps.
         is_text[is_text] = [bool(re.search("[1-9]", str(cell))) for cell in series[is_text]]
-    for row, cell in series[is_text].iloc[:1].items():
-        require(
-            "date" in column or cells.number(cell, decimal) is None,
-            f"The column {series.name} has an infinite value in row {row}. Replace it with a "
-            "number, or leave the cell empty.",
-        )
-        raise PBPriorError(
-            f"The column {series.name} holds {_holds(column)}, but row {row} has {cell!r}. Mend or "
-            f"empty that cell, {'check --data.decimal, ' * ('date' not in column)}or in fit name "
-            "the column in --data.categorical or --data.ignore."
-        )
-    return found
+    if not is_text.any():
+        return found
+    row, cell = next(series[is_text].items())
+    require(
+        "date" in column or cells.number(cell, decimal) is None,
+        f"The column {series.name} has an infinite value in row {row}. Replace it with a "
+        "number, or leave the cell empty.",
+    )
+    mark = "" if "date" in column else "check --data.decimal, "
+    raise PBPriorError(
+        f"The column {series.name} holds {_holds(column)}, but row {row} has {cell!r}. Mend or "
+        f"empty that cell, {mark}or in fit name the column in --data.categorical or --data.ignore."
+    )
 
 
 def _holds(column: Column) -> str:
@@ -197,26 +215,25 @@ def category_names(
     names = ["" if cells.is_missing(c) else cells.name(c, decimal) for c in distinct.tolist()]
     if column.get("code"):
         names = [re.sub(r"^0+(?=\d)", "", name) for name in names]
-    pairs = zip(distinct.tolist(), names, strict=True)
+    written = [
+        c if isinstance(c, str) else n for c, n in zip(distinct.tolist(), names, strict=True)
+    ]
     if known := respellable(column):
         names = [known.get(_typed(name), name) for name in names]
-    return codes, names, [cell if isinstance(cell, str) else name for cell, name in pairs]
+    return codes, names, written
 
 
-LARGEST = 6.0
-
-
-def fit_scaling(values: np.ndarray) -> dict[str, float]:
-    """`values` holds at least one number, and no NaN."""
-    centre = float(np.median(values))
-    width = float(np.abs(values - centre).mean()) or 1.0
-    tamed = np.arcsinh((values - centre) / width)
+def fit_scaling(present: np.ndarray) -> dict[str, float]:
+    """`present` holds at least one number, and no NaN."""
+    centre = float(np.median(present))
+    width = float(np.abs(present - centre).mean()) or 1.0
+    tamed = np.arcsinh((present - centre) / width)
     mean, std = float(tamed.mean()), float(tamed.std()) or 1.0
     return {"centre": centre, "width": width, "mean": mean, "std": std}
 
 
-def scaled(values: np.ndarray, centre: float, width: float, mean: float, std: float) -> np.ndarray:
+def scaled(found: np.ndarray, centre: float, width: float, mean: float, std: float) -> np.ndarray:
     """The asinh tames heavy tails. A NaN becomes the median."""
-    tamed = np.arcsinh((values - centre) / width)
+    tamed = np.arcsinh((found - centre) / width)
     tamed[np.isnan(tamed)] = 0
     return ((tamed - mean) / std).clip(-LARGEST, LARGEST)

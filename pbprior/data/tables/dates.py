@@ -25,13 +25,16 @@ def is_date(cell: object) -> bool:
 
 
 def _year_last(cell: object) -> re.Match[str] | None:
+    """The groups of a date like 01/02/2024: two numbers around a sign, the year and the time."""
     found = _YEAR_LAST.fullmatch(cell) if isinstance(cell, str) else None
-    low, high = sorted((int(found[1]), int(found[3]))) if found else (0, 0)
+    if found is None:
+        return None
+    low, high = sorted((int(found[1]), int(found[3])))
     return found if 1 <= low <= 12 and high <= 31 else None
 
 
 def order_of(
-    column: pd.Series, usual: str | None, is_new: bool = True, declared: str | None = None
+    column: pd.Series, *, declared: str | None, is_new: bool = False, usual: str | None = None
 ) -> str | None:
     """dmy or mdy. Like the decimal mark, it is a fact of the file's format, and not of S.
 
@@ -62,11 +65,11 @@ def order_of(
     if doubt is None or (shown and (shown == usual or not is_new)):
         return shown or usual
     # Few who write 01.02.2024 put the month first, whatever the training file did.
+    unsettled = ", and the training data does not settle it" if is_new else ""
     require(
         usual is not None and shown is None and (doubt[2], usual) != (".", "mdy"),
         f"{doubt[0]} in the column {column.name} could have the day or the month first"
-        f"{', and the training data does not settle it' * is_new}. Say which, with "
-        "--data.date_order dmy or mdy.",
+        f"{unsettled}. Say which, with --data.date_order dmy or mdy.",
     )
     return usual
 
@@ -100,6 +103,7 @@ def days(column: pd.Series, order: str | None) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _year_first(cell: object, order: str | None) -> object:
+    """The date in a spelling that pandas cannot misread, or None if it is no date."""
     if not (found := _year_last(cell)):
         return cell if is_date(cell) else None
     first, _, second, year, time = found.groups()

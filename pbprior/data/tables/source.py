@@ -1,4 +1,4 @@
-"""A table with a label column, as examples."""
+"""From a table's cells to a network's inputs: for training, and for new rows."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,53 +8,93 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
 from pbprior.base.errors import PBPriorError, note, require
 from pbprior.data.examples import Examples, Source
-from pbprior.data.groups import FEWEST_GROUPS, Layout, group_numbers, subgroups_of
-from pbprior.data.labels import (
-    DECLARED_BY_THE_DATA,
-    classes_to_learn,
-    flags_of,
-    numbered,
-    numbers_of,
-)
-from pbprior.data.names import named
+from pbprior.data.groups import Layout, group_numbers, subgroups_of
+from pbprior.data.labels import DECLARED_BY_THE_DATA, read_labels
 from pbprior.data.reading import Reading
-from pbprior.data.tables import columns, dependence, encoding, files, identifiers, times, values
-from pbprior.data.tables.shape import INDEX, Request
-from pbprior.settings import NO_TIME
+from pbprior.data.split import Shuffle
+from pbprior.data.tables import columns, dates, dependence, files, values
+from pbprior.data.tables.columns import Column
+from pbprior.data.tables.shape import Request, Table
 
-READER = 2
 _TRUTHS = {"false": "0", "False": "0", "FALSE": "0", "true": "1", "True": "1", "TRUE": "1"}
-
-
-def opened(
-    given: Path | pd.DataFrame, expected: Sequence[str], reading: Reading, only: bool = False
-) -> files.Table:
-    stored = reading.stored or {}
-    is_first = stored.get("kind") == "table" and "reader" not in stored
-    request = Request(
-        expected, reading.encoding, reading.sheet, is_first, only, reading.ignore, reading.earlier
-    )
-    request = replace(request, keeps_gaps=only)
-    if isinstance(given, pd.DataFrame):
-        return files.of_frame(given, request)
-    return files.read(given, request)
 
 
 def load(
     given: Path | pd.DataFrame,
     reading: Reading,
-    test: Any = None,
+    test: pd.DataFrame | None = None,
     groups: Any = None,
     by: Any = None,
 ) -> Source:
-    """`groups` and `by` are given row by row, in place of a column's name."""
+    """A table with a label column. `groups` and `by` have each row's value, if no column does."""
     wanted = [reading.label] if isinstance(reading.label, str) else reading.label or []
-    table = opened(given, list(filter(None, (*wanted, reading.group))), reading)
-    table, levels = with_index(table, given)
-    frame, spelling = table.frame, reading.spelling
+    table = opened(given, reading, expected=[name for name in (*wanted, reading.group) if name])
+    rows, spelling = len(table.frame), reading.spelling
+    titles = _label_columns(table, wanted, reading)
+    subgroups = None
+    if reading.by and by is not None:
+        subgroups = subgroups_of(by, rows, spelling, reading.by)
+    elif reading.by:
+        (name,) = table.find("by", [reading.by])
+        subgroups = subgroups_of(table.frame[name], rows, spelling, name, decimal="point")
+    if groups is not None:
+        groups = group_numbers(groups, rows, spelling)
+    layout, groups = dependence.layout_of(table, reading, reading.group or groups, titles)
+    leading = Shuffle.of(reading, groups, layout.times).leading_slice(rows).numpy()
+
+    if reading.stored is not None and reading.stored["kind"] == "table":
+        preprocessing = reading.stored
+    else:
+        typed = given.select_dtypes("category") if isinstance(given, pd.DataFrame) else ()
+        categorical = table.find("data.categorical", [*reading.categorical, *map(str, typed)])
+        preprocessing, layout = _fitted(table, leading, layout, titles, categorical, reading)
+    fitted, decimal = preprocessing["columns"], preprocessing["decimal"]
+    labels, classes = _labels(table.frame[titles], "The label", reading, decimal)
+    train = encode(table.select([c["name"] for c in fitted]), fitted, decimal, is_new=False)
+    train.labels = labels
+    tests = None
+    if test is not None:
+        other = files.read(test, _request(reading, expected=titles))
+        tests = _new_rows(other, preprocessing, reading)
+        what = "The test set's label"
+        tests.labels, _ = _labels(other.select(titles), what, reading, decimal, classes)
+    return Source(
+        name=table.name,
+        train=train,
+        test=tests,
+        classes=classes,
+        preprocessing=preprocessing,
+        set_aside=len(leading),
+        assumptions=(DECLARED_BY_THE_DATA,) if reading.labels == "class" else (),
+        groups=groups,
+        label=", ".join(titles),
+        subgroups=subgroups,
+        layout=layout,
+    )
+
+
+def opened(given: Path | pd.DataFrame, reading: Reading, expected: Sequence[str] = ()) -> Table:
+    """A training table, with its index as columns."""
+    table = files.read(given, _request(reading, expected))
+    return table.with_index(getattr(given, "index", None))
+
+
+def _request(reading: Reading, expected: Sequence[str]) -> Request:
+    return Request(
+        expected=expected,
+        encoding=reading.encoding,
+        sheet=reading.sheet,
+        ignored=reading.ignore,
+        widest_header=(reading.stored or {}).get("widest_header", False),
+        as_is=reading.as_is,
+    )
+
+
+def _label_columns(table: Table, wanted: Sequence[str], reading: Reading) -> list[str]:
     require(
         len(wanted) > 0,
         "Name the column that holds the label, with --data.label (in Python, label=). "
@@ -66,170 +106,192 @@ def load(
         "data.label names several columns. If each is a yes-or-no label, add --risk.kind hamming "
         '(in Python, risk="hamming"). Otherwise name one.',
     )
-    label, subgroups = ", ".join(titles), None
-    if reading.by:
-        (column,) = [reading.by] if by is not None else table.find("by", [reading.by])
-        terms = (frame[column], "point") if by is None else (by, None)
-        subgroups = subgroups_of(terms[0], len(frame), column, terms[1], spelling)
-    typed = given.select_dtypes("category") if isinstance(given, pd.DataFrame) else ()
-    categorical = table.find("data.categorical", [*reading.categorical, *map(str, typed)])
-    ignored = [*titles, *table.find("data.ignore", reading.ignore)]
-    if reading.group:
-        (group,) = table.find("data.group", [reading.group])
-        require(group not in titles, "data.group is the label. Name the column of patients.")
-        groups = group_numbers(frame[group], len(frame), f"The column {group}", "point", spelling)
-        ignored.append(group)
-    elif groups is not None:
-        groups = group_numbers(groups, len(frame), "The group", None, spelling)
-    layout, groups = layout_of(table, reading, groups, titles, ignored, levels)
-    shuffle = replace(reading.shuffle, groups=groups, times=layout.times)
-    leading, preprocessing = shuffle.leading_slice(len(frame)).numpy(), reading.stored
-
-    if preprocessing is None:
-        if numbering := [name for name in layout.row_numbers if name not in categorical]:
-            note(f"Left out, because they only number the rows: {', '.join(numbering)}.")
-        features = frame.drop(columns=[*ignored, *levels, *layout.dates, *numbering])
-        others = features.drop(columns=categorical, errors="ignore")
-        others = others.join(frame[titles]) if reading.labels == "number" else others
-        decimal = reading.decimal or values.decimal_mark(others, table.separator)
-        fitted = columns.fit(features, leading, decimal, categorical, reading.date_order)
-        names = features.columns.intersection([column["name"] for column in fitted], sort=False)
-        preprocessing = {"kind": "table", "reader": READER, "decimal": decimal}
-        preprocessing |= {"columns": fitted, "names": list(names)}
-        preprocessing |= {"time": layout.times.column} if layout.times else {}
-        preprocessing |= {"group": layout.group} if layout.group else {}
-        lost = features.drop(columns=names)
-        layout = replace(layout, told_apart=any(lost[n].nunique() > 0.9 * len(lost) for n in lost))
-    fitted, decimal = preprocessing["columns"], preprocessing["decimal"]
-    labels, classes = _labels(frame[titles], reading, decimal)
-    examples = encoding.encode(
-        table.select([c["name"] for c in fitted]), fitted, decimal, checked=True
-    )
-    examples.labels = torch.from_numpy(labels)
-    tests = None
-    if test is not None:
-        other = opened(test, titles, reading)
-        tests = new_rows(other, preprocessing, reading)
-        tests.labels = torch.from_numpy(_labels(other.select(titles), reading, decimal, classes)[0])
-    return Source(
-        table.name,
-        examples,
-        tests,
-        classes,
-        preprocessing,
-        len(leading),
-        (DECLARED_BY_THE_DATA,) * (reading.labels == "class"),
-        groups=groups,
-        label=label,
-        subgroups=subgroups,
-        layout=layout,
-    )
+    return titles
 
 
-def with_index(table: files.Table, given: Path | pd.DataFrame) -> tuple[files.Table, list[str]]:
-    """With a column for each level of a DataFrame's index, and the names of those."""
-    frame = dependence.with_index(table.frame, getattr(given, "index", None))
-    levels = [name for name in frame if name == INDEX or name not in table.frame]
-    return replace(table, frame=frame), levels
-
-
-def layout_of(
-    table: files.Table,
+def _fitted(
+    table: Table,
+    leading: np.ndarray,
+    layout: Layout,
+    titles: list[str],
+    categorical: list[str],
     reading: Reading,
-    groups: np.ndarray | None,
-    labels: Sequence[str] = (),
-    ignored: Sequence[str] = (),
-    aside: Sequence[str] = (),
-) -> tuple[Layout, np.ndarray | None]:
-    """And the groups. The columns `aside` are no inputs, although the user does not ignore them."""
-    replace(reading.shuffle, groups=groups).require_enough(len(table.frame))
-    time = reading.time_column
-    if time and time != NO_TIME:
-        (time,) = table.find("data.time", [time])
-    require(time not in labels, "data.time is the label. Name the column of dates.")
-    frame = table.frame.drop(columns=list(labels))
-    layout = dependence.layout_of(frame, time, groups, ignored, aside, reading.date_order)
-
-    # Rows that are plainly alike stay together, although the column that shows it is no input.
-    dropped = (*ignored, *layout.dates[:1])
-    alike = [u for u in layout.units if u.are_alike and u.column in dropped and not u.example]
-    alike = [unit for unit in alike if unit.count >= FEWEST_GROUPS]
-    if layout.times:  # Days weigh the same as groups, which is no surprise only if they are even.
-        sizes = np.unique(times.days_of(layout.times), return_counts=True)[1]
-        is_even = sizes.max() <= 5 * np.median(sizes)
-        alike = [unit for unit in alike if is_even or unit.column not in layout.dates]
-    group = None
-    if reading.stored is not None:
-        group = reading.stored.get("group")
-    elif alike and groups is None and not reading.independent:
-        group = min(alike, key=lambda unit: unit.count).column
-    if group:
-        note(f"Rows with one value of {group} are alike, so they count as one group.")
-        keys = frame[group]
-        if layout.times and group == layout.times.column:
-            keys = np.unique(times.days_of(layout.times), return_inverse=True)[1]
-        groups = group_numbers(keys, len(frame), f"The column {group}", None, reading.spelling)
-        units = identifiers.units(frame, groups, (*dropped, *aside), layout.dates)
-        layout = replace(layout, units=tuple(units), group=group)
-    return _answered(
-        layout, ignored, aside, table.find("data.categorical", reading.categorical)
-    ), groups
-
-
-def _answered(
-    layout: Layout, ignored: Sequence[str], aside: Sequence[str], categorical: Sequence[str]
-) -> Layout:
-    """Ignoring an identifier, or calling it a category, is a declaration about its units."""
-    units, assumed = [], list(layout.assumptions)
-    for unit in (
-        unit for unit in layout.units if unit.are_alike or unit.column not in layout.dates
-    ):
-        if unit.example or unit.column not in (*ignored, *categorical):
-            units.append(replace(unit, is_input=unit.column not in (*aside, *layout.dates)))
-        elif unit.column in ignored:
-            assumed.append(
-                f"rows with one value of {unit.column} are independent, as declared by ignoring it."
-            )
-        else:
-            assumed.append(
-                f"new rows come from the same units of {unit.column}, declared as categories."
-            )
-    is_declared = layout.is_declared or len(assumed) > len(layout.assumptions)
-    return replace(layout, units=tuple(units), assumptions=tuple(assumed), is_declared=is_declared)
+) -> tuple[dict[str, Any], Layout]:
+    """The preprocessing, and the layout with what the columns that were left out show."""
+    row_numbers = [name for name in layout.row_numbers if name not in categorical]
+    if row_numbers:
+        note(f"Left out, because they only number the rows: {', '.join(row_numbers)}.")
+    unused = [*layout.ignored, *table.aside, *layout.dates, *row_numbers]
+    inputs = table.frame.drop(columns=unused, errors="ignore")  # Parquet leaves some unread.
+    amounts = inputs.drop(columns=categorical, errors="ignore")
+    if reading.labels == "number":
+        amounts = amounts.join(table.frame[titles])
+    decimal = reading.decimal or values.decimal_mark(amounts, table.separator)
+    fitted = columns.fit(inputs, leading, decimal, categorical, reading.date_order)
+    names = list(inputs.columns.intersection([column["name"] for column in fitted], sort=False))
+    left_out = inputs.drop(columns=names)
+    told_apart = any(column.nunique() > 0.9 * len(column) for _, column in left_out.items())
+    preprocessing = {"kind": "table", "decimal": decimal, "columns": fitted, "names": names}
+    return preprocessing | layout.record, replace(layout, told_apart=told_apart)
 
 
 def _labels(
-    frame: pd.DataFrame, reading: Reading, decimal: str, classes: tuple[str, ...] | None = None
-) -> tuple[np.ndarray, tuple[str, ...]]:
-    """The test set is given the `classes` of the training data."""
-    title, what = frame.columns[0], "The label" if classes is None else "The test set's label"
-    if reading.labels == "flags":
-        return flags_of(frame, what, decimal)
-    if reading.labels == "number":
-        return numbers_of(frame[title], f"{what} {title}", decimal), ()
-    found = named(frame[title], f"{what} {title}", decimal, reading.spelling)
-    classes = classes or classes_to_learn(found.counts(), f"The column {title}", reading.spelling)
-    return numbered(found.names, classes, "The test set")[found.codes], classes
+    frame: pd.DataFrame,
+    what: str,
+    reading: Reading,
+    decimal: str,
+    classes: tuple[str, ...] | None = None,
+) -> tuple[Tensor, tuple[str, ...]]:
+    given = frame
+    if reading.labels != "flags":
+        given, what = frame.iloc[:, 0], f"{what} {frame.columns[0]}"
+    labels, classes = read_labels(given, reading.labels, what, reading.spelling, decimal, classes)
+    return torch.from_numpy(labels), classes
 
 
-def new_rows(table: files.Table, preprocessing: dict[str, Any], reading: Reading) -> Examples:
-    """Columns may come in any order, and others are ignored."""
+# New rows. Their columns may come in any order, and others are ignored.
+
+
+def read_new(
+    given: Path | pd.DataFrame, preprocessing: dict[str, Any], reading: Reading
+) -> tuple[Examples | np.ndarray, list[int]]:
+    """The inputs and each row's line. A network that took a DataFrame as it was gets an array."""
+    names = preprocessing.get("names") or [column["name"] for column in preprocessing["columns"]]
+    request = Request(
+        expected=names,
+        encoding=reading.encoding,
+        sheet=reading.sheet,
+        only=True,
+        keeps_gaps=True,
+        widest_header=preprocessing.get("widest_header", False),
+    )
+    table = files.read(given, request)
+    lines = table.frame.index
+    before_blanks = lines[:-1][np.diff(lines) > 1]
+    if table.frame.shape[1] == 1 and len(before_blanks):
+        raise PBPriorError(
+            f"Line {before_blanks[0] + 1} of {table.name} starts no row. In a file of one column, "
+            "a blank line may be a missing value. Write NA there, or remove the line."
+        )
+    if preprocessing["kind"] == "table":
+        return _new_rows(table, preprocessing, reading), lines.tolist()
+    return _new_numbers(table, names, reading), lines.tolist()
+
+
+def _new_rows(table: Table, preprocessing: dict[str, Any], reading: Reading) -> Examples:
     fitted, usual = preprocessing["columns"], preprocessing["decimal"]
     frame = table.select([column["name"] for column in fitted])
     require(len(frame) > 0, f"{table.name} has no rows below its header. Give at least one.")
     amounts = frame[[column["name"] for column in fitted if "scaling" in column]]
     decimal = reading.decimal or values.decimal_mark(amounts, table.separator, usual)
-    return encoding.encode(frame, fitted, decimal, reading.date_order)
+    return encode(frame, fitted, decimal, reading.date_order)
 
 
-def new_numbers(table: files.Table, names: Sequence[str], reading: Reading) -> np.ndarray:
-    """For a network that took the columns of a DataFrame as they were."""
+def _new_numbers(table: Table, names: Sequence[str], reading: Reading) -> np.ndarray:
     frame = table.select(names).apply(lambda series: series.replace(_TRUTHS))
     decimal = reading.decimal or values.decimal_mark(frame, table.separator, "point")
-    found = np.stack([encoding.numbers(frame[name], {}, decimal) for name in names], axis=1)
-    for row, place in np.argwhere(np.isnan(found))[:1]:
+    found = np.stack([columns.checked_numbers(frame[n], {}, decimal) for n in names], axis=1)
+    gaps = np.argwhere(np.isnan(found))
+    if len(gaps):
+        row, place = gaps[0]
         raise PBPriorError(
             f"The column {names[place]} is empty in row {frame.index[row]}, and this network takes "
             "no missing values. Fill them in."
         )
     return found
+
+
+# From fitted columns to inputs.
+
+
+def encode(
+    frame: pd.DataFrame,
+    fitted: Sequence[Column],
+    decimal: str,
+    date_order: str | None = None,
+    is_new: bool = True,
+) -> "Encoded":
+    """The cells of new rows are checked. Those of others have been, by `columns.fit`."""
+    parts: list[tuple[np.ndarray, np.ndarray | int]] = []
+    identities = np.empty((len(fitted), len(frame)))
+    texts = {}
+    width = 0
+    for place, column in enumerate(fitted):
+        series = frame[column["name"]]
+        if "categories" in column:
+            codes, names, written = columns.category_names(series, decimal, column)
+            texts[place] = written, codes.astype(np.int32)
+            found = pd.Index(column["categories"]).get_indexer(names)[codes]
+            parts.append((found >= 0, (width + found.clip(0)).astype(np.int32)))
+            width += len(column["categories"])
+        else:
+            if is_new:
+                found = _new_amounts(series, column, decimal, date_order)
+            else:
+                found = columns.numbers_in(series, column, decimal)[0]
+            parts.append((columns.scaled(found, **column["scaling"]).astype(np.float32), width))
+            width += 1
+            if column["flag_missing"]:
+                parts.append((np.isnan(found), width))
+                width += 1
+        # For the hash: one spelling for zero, and a number in place of NaN.
+        np.fmin(found + 0.0, np.finfo(float).max, out=identities[place])
+    return Encoded(parts, width, identities, texts)
+
+
+def _new_amounts(
+    series: pd.Series, column: Column, decimal: str, date_order: str | None
+) -> np.ndarray:
+    if "date" in column:
+        order = dates.order_of(series, declared=date_order, is_new=True, usual=column["date"])
+        column = column | {"date": order}
+    return columns.checked_numbers(series, column, decimal)
+
+
+class Encoded(Examples):
+    """Categories are spread over their inputs a batch at a time. Every label is 0.
+
+    Args:
+        parts: For each column or flag: its values, and the input that each of them goes to.
+        identities: For each column, its numbers or the places of its categories.
+        texts: For each column of categories, by its place: its distinct cells, and each row's.
+    """
+
+    def __init__(
+        self,
+        parts: Sequence[tuple[np.ndarray, np.ndarray | int]],
+        width: int,
+        identities: np.ndarray,
+        texts: dict[int, tuple[list[str], np.ndarray]],
+    ) -> None:
+        rows = identities.shape[1]
+        self.texts, self.width = texts, width
+        self.labels = torch.zeros(rows, dtype=torch.long)
+        self.identities = torch.from_numpy(identities).T
+        self.values = _side_by_side([found for found, _ in parts], np.float32)
+        self.places = None
+        if width > len(parts):
+            self.places = _side_by_side([np.broadcast_to(to, rows) for _, to in parts], np.int32)
+
+    def inputs(self, positions: Tensor) -> Tensor:
+        found = self.values.index_select(0, positions)
+        if self.places is None:
+            return found
+        places = self.places.index_select(0, positions).long()
+        return found.new_zeros(len(found), self.width).scatter_(1, places, found)
+
+    def identity(self, positions: Tensor) -> Tensor:
+        return self.identities[positions]
+
+    def raw(self, positions: Tensor) -> tuple[Tensor, ...]:
+        """Numbers with NaN for a gap, and each text as a row of code points."""
+        numbers = self.identities[positions]
+        found = list(numbers.where(numbers < np.finfo(float).max, np.nan).unbind(1))
+        for place, (distinct, codes) in self.texts.items():
+            texts = np.array([distinct[code] for code in codes[positions.numpy()]])
+            found[place] = torch.from_numpy(texts.view(np.int32).reshape(len(texts), -1))
+        return tuple(found)
+
+
+def _side_by_side(columns: Sequence[np.ndarray], dtype: type) -> Tensor:
+    return torch.from_numpy(np.array(columns, dtype=dtype).T.copy())

@@ -1,4 +1,6 @@
-"""A whole column as numbers or names. Plain numbers are converted at once, the rest one by one."""
+"""What a whole column holds: its numbers, its decimal mark, or texts and dates."""
+
+from contextlib import suppress
 
 import numpy as np
 import pandas as pd
@@ -6,9 +8,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pbprior.base.errors import PBPriorError, require
-from pbprior.data.tables import cells
+from pbprior.data.tables import cells, dates
 
 TEXT = pd.StringDtype("pyarrow")
+PROBED_ROWS = 5000
+"""So many rows show a table's layout."""
+MARKS = ("point", "comma")
 _PLAIN = {"point": r"^-?\d+(\.\d+)?([eE][-+]?\d+)?$", "comma": r"^-?\d+(,\d+)?([eE][-+]?\d+)?$"}
 _BLOCK = 20_000
 # 1.250 and 1,250 are numbers under either mark.
@@ -16,7 +21,10 @@ _EITHER = r"[^\d.,]*[1-9]\d{0,2}[.,]\d{3}(?:[eE][-+]?\d+)?[^\d.,]*"
 
 
 def numbers(column: pd.Series, decimal: str, unit: str = "") -> tuple[np.ndarray, np.ndarray]:
-    """The values, with NaN where there is none, and which cells hold text."""
+    """The values, with NaN where there is none, and which cells hold text.
+
+    Plain numbers are converted at once, and each other distinct cell on its own.
+    """
     values, plain = _plain_numbers(column, decimal)
     is_text = np.zeros(len(column), dtype=bool)
     if not plain.all():
@@ -35,10 +43,8 @@ def _plain_numbers(column: pd.Series, decimal: str) -> tuple[np.ndarray, np.ndar
         return np.full(len(column), np.nan), np.zeros(len(column), dtype=bool)
     texts = pa.array(column)
     if decimal == "point":
-        try:
+        with suppress(pa.ArrowInvalid):
             return np.array(pc.cast(texts, pa.float64())), np.ones(len(column), dtype=bool)
-        except pa.ArrowInvalid:
-            pass
     plain = pc.match_substring_regex(texts, _PLAIN[decimal])
     texts = pc.if_else(plain, texts, "nan")
     texts = pc.replace_substring(texts, ",", ".") if decimal == "comma" else texts
@@ -63,9 +69,13 @@ def decimal_mark(
         )
     shown = next(iter(proof), None)
     has_changed = bool(usual and shown and shown != usual)
-    for name in frame if has_changed else () if usual and shown else open_columns:
+    if shown and shown == usual:
+        return shown
+    changed = f", and the training data had a decimal {usual}" if has_changed else ""
+    for name in frame.columns if has_changed else open_columns:
         texts = _texts(frame[name])
-        if len(doubts := texts[texts.str.fullmatch(_EITHER)]) == 0:
+        doubts = texts[texts.str.fullmatch(_EITHER)]
+        if len(doubts) == 0:
             continue
         has_point = "." in doubts.iloc[0]
         if usual == "comma":
@@ -79,8 +89,8 @@ def decimal_mark(
         require(
             bool(is_clear) and not has_changed,
             f"{doubts.iloc[0]} in the column {name} could have a decimal mark or a thousands "
-            f"separator{f', and the training data had a decimal {usual}' * has_changed}. Say which "
-            "is the decimal mark, with --data.decimal point or comma.",
+            f"separator{changed}. Say which is the decimal mark, with --data.decimal point or "
+            "comma.",
         )
     return shown or usual or "point"
 
@@ -92,10 +102,11 @@ def _proof(frame: pd.DataFrame) -> tuple[dict[str, str], list[str]]:
     for name, column in frame.items():
         marked, own = _with_marks(column), {}
         for cell in reversed(marked):
-            fits = [mark for mark in _PLAIN if cells.number(cell, mark) is not None]
+            fits = [mark for mark in MARKS if cells.number(cell, mark) is not None]
             if len(fits) == 1:
                 own[fits[0]] = f"{cell} in the column {name}"
-        open_columns += [name] if marked and not own else []
+        if marked and not own:
+            open_columns.append(name)
         proof = own | proof
     return proof, open_columns
 
@@ -111,7 +122,7 @@ def _with_marks(column: pd.Series) -> list[str]:
     if column.dtype.kind not in "OU":
         return []
     first = [cells.amount_in(cell) for cell in _texts(column.iloc[:_BLOCK]).unique()[:100]]
-    numeric = sum(any(cells.number(cell, mark) is not None for mark in _PLAIN) for cell in first)
+    numeric = sum(any(cells.number(cell, mark) is not None for mark in MARKS) for cell in first)
     if 2 * numeric <= len(first):
         return []
     column = _texts(column)
@@ -119,3 +130,54 @@ def _with_marks(column: pd.Series) -> list[str]:
     marked = (b[b.str.contains("[.,]")].tolist() for b in blocks if not b.str.isdigit().all())
     found: list[str] = next(filter(None, marked), [])
     return list(map(cells.amount_in, found[:: 1 + len(found) // 300]))
+
+
+# Quick looks at any column, also one that is no input and has not been cleaned.
+
+
+def spread(rows: pd.Series | pd.DataFrame) -> pd.Series | pd.DataFrame:
+    """At most PROBED_ROWS rows, from all over the table."""
+    return rows.iloc[:: 1 + len(rows) // PROBED_ROWS]
+
+
+def cleaned(column: pd.Series) -> pd.Series:
+    is_plain = isinstance(column.dtype, np.dtype) and column.dtype.kind in "iuf"
+    if is_plain or column.dtype == TEXT:
+        return column
+    return column.astype(object).map(cells.from_value).astype(object)
+
+
+def any_numbers(column: pd.Series) -> np.ndarray:
+    """The values under whichever decimal mark fits, with NaN for a text."""
+    column = cleaned(column)
+    found, is_text = numbers(column, "point")
+    return numbers(column, "comma")[0] if is_text.any() else found
+
+
+def has_fractions(column: pd.Series) -> bool:
+    return bool((any_numbers(column) % 1 > 0).any())
+
+
+def are_dates(column: pd.Series) -> bool:
+    present = [cell for cell in cleaned(column.iloc[:50]) if not cells.is_missing(cell)]
+    return sum(map(dates.is_date, present)) > 0.75 * len(present)
+
+
+def are_texts(column: pd.Series) -> bool:
+    return bool(np.isnan(any_numbers(column.iloc[:20])).all())
+
+
+def codes(column: pd.Series) -> np.ndarray:
+    """Each row's value by its number, in order of appearance. A missing one is −1."""
+    with suppress(TypeError, NotImplementedError):  # Lists and dicts have no hash.
+        found, distinct = pd.factorize(column)
+        if column.dtype.kind in "iuf":
+            return found
+        is_known = ~pd.Series(distinct).astype(str).str.strip().str.casefold().isin(cells.MISSING)
+        return np.append(np.where(is_known, is_known.cumsum() - 1, -1), -1)[found]
+    return codes(column.map(str))
+
+
+def are_distinct(column: pd.Series) -> bool:
+    """A few clashes of random identifiers do not matter."""
+    return len(np.unique(codes(column))) >= 0.98 * len(column)
