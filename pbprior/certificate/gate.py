@@ -9,6 +9,7 @@ from pbprior.certificate.issuing import Promise, promise
 from pbprior.certificate.records import Record, RunRecord
 
 _MOST_DELTA = 0.05
+_GIVE_SHARES = "Give each limit as a share, such as 0.02."
 
 
 def shipped(record: Record) -> Promise:
@@ -17,7 +18,7 @@ def shipped(record: Record) -> Promise:
 
 
 def doubts(record: Record) -> list[str]:
-    """Why its bound may be false: a tuning note, or the warnings of a format before 4."""
+    """Why its bound may be false: a tuning note, or the doubts that it was issued with."""
     return [*record.doubts, *([record.tuning] if record.tuning else [])]
 
 
@@ -36,12 +37,22 @@ class Gate:
         limits = (self.min_recall, self.max_delta, self.min_coverage)
         require(
             all(limit is None or 0 <= limit <= 1 for limit in limits),
-            "Give each limit as a share, such as 0.02.",
+            _GIVE_SHARES,
         )
 
     def faults(self, findings: Findings) -> list[str]:
-        record, tested = findings.certificate, shipped(findings.certificate)
-        faults = self._of_claims(tested, record)
+        """Each way in which a verified certificate falls short of the limits."""
+        record = findings.certificate
+        tested = shipped(record)
+        faults = []
+        if self.max_error is not None:
+            faults += _above(self.max_error, tested, record, in_subgroups=False)
+        if self.max_subgroup_error is not None:
+            faults += _above(self.max_subgroup_error, tested, record, in_subgroups=True)
+        if self.min_recall is not None:
+            faults += _below(self.min_recall, tested, "recall")
+        if self.min_coverage is not None:
+            faults += _below(self.min_coverage, tested, "coverage")
         most = _MOST_DELTA if self.max_delta is None else self.max_delta
         if record.delta > most:
             faults.append(f"its δ is {record.delta:g}, above {most:g}, the --max_delta")
@@ -51,41 +62,40 @@ class Gate:
             faults.append("its bound could not be checked")
         return faults + [f"it warns: {doubt.removesuffix('.')}" for doubt in doubts(record)]
 
-    def _of_claims(self, tested: Promise, record: Record) -> list[str]:
-        kind, faults = record.risk["kind"], []
-        for limit, in_subgroups in ((self.max_error, False), (self.max_subgroup_error, True)):
-            if limit is None:
-                continue
-            require(
-                0 <= limit <= record.risk["limit"],
-                "Give each limit as a share, such as 0.02."
-                if record.risk["limit"] == 1
-                else f"Give each limit in the label's units, from 0 to {record.risk['limit']:g}.",
-            )
-            is_flagging = tested.assessment and tested.assessment.positive is not None
-            if is_flagging and len(record.data["classes"]) > 2:
-                faults.append(
-                    "it tells one class from the rest, and claims no error over all the classes"
-                )
-            claims = [c for c in tested.claims if "limit" in c and bool(c["where"]) == in_subgroups]
-            worst = max(claims, key=lambda claim: claim["at_most"], default=None)
-            if worst is None:
-                faults.append("it claims nothing about subgroups")
-            elif worst["at_most"] > limit:
-                faults.append(
-                    f"its bound on the {kind}{_whose(worst)} is {worst['at_most']:.6g}, above "
-                    f"{limit:g}"
-                )
-        for rate, limit in (("recall", self.min_recall), ("coverage", self.min_coverage)):
-            claims = [claim for claim in tested.claims if claim["rate"] == rate]
-            worst = min(claims, key=lambda claim: claim["at_least"], default=None)
-            if limit is not None and worst is None:
-                faults.append(f"it claims no {rate}")
-            elif limit is not None and worst and worst["at_least"] < limit:
-                faults.append(
-                    f"it proves a {rate} of {worst['at_least']:.6g}{_whose(worst)}, below {limit:g}"
-                )
-        return faults
+
+def _above(limit: float, tested: Promise, record: Record, in_subgroups: bool) -> list[str]:
+    """The faults against an upper limit on the risk."""
+    kind, largest = record.risk["kind"], record.risk["limit"]
+    require(
+        0 <= limit <= largest,
+        _GIVE_SHARES
+        if largest == 1
+        else f"Give each limit in the label's units, from 0 to {largest:g}.",
+    )
+    faults = []
+    flags_one_class = tested.assessment and tested.assessment.positive is not None
+    if flags_one_class and len(record.data["classes"]) > 2:
+        faults.append("it tells one class from the rest, and claims no error over all the classes")
+    claims = [c for c in tested.claims if "limit" in c and bool(c["where"]) == in_subgroups]
+    worst = max(claims, key=lambda claim: claim["at_most"], default=None)
+    if worst is None:
+        faults.append("it claims nothing about subgroups")
+    elif worst["at_most"] > limit:
+        faults.append(
+            f"its bound on the {kind}{_whose(worst)} is {worst['at_most']:.6g}, above {limit:g}"
+        )
+    return faults
+
+
+def _below(limit: float, tested: Promise, rate: str) -> list[str]:
+    """The faults against a lower limit on a rate, which every class and subgroup must meet."""
+    claims = [claim for claim in tested.claims if claim["rate"] == rate]
+    worst = min(claims, key=lambda claim: claim["at_least"], default=None)
+    if worst is None:
+        return [f"it claims no {rate}"]
+    if worst["at_least"] < limit:
+        return [f"it proves a {rate} of {worst['at_least']:.6g}{_whose(worst)}, below {limit:g}"]
+    return []
 
 
 def _whose(claim: Claim) -> str:

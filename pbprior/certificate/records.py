@@ -58,7 +58,7 @@ class TimeFacts(TypedDict):
 class DataFacts(SampleFacts):
     """`sha256` covers the inputs and the labels, in their shuffled order.
 
-    `rows` excludes the `unused_rows` beyond `data.limit`, which formats 1 and 2 did not count.
+    `rows` excludes the `unused_rows` beyond `data.limit`. That is None if they were not counted.
     """
 
     rows: Size
@@ -152,7 +152,12 @@ class Row:
     def holdout(self) -> Tally:
         """The tally of the prior's mean, from `holdout_losses` if a loss is not 0 or 1."""
         losses = self.holdout_losses or {1.0: self.holdout_errors or 0}
-        return Tally(self.n, sum(x * count for x, count in losses.items()), self.holdout_losses)
+        total = sum(loss * count for loss, count in losses.items())
+        return Tally(self.n, total, self.holdout_losses)
+
+    @property
+    def evidence(self) -> Evidence:
+        return Evidence(self.counts, self.kl, self.holdout, self.test_error)
 
     @classmethod
     def from_evidence(
@@ -191,8 +196,8 @@ class Row:
 class _Record:
     """`bound` is the promise about `classifier`, the one that ships, in the label's units.
 
-    `warnings` leave the guarantee true. Only formats 1 to 3 also issued a certificate that may be
-    false, and `doubts` lists those of their warnings.
+    `warnings` leave the guarantee true, unless they are among the `doubts`. A new certificate has
+    no doubts, since a doubt is a refusal, but a stored one keeps those that it was issued with.
     """
 
     format: Literal[4]
@@ -242,14 +247,23 @@ class RunRecord(_Record):
     def best(self) -> Row:
         return min(self.rows, key=lambda row: row.bound)
 
+    def row_at(self, k: float) -> Row:
+        return next(row for row in self.rows if row.k == k)
+
+    def network(self, origin: str, k: float) -> Candidate | None:
+        return next((c for c in self.deployable.candidates if (c.origin, c.k) == (origin, k)), None)
+
     @property
     def accountant(self) -> DeployableAccountant:
-        singles = self.deployable
-        # Format 2 kept a third share even with groups.
-        by_rows = self.data["group"] is None or len(singles.ledger) == 3
-        covers_fixed = by_rows and self.risk["kind"] == "error"
+        """How the single networks share δ."""
+        # With groups a fixed network's share cannot be used, but a stored ledger may have one.
+        has_fixed_share = self.data["group"] is None or len(self.deployable.ledger) == 3
         return DeployableAccountant(
-            self.delta, len(self.rows), self.family_size, singles.named, covers_fixed
+            delta=self.delta,
+            ks=len(self.rows),
+            family_size=self.family_size,
+            named=self.deployable.named,
+            covers_fixed=has_fixed_share and self.risk["kind"] == "error",
         )
 
 
@@ -260,8 +274,8 @@ class ExportRecord(_Record):
 
     `measured` is the network whose errors were counted, and `run` shows how δ was divided.
     With a `conversion`, the certificate is for model.onnx. `files` has the hash of every file but
-    the report and the certificate. Formats 1 and 2 lack it. `served` names those files that hold
-    the certified classifier.
+    the report and the certificate, or else only those of the weights and the preprocessing.
+    `served` names the files that hold the certified classifier.
     """
 
     classifier: Literal["drawn network", "fixed network"]
@@ -275,15 +289,19 @@ class ExportRecord(_Record):
     disagreement: Disagreement | None
     unlabelled: UnlabelledFacts | None
     run: RunRecord
-    files: dict[str, Sha256] | None
+    files: dict[str, Sha256]
     conversion: Conversion | None
     served: tuple[str, ...]
 
     @property
     def unconverted(self) -> Candidate | None:
         """The run's network that `measured` is, or was converted from."""
-        wanted = self.measured.origin, self.measured.k
-        return next((c for c in self.candidates if (c.origin, c.k) == wanted), None)
+        return self.run.network(self.measured.origin, self.measured.k)
+
+    @property
+    def is_recounted(self) -> bool:
+        """Whether `measured` has the counts of model.onnx, and not those that the run stored."""
+        return self.conversion is not None and self.disagreement is None
 
     @property
     def data(self) -> DataFacts:

@@ -1,6 +1,6 @@
 """The files beside a certificate: their hashes, and the KL that follows from the weights.
 
-The KL is computed with NumPy and in another way than `gaussian` does, so each checks the other.
+The KL is computed with NumPy and in another way than in training, so each checks the other.
 """
 
 import json
@@ -15,31 +15,22 @@ from safetensors import SafetensorError, deserialize
 from pbprior.base import files
 from pbprior.base.errors import PBPriorError, require
 from pbprior.base.seeds import drawn_noise
-from pbprior.bounds.deployable import Candidate
 from pbprior.bounds.fields import ERROR_FACTS
-from pbprior.certificate import trust
-from pbprior.certificate.findings import Findings
+from pbprior.certificate.findings import TRUSTED_WITHOUT_FILES, TRUSTED_WITHOUT_RUN, Findings
 from pbprior.certificate.records import EvaluationRecord, ExportRecord, Row, RunRecord
 
 Stored = dict[str, dict[str, Any]]
 """The dtype, shape and bytes of each tensor in a file."""
 
 
-def check(
-    folder: Path,
-    findings: Findings,
-    required: bool,
-    missing_ok: bool,
-) -> None:
+def check(folder: Path, findings: Findings, required: bool, missing_ok: bool) -> None:
     """A certificate that was sent alone is accepted, unless the files are `required`."""
-    certificate = findings.certificate
-    if isinstance(certificate, EvaluationRecord) or not (
-        required or any((folder / name).exists() for name in _hashes(certificate))
-    ):
-        tables = trust.WITHOUT_RUN_FILES, trust.WITHOUT_ANY_FILES
-        findings.trusted += trust.trusted(certificate, *tables)
+    record = findings.certificate
+    if isinstance(record, EvaluationRecord) or not (required or _has_any_file(folder, record)):
+        findings.trust(TRUSTED_WITHOUT_RUN)
+        findings.trust(TRUSTED_WITHOUT_FILES)
         return
-    hashes = _hashes(certificate)
+    hashes = _hashes(record)
     missing = [name for name in hashes if not (folder / name).is_file()]
     for name, sha256 in hashes.items():
         if name in missing:
@@ -48,38 +39,22 @@ def check(
             findings.faults.append(f"{name} is not the file that was certified.")
     if not findings.faults and files.PREPROCESSING not in missing:
         findings.expect(
-            _labels(folder / files.PREPROCESSING)
-            == (certificate.data["classes"], certificate.risk),
+            _classes_and_risk(folder) == (record.data["classes"], record.risk),
             f"The classes or the risk are not those of {files.PREPROCESSING}.",
         )
     findings.checked.append(f"The {len(hashes)} files that it names have the stored hashes.")
-    if isinstance(certificate, ExportRecord):
-        findings.trusted += trust.trusted(certificate, trust.WITHOUT_RUN_FILES)
-        for name in (n for n in files.EXPORTED if n not in hashes and (folder / n).exists()):
-            findings.expect(
-                files.NETWORK not in hashes and name != files.ONNX,
-                f"{name} is no part of this export.",
-            )
-            findings.unchecked.append(
-                f"{name}. Exports of formats 1 and 2 have no hash of it. Export the run again."
-            )
+    if isinstance(record, ExportRecord):
+        findings.trust(TRUSTED_WITHOUT_RUN)
+        _check_unlisted_files(record, folder, findings)
     elif not (findings.faults or missing):
-        inputs = _read(folder / files.FINGERPRINTS).get("exact", {}).get("shape")
-        findings.expect(
-            inputs == [certificate.data["rows"]],
-            f"m does not match the number of inputs in {files.FINGERPRINTS}.",
-        )
-        for row in certificate.rows:
-            _check_row(row, certificate, folder, findings)
-        findings.checked.append("Each KL follows from the weights, and m from the fingerprints.")
-        findings.checked.append("Each drawn network is the seed's draw, with that density ratio.")
+        _check_run(record, folder, findings)
 
 
 def check_model(path: Path, findings: Findings) -> None:
     """The file is only hashed, and never opened as a model."""
     record = findings.certificate
     if isinstance(record, ExportRecord):
-        known = {name: value for name, value in _hashes(record).items() if name in record.served}
+        known = {name: value for name, value in record.files.items() if name in record.served}
     elif isinstance(record, EvaluationRecord) and record.model:
         known = {record.model["name"]: record.model["sha256"]}
     else:
@@ -96,32 +71,69 @@ def check_model(path: Path, findings: Findings) -> None:
     findings.expect(
         found in known.values(), f"{path} is not the {' or '.join(known)} that was certified."
     )
-    findings.checked += [f"{path} is the certified {n}." for n, v in known.items() if v == found]
+    for name, sha256 in known.items():
+        if sha256 == found:
+            findings.checked.append(f"{path} is the certified {name}.")
 
 
-def _labels(path: Path) -> Any:
+def _hashes(record: RunRecord | ExportRecord) -> dict[str, str]:
+    if isinstance(record, ExportRecord):
+        return record.files
+    hashes = {
+        files.PREPROCESSING: record.data["preprocessing_sha256"],
+        files.FINGERPRINTS: record.data["fingerprints_sha256"],
+        files.SGD: record.sgd["sha256"],
+    }
+    for row in record.rows:
+        hashes[files.weights_at(row.k, "prior")] = row.sha256["prior"]
+        hashes[files.weights_at(row.k, "posterior")] = row.sha256["posterior"]
+    for network in record.deployable.candidates:
+        if network.origin == "drawn":
+            hashes[files.weights_at(network.k, "drawn")] = network.sha256
+    return hashes
+
+
+def _has_any_file(folder: Path, record: RunRecord | ExportRecord) -> bool:
+    return any((folder / name).exists() for name in _hashes(record))
+
+
+def _classes_and_risk(folder: Path) -> Any:
     try:
-        stored = json.loads(path.read_bytes())
+        stored = json.loads((folder / files.PREPROCESSING).read_bytes())
         return stored["classes"], stored.get("risk", ERROR_FACTS)
     except (ValueError, KeyError, TypeError):
         return None
 
 
-def _hashes(certificate: RunRecord | ExportRecord) -> dict[str, str]:
-    hashes = {files.PREPROCESSING: certificate.data["preprocessing_sha256"]}
-    if isinstance(certificate, ExportRecord):
-        return (certificate.files or {}) | hashes | {files.WEIGHTS: certificate.weights_sha256}
-    hashes[files.FINGERPRINTS] = certificate.data["fingerprints_sha256"]
-    hashes[files.SGD] = certificate.sgd["sha256"]
-    for row in certificate.rows:
-        hashes |= {
-            files.weights_at(row.k, which): str(value) for which, value in row.sha256.items()
-        }
-    return hashes | {files.weights_at(c.k, "drawn"): c.sha256 for c in _drawn(certificate)}
+def _check_unlisted_files(export: ExportRecord, folder: Path, findings: Findings) -> None:
+    lists_every_file = files.NETWORK in export.files
+    for name in files.EXPORTED:
+        if name in export.files or not (folder / name).exists():
+            continue
+        if lists_every_file or name == files.ONNX:
+            findings.faults.append(f"{name} is no part of this export.")
+        else:
+            findings.unchecked.append(
+                f"{name}. The certificate has no hash of it. Export the run again."
+            )
 
 
-def _drawn(run: RunRecord) -> list[Candidate]:
-    return [c for c in run.deployable.candidates if c.origin == "drawn"]
+def _check_run(run: RunRecord, folder: Path, findings: Findings) -> None:
+    inputs = _read(folder / files.FINGERPRINTS).get("exact", {}).get("shape")
+    findings.expect(
+        inputs == [run.data["rows"]],
+        f"m does not match the number of inputs in {files.FINGERPRINTS}.",
+    )
+    for row in run.rows:
+        try:
+            with np.errstate(all="ignore"):
+                _check_row(row, run, folder, findings)
+        except (KeyError, ValueError) as error:
+            raise PBPriorError(
+                f"At k = {row.k:.15g}, the weights cannot be read as a Gaussian: {error}"
+            ) from error
+    findings.checked.append("Each KL follows from the weights, and m from the fingerprints.")
+    findings.checked.append("Each drawn network is the seed's draw, with that density ratio.")
 
 
 @dataclass(frozen=True)
@@ -143,49 +155,59 @@ class _Prior:
         low_rank = np.log1p(singular**2).sum() - along @ (singular**2 / (1 + singular**2))
         return float(np.sum(shift**2 + variance - 1) + low_rank) / 2, float(shift @ shift)
 
+    def kl_from(self, mean: np.ndarray, std: np.ndarray) -> tuple[float, float]:
+        """KL(Q‖P) for Q = N(mean, std²), and how far rounding may move it."""
+        cross, size = self.cross_entropy(mean, std)
+        kl = cross - float(np.log(std / self.std).sum())
+        return kl, 1e-8 * (1 + abs(kl) + size)
+
+    def log_density_ratio(
+        self, mean: np.ndarray, std: np.ndarray, noise: np.ndarray
+    ) -> tuple[float, float]:
+        """ln(dQ/dP) at mean + std · noise, and how far rounding may move it."""
+        # Relative to Q's mean, so that a tiny step is not lost to rounding.
+        centred = _Prior(self.mean - mean, self.std, self.directions)
+        cross, size = centred.cross_entropy(std * noise, np.zeros_like(std))
+        log_scales = np.log(std / self.std)
+        ratio = cross - float(np.sum(log_scales + (noise**2 - 1) / 2))
+        return ratio, 1e-8 * (1 + size + float(np.abs(log_scales).sum()))
+
 
 def _check_row(row: Row, run: RunRecord, folder: Path, findings: Findings) -> None:
     at, names = f"At k = {row.k:.15g},", run.random_parameters
-    prior_file, posterior_file = (
-        _read(folder / files.weights_at(row.k, w)) for w in ("prior", "posterior")
+    prior_file = _read(folder / files.weights_at(row.k, "prior"))
+    posterior_file = _read(folder / files.weights_at(row.k, "posterior"))
+    findings.expect(
+        set(posterior_file) == {f"{part}.{name}" for part in ("mean", "std") for name in names},
+        f"{at} the posterior has other parameters than random_parameters.",
     )
-    try:
-        findings.expect(
-            set(posterior_file) == {f"{part}.{n}" for part in ("mean", "std") for n in names},
-            f"{at} the posterior has other parameters than random_parameters.",
-        )
-        sizes = [part.size for part in _tensors(prior_file, "network.", names)]
-        each = row.tensor_variances or [row.prior_variance] * len(names)
-        variances = np.repeat([option.value for option in each], sizes)
-        findings.same(f"{at} the mean λ", row.prior_variance.value, float(variances.mean()))
-        prior = _read_prior(prior_file, names, variances)
-        mean, std = (_vector(posterior_file, f"{part}.", names) for part in ("mean", "std"))
-        with np.errstate(all="ignore"):
-            log_ratio = np.log(std / prior.std)
-            cross, size = prior.cross_entropy(mean, std)
-            kl = cross - float(log_ratio.sum())
-            findings.same(f"{at} the KL", row.kl, kl, slack=1e-8 * (1 + abs(kl) + size))
-            for drawn in (c for c in _drawn(run) if c.k == row.k):
-                drawn_file = _read(folder / files.weights_at(row.k, "drawn"))
-                findings.expect(
-                    _differs_only_in(names, drawn_file, prior_file),
-                    f"{at} the drawn network and the prior differ outside the random parameters.",
-                )
-                noise = drawn_noise(run.seeds["seed_everything"], row.k, len(mean))
-                draw = mean + std * noise
-                findings.expect(
-                    np.allclose(_vector(drawn_file, "", names), draw, rtol=2e-7, atol=1e-44),
-                    f"{at} the drawn network is not the draw that the seed gives.",
-                )
-                # Relative to Q's mean, so that a tiny step is not lost to rounding.
-                centred = _Prior(prior.mean - mean, prior.std, prior.directions)
-                cross, size = centred.cross_entropy(std * noise, np.zeros_like(std))
-                ratio = cross - float(np.sum(log_ratio + (noise**2 - 1) / 2))
-                slack = 1e-8 * (1 + size + float(np.abs(log_ratio).sum()))
-                stored = drawn.log_density_ratio or 0.0
-                findings.same(f"{at} the drawn network's log density ratio", stored, ratio, slack)
-    except (KeyError, ValueError) as error:
-        raise PBPriorError(f"{at} the weights cannot be read as a Gaussian: {error}") from error
+    sizes = [tensor.size for tensor in _tensors(prior_file, "network.", names)]
+    by_tensor = row.tensor_variances or [row.prior_variance] * len(names)
+    variances = np.repeat([option.value for option in by_tensor], sizes)
+    findings.same(f"{at} the mean λ", row.prior_variance.value, float(variances.mean()))
+
+    prior = _read_prior(prior_file, names, variances)
+    mean = _vector(posterior_file, "mean.", names)
+    std = _vector(posterior_file, "std.", names)
+    kl, slack = prior.kl_from(mean, std)
+    findings.same(f"{at} the KL", row.kl, kl, slack)
+
+    drawn = run.network("drawn", row.k)
+    if drawn is None:
+        return
+    drawn_file = _read(folder / files.weights_at(row.k, "drawn"))
+    findings.expect(
+        _differs_only_in(names, drawn_file, prior_file),
+        f"{at} the drawn network and the prior differ outside the random parameters.",
+    )
+    noise = drawn_noise(run.seeds["seed_everything"], row.k, len(mean))
+    findings.expect(
+        np.allclose(_vector(drawn_file, "", names), mean + std * noise, rtol=2e-7, atol=1e-44),
+        f"{at} the drawn network is not the draw that the seed gives.",
+    )
+    ratio, slack = prior.log_density_ratio(mean, std, noise)
+    stored = drawn.log_density_ratio or 0.0
+    findings.same(f"{at} the drawn network's log density ratio", stored, ratio, slack)
 
 
 def _differs_only_in(names: Sequence[str], drawn: Stored, prior: Stored) -> bool:

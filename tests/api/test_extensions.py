@@ -64,7 +64,7 @@ def test_class_paths_plug_in_and_no_stored_name_is_imported(cli, digits, tmp_pat
         code, _, err = cli(*command.split())
         assert code == 0, err
     assert not {"my_inequality", "my_prior"} & set(sys.modules)
-    with pytest.raises(PBPriorError, match="do not say that it rests on code"):
+    with pytest.raises(PBPriorError, match="assumptions lacks this"):
         pbprior.Certificate.from_json(json.dumps(stored | {"assumptions": []}))
 
 

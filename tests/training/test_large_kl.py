@@ -97,8 +97,8 @@ def test_a_fixed_network_pays_for_the_family_too(run, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda r: r.update(family_size=10 * FAMILY), "the hold-out bound's δ"),
-        (lambda r: r.update(family_size=1), "the prior network's δ"),
+        (lambda r: r.update(family_size=10 * FAMILY), "rows.0.budget.holdout_delta"),
+        (lambda r: r.update(family_size=1), "deployable.candidates.1.delta"),
         (lambda r: r["rows"][0]["tensor_variances"].pop(), "the number of λs"),
         (lambda r: r["rows"][0]["tensor_variances"][0].update(value=0.123), "not on its grid"),
         (lambda r: r["rows"][0].update(tensor_variances=None), "not on its grid"),

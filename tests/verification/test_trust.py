@@ -10,7 +10,7 @@ import pytest
 import pbprior
 from pbprior import PBPriorError
 from pbprior.__main__ import main
-from pbprior.certificate import trust
+from pbprior.certificate import findings, verification
 from pbprior.certificate.verification import verify
 from tests.verification.make_fixture import FIT
 from tests.verification.test_verify import edited
@@ -81,10 +81,10 @@ def changes(value):
     return [value + "x", None, *(word for word in OTHERS[:-2] if word != value)]
 
 
-def listed(findings):
+def listed(verified):
     return {
         name
-        for line in findings.trusted
+        for line in verified.trusted
         for names in re.findall(r"\(([^)]*)\)\.$", line)
         for name in names.split(", ")
     }
@@ -127,12 +127,12 @@ def test_the_tables_name_only_fields_that_exist(kinds, tmp_path):
     seen = set()
     for file in kinds.glob("*/certificate.json"):
         seen |= listed(verify(shutil.copy(file, tmp_path / "alone.json")))
-    tables = trust.ALWAYS | trust.WITHOUT_RUN_FILES | trust.WITHOUT_ANY_FILES
+    tables = findings.ALWAYS_TRUSTED | findings.TRUSTED_WITHOUT_RUN | findings.TRUSTED_WITHOUT_FILES
     assert seen >= set(" ".join(tables.values()).split())
 
 
 @pytest.mark.slow
 def test_a_field_that_is_left_out_of_the_tables_is_noticed(kinds, monkeypatch):
-    monkeypatch.setattr(trust, "ALWAYS", {})
+    monkeypatch.setattr(verification, "ALWAYS_TRUSTED", {})
     found = missed(kinds / "recall/certificate.json", only=["name"])
     assert (("data", "name"), "the test setx") in found

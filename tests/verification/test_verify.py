@@ -12,9 +12,10 @@ from safetensors.numpy import load_file, save_file
 
 from pbprior import Certificate, PBPriorError
 from pbprior.bounds.ledger import Bounder
-from pbprior.certificate.records import Evidence, Row
+from pbprior.certificate.records import Row
 from pbprior.certificate.verification import verify
 from tests.support import slow_except
+from tests.verification.conftest import RELEASED
 
 SCHEMA = Path(__file__).parents[2] / "docs/certificate.schema.json"
 # No arithmetic depends on these, or on an option that was not chosen.
@@ -48,6 +49,10 @@ def edited(record, path, value):
     return record
 
 
+def without_the_first_k(record):
+    del record["rows"][0], record["deployable"]["candidates"][:2]
+
+
 @pytest.mark.parametrize("name", slow_except(["run", "drawn", "sgd"], "drawn"))
 def test_an_edit_to_any_one_number_is_caught(stored, name):
     record, missed = read(stored / name), []
@@ -75,7 +80,8 @@ def test_an_edit_to_any_one_number_is_caught(stored, name):
         (lambda r: r["ledger"].pop(), "exactly these entries"),
         (lambda r: r["deployable"]["ledger"].pop(0), "exactly these entries"),
         (lambda r: r["ledger"][0].update(delta=0.05), "overspent"),
-        (lambda r: r["rows"].pop(0), "the weight of k"),
+        (lambda r: r["rows"].pop(0), "one drawn and one prior"),
+        (without_the_first_k, "rows.0.budget.k_weight is"),
         (lambda r: r["deployable"]["candidates"].pop(), "one drawn and one prior"),
         (lambda r: r["rows"][1].update(kl=float("nan")), "finite number"),
         (lambda r: r["rows"][1].update(kl=-1), "greater than or equal to 0"),
@@ -92,7 +98,7 @@ def test_an_edit_to_any_one_number_is_caught(stored, name):
         (lambda r: r["rows"][1]["counts"].update(extra=1), "counts.extra"),
         (lambda r: r["data"].update(extra=1), "data.extra"),
         (lambda r: r["rows"][1]["budget"].update(inequality="pinsker"), "pinsker"),
-        (lambda r: r.update(classifier="drawn network"), "The network's classifier"),
+        (lambda r: r.update(classifier="drawn network"), "classifier is 'drawn network'"),
     ],
 )
 def test_a_broken_certificate_is_explained(stored, change, message):
@@ -102,9 +108,16 @@ def test_a_broken_certificate_is_explained(stored, change, message):
         verify_alone(record, stored)
 
 
+def test_a_copied_field_may_not_differ_even_by_rounding():
+    record = read(RELEASED[2] / "evaluation")
+    record["rule"]["threshold"] *= 1 + 1e-12
+    with pytest.raises(PBPriorError, match=r"rule\.threshold is"):
+        Certificate.from_json(json.dumps(record))
+
+
 def test_an_export_is_only_as_good_as_its_run(stored):
     record = read(stored / "sgd")
-    with pytest.raises(PBPriorError, match="the bound is"):
+    with pytest.raises(PBPriorError, match=r"run\.rows\.0\.bound is"):
         verify_alone(edited(record, ("run", "rows", 0, "kl"), 0.0), stored)
     with pytest.raises(PBPriorError, match="origin is prior"):
         verify_alone(edited(record, ("origin",), "prior"), stored)
@@ -155,7 +168,7 @@ def test_a_changed_or_missing_file_is_named(stored, name):
 def test_a_lower_kl_with_matching_arithmetic_is_caught_by_the_weights(stored):
     run = Certificate.from_json((stored / "run/certificate.json").read_text())
     row = run.rows[0]
-    evidence = Evidence(row.counts, row.kl / 2, row.holdout, row.test_error)
+    evidence = replace(row.evidence, kl=row.kl / 2)
     forged = Row.from_evidence(Bounder.of(row.budget), evidence, **vars(row))
     (stored / "run/certificate.json").write_text(replace(run, rows=(forged, run.rows[1])).to_json())
     verify_alone(read(stored / "run"), stored)
