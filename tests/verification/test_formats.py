@@ -6,10 +6,11 @@ import shutil
 
 import pandas as pd
 import pytest
+import yaml
 
-from pbprior import PBPriorError
+from pbprior import Certificate, PBPriorError
+from pbprior.certificate import migrate
 from pbprior.certificate.records import FORMAT
-from pbprior.report.certificate import Certificate
 from tests.verification.conftest import RELEASED
 from tests.verification.make_fixture import ADDED, FIT
 
@@ -155,3 +156,36 @@ def test_the_ledgers_and_grids_of_format_2_still_verify(file):
     then, now = json.loads(file.read_text()), Certificate.from_json(file.read_text())
     assert holds(json.loads(now.to_json()) | {"format": 2}, then)
     assert Certificate.from_json(now.to_json()) == now
+
+
+@pytest.mark.parametrize(
+    ("change", "caveat"),
+    [
+        ({"family_size": 2**164}, "widened during the search"),
+        ({"prior": "snapshot", "data": {"name": "MNIST"}}, "chosen on all of MNIST"),
+        ({"prior": "continued", "data": {"name": "MNIST"}}, None),
+        ({"prior": "snapshot"}, None),
+    ],
+)
+def test_an_older_certificate_gets_the_caveat_of_its_preset(change, caveat):
+    record = json.loads((RELEASED[1] / "run/certificate.json").read_text())
+    record = record | change | {"data": record["data"] | change.get("data", {})}
+    found = migrate.certificate(record)["tuning"]
+    assert caveat in found if caveat else found is None
+
+
+@pytest.mark.parametrize("folder", RELEASED[:3], ids=lambda path: path.name)
+def test_an_older_config_declares_independence_only_for_a_recount(folder):
+    then = yaml.safe_load((folder / "run/config.yaml").read_text()) | {"cuda_graphs": False}
+    now = migrate.config(then)
+    assert "cuda_graphs" not in now
+    assert now["data"]["split_order"] == then["data"].get("split_order", "legacy")
+    assert not now["data"].keys() & {"independent", "time"}
+    assert migrate.config(now) == now
+    recount = migrate.data_options(now)
+    assert (recount["independent"], recount["time"]) == (True, "none")
+
+
+def test_a_file_with_only_some_settings_is_not_taken_for_an_older_config():
+    written = {"prior": {"kind": "snapshot"}, "data": {"limit": 100}}
+    assert migrate.config(written) == written

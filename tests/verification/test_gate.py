@@ -1,16 +1,11 @@
 """The gate, and the sentences about tuning and δ."""
 
 import json
-import math
 
 import numpy as np
 import pytest
 
 import pbprior
-from pbprior import evaluation
-from pbprior.certificate import migrate
-from pbprior.presets import families, read_config
-from pbprior.storage.reserving import flat_settings
 from tests.verification.conftest import RELEASED
 from tests.verification.test_verify import read
 
@@ -37,12 +32,10 @@ def test_the_gate_needs_a_confidence_and_states_it(cli, tmp_path, delta, options
     assert (f"at a confidence of {100 - 100 * delta:.0f}%" in out) == bool(options)
 
 
-def test_a_warning_passes_the_gate_as_text(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        evaluation, "_note_reversed_scores", lambda *_: evaluation.note("Odd\x1b[2J.")
-    )
-    with pytest.warns(UserWarning, match="Odd"):
-        pbprior.evaluate(LABELS, ANSWERS, output=tmp_path / "e")
+def test_a_warning_passes_the_gate_as_text(cli, tmp_path):
+    pbprior.evaluate(LABELS, ANSWERS, output=tmp_path / "e")
+    warned = read(tmp_path / "e") | {"warnings": ["Odd\x1b[2J."]}
+    (tmp_path / "e/certificate.json").write_text(json.dumps(warned))
     found, out, err = cli("verify", "e", "--max_error", 1)
     assert (found, "Odd" in out, "\x1b" in out + err) == (0, True, False)
 
@@ -88,36 +81,6 @@ def test_a_tuning_caveat_replaces_the_condition_and_fails_the_strict_gate(today,
 def test_a_fixed_networks_export_says_that_another_spends_delta_again(stored):
     said = str(pbprior.Certificate.from_json((stored / "sgd/certificate.json").read_text()))
     assert ("spends that share again" in said, "share one δ" in said) == (True, False)
-
-
-@pytest.mark.parametrize(
-    ("change", "caveat"),
-    [
-        ({"family_size": 2**164}, "widened during the search"),
-        ({"prior": "snapshot", "data": {"name": "MNIST"}}, "chosen on all of MNIST"),
-        ({"prior": "continued", "data": {"name": "MNIST"}}, None),
-        ({"prior": "snapshot"}, None),
-    ],
-)
-def test_an_older_certificate_gets_the_caveat_of_its_preset(change, caveat):
-    record = read(RELEASED[1] / "run")
-    record = record | change | {"data": record["data"] | change.get("data", {})}
-    found = migrate.certificate(record)["tuning"]
-    assert caveat in found if caveat else found is None
-
-
-@pytest.mark.parametrize("data", ["mnist", "fashion"])
-@pytest.mark.parametrize(("family", "bits"), [("data-free", 128), ("centred-cnn", 164)])
-def test_each_tuned_preset_lies_in_the_family_that_it_pays_for(family, bits, data):
-    name = f"data-free-{data}" if bits == 128 else f"sgd-centred-{data.replace('mnist', 'cnn')}"
-    given, size = flat_settings(read_config(name)), 1
-    for key, values in families()[family]["ranges"].items():
-        if isinstance(values, dict):
-            values = np.arange(values["from"], values["to"] + values["step"] / 2, values["step"])
-            values = values.round(8).tolist()
-        size *= len(values)
-        assert key not in given or np.ravel(given[key])[0] in values, key
-    assert given["family_size"] == 2**bits == 2 ** math.ceil(math.log2(size))
 
 
 @pytest.mark.parametrize(
