@@ -266,12 +266,12 @@ def _headline_of_3(run: Json) -> Json:
     parts = json.dumps([run["rows"], run["deployable"]])
     try:
         rows, networks = TypeAdapter(tuple[list[Row], Deployable]).validate_json(parts)
-    except ValidationError:
+        headline = run_headline(rows, networks, run["risk"])
+    except (ValidationError, LookupError, StopIteration):  # A field or a claim is missing.
         return {}
     best = min(rows, key=lambda row: row.bound)
-    if (run["classifier"], run["bound"], run["k"]) != ("Gibbs", best.bound, best.k):
-        return {}
-    return run_headline(rows, networks, run["risk"])
+    is_faithful = (run["classifier"], run["bound"], run["k"]) == ("Gibbs", best.bound, best.k)
+    return headline if is_faithful else {}
 
 
 def facts_from_3(stored: Json) -> Json:

@@ -115,6 +115,13 @@ def test_a_copied_field_may_not_differ_even_by_rounding():
         Certificate.from_json(json.dumps(record))
 
 
+def test_an_older_run_that_lacks_a_claim_gets_a_message():
+    record = read(RELEASED[2] / "regression")
+    record["deployable"]["candidates"][0]["assessment"]["claims"].pop()
+    with pytest.raises(PBPriorError, match="claims has 1 entries, and the evidence gives 2"):
+        Certificate.from_json(json.dumps(record))
+
+
 def test_an_export_is_only_as_good_as_its_run(stored):
     record = read(stored / "sgd")
     with pytest.raises(PBPriorError, match=r"run\.rows\.0\.bound is"):
