@@ -8,18 +8,18 @@ Every other number is computed by the functions that first issued it.
 import math
 import re
 import reprlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import fields, is_dataclass, replace
 from functools import partial
 from typing import Any
 
 from pbprior.base.plugins import is_outside
-from pbprior.bounds.claimer import Claimer
-from pbprior.bounds.claims import Assessment, Claim, risk_bound, worse
+from pbprior.bounds.claimer import all_claims
+from pbprior.bounds.claims import Assessment, risk_bound, worse
 from pbprior.bounds.deployable import Candidate, Deployable, DrawnUpper
 from pbprior.bounds.inequalities import INEQUALITIES
-from pbprior.bounds.ledger import Accountant, Bounder, population_deltas
-from pbprior.bounds.rates import ERROR, Rate
+from pbprior.bounds.ledger import Accountant, Bounder
+from pbprior.bounds.rates import ERROR
 from pbprior.bounds.tally import Tally, Upper, fixed_upper
 from pbprior.certificate import issuing
 from pbprior.certificate.consistency import StoredTallies
@@ -131,21 +131,17 @@ def _assessment(
 ) -> Assessment:
     """`n` is the number of independent examples or groups."""
     tallies = StoredTallies(stored, record.risk, n)
-    subgroups = [None, *({stored.by or "": name} for name in stored.subgroups)]
-
-    def claims_from(measure: Callable[[int, Rate], Tally]) -> list[Claim]:
-        claims = []
-        for population, share in enumerate(population_deltas(delta, len(stored.subgroups))):
-            claimer = Claimer(
-                classes=record.data["classes"],
-                measure=partial(measure, population),
-                upper=upper,
-                risk=record.risk,
-                where=subgroups[population],
-            )
-            claims += claimer.claims(stored.wanted, stored.rule, share)
-        return claims
-
+    claims_from = partial(
+        all_claims,
+        classes=record.data["classes"],
+        risk=record.risk,
+        upper=upper,
+        wanted=stored.wanted,
+        rule=stored.rule,
+        by=stored.by,
+        subgroups=stored.subgroups,
+        delta=delta,
+    )
     claims = claims_from(tallies.of_all_rows)
     if stored.distinct is not None:
         claims = worse(claims, claims_from(tallies.of_distinct_rows))

@@ -111,10 +111,14 @@ def test_a_stored_config_keeps_its_split(stored, cli):
 
 
 def test_a_finished_run_resumes_in_its_own_order(stored, cli):
-    code, _, err = cli(
-        *(FIT + ADDED[json.loads((stored / "run/certificate.json").read_text())["format"]]).split(),
-        "--resume",
-    )
+    number = json.loads((stored / "run/certificate.json").read_text())["format"]
+    command = FIT + ADDED[number]
+    if number < 3:  # The preset has changed since, so give the run's settings, but no order.
+        settings = yaml.safe_load((stored / "run/config.yaml").read_text())
+        settings["data"] = {key: settings["data"][key] for key in ("source", "label", "batch_size")}
+        (stored / "settings.yaml").write_text(yaml.safe_dump(settings))
+        command = "fit --config settings.yaml --run_dir run"
+    code, _, err = cli(*command.split(), "--resume")
     assert (code, "had already finished" in err) == (0, True), err
 
 
