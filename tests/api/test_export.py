@@ -6,10 +6,9 @@ from torch.utils.data import TensorDataset
 
 import pbprior
 from pbprior import PBPriorError
-from pbprior.data.examples import Tensors
-from pbprior.data.fingerprints import fingerprints_of, require_fresh
-from pbprior.networks import forward
+from tests.api.conftest import QUICK
 from tests.api.test_checks import centre
+from tests.exports.conftest import untraced  # noqa: F401
 from tests.support import slow_except
 from tests.zoo import NETWORKS
 
@@ -30,6 +29,13 @@ def run(certify, name, folder):
     return case, pbprior.SplitDataModule.from_dataset(data).bound_set(0.5).batch(torch.arange(60))
 
 
+def scores_of(network, inputs):
+    """As a user would call it. A single logit stands for the second of two classes."""
+    scores = network(**inputs)["logits"] if isinstance(inputs, dict) else network(inputs)
+    scores = scores.reshape(len(scores), -1)
+    return scores if scores.size(1) > 1 else torch.cat([0 * scores, scores], dim=1)
+
+
 @pytest.mark.parametrize("name", slow_except(KINDS, KINDS[0]))
 @pytest.mark.usefixtures("unfused")
 def test_a_drawn_network_loads_into_its_class_and_runs_as_a_program(certify, tmp_path, name):
@@ -38,7 +44,7 @@ def test_a_drawn_network_loads_into_its_class_and_runs_as_a_program(certify, tmp
     network = case.network().eval()
     network.load_state_dict(load_file(tmp_path / "out/model.safetensors"))
     program = torch.export.load(tmp_path / "out/model.pt2").module()
-    for scores in (forward.logits(network, x), program(x)):
+    for scores in (scores_of(network, x), program(x)):
         assert (scores.argmax(1) != y).sum() == certificate.measured.errors
 
 
@@ -52,6 +58,7 @@ def test_a_network_that_cannot_be_traced_still_gets_its_weights(certify, tmp_pat
     assert not (tmp_path / "out/model.pt2").exists()
 
 
+@pytest.mark.usefixtures("untraced")
 def test_your_own_network_must_treat_each_input_alone(certify, tmp_path):
     case, _ = run(certify, "no bias", tmp_path)
     options = {"model": case.network(), "unlabelled": case.inputs(50), "progress": False}
@@ -63,19 +70,32 @@ def test_your_own_network_must_treat_each_input_alone(certify, tmp_path):
     assert torch.equal(load_file(tmp_path / "out/model.safetensors")["weight"], mine.weight)
 
 
-def test_where_inputs_repeat_by_nature_a_new_sample_is_not_taken_for_a_copy():
-    seen, new = (Tensors(torch.randint(400, (1000, 1)), torch.zeros(1000)) for _ in range(2))
-    assert require_fresh(new, fingerprints_of(seen), "new")["also_in_training_data"] > 850
-    with pytest.raises(PBPriorError, match="a copy"):
-        require_fresh(seen, fingerprints_of(seen), "seen")
+def sgd_exporter(certify, folder, model, inputs):
+    """Trains on `inputs`, and returns a function that exports w_T through unlabelled inputs."""
+    data, config = (inputs, torch.arange(len(inputs)) % 2), QUICK | {"data": {"independent": True}}
+    certify(model, data, config=config, run_dir=folder / "run")
+    return lambda name, new: pbprior.export(
+        folder / "run", folder / name, "sgd", model=model, unlabelled=new, progress=False
+    )
 
 
-def test_a_copy_that_lost_its_last_digits_is_still_a_copy():
-    values, labels = torch.randn(500, 20), torch.zeros(500)
-    seen = fingerprints_of(Tensors(values, labels))
-    require_fresh(Tensors(torch.randn(500, 20), labels), seen, "new")
+@pytest.mark.usefixtures("untraced")
+def test_where_inputs_repeat_by_nature_a_new_sample_is_not_taken_for_a_copy(certify, tmp_path):
+    seen, new = torch.randint(400, (2, 1000, 1))
+    model = nn.Sequential(nn.Embedding(400, 2), nn.Flatten())
+    export = sgd_exporter(certify, tmp_path, model, seen)
+    assert export("new", new).unlabelled["also_in_training_data"] > 850
     with pytest.raises(PBPriorError, match="a copy"):
-        require_fresh(Tensors(values.round(decimals=3), labels), seen, "rounded")
+        export("seen", seen)
+
+
+@pytest.mark.usefixtures("untraced")
+def test_a_copy_that_lost_its_last_digits_is_still_a_copy(certify, tmp_path):
+    seen, new = torch.randn(2, 500, 20)
+    export = sgd_exporter(certify, tmp_path, nn.Linear(20, 2), seen)
+    export("new", new)
+    with pytest.raises(PBPriorError, match="a copy"):
+        export("rounded", seen.round(decimals=3))
 
 
 class Hides(nn.Linear):
@@ -88,6 +108,7 @@ class Hides(nn.Linear):
         return super().forward(x @ self.mixing)
 
 
+@pytest.mark.usefixtures("untraced")
 def test_a_network_that_differs_outside_its_state_dict_is_refused(certify, tmp_path):
     network, data = Hides(5), TensorDataset(torch.randn(120, 5), torch.arange(120) % 2)
     certify(lambda: Hides(5), data, run_dir=tmp_path / "run")

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 from pbprior import SplitDataModule
 from pbprior.networks import FullyConnected
+from tests.exports.conftest import untraced  # noqa: F401
 from tests.support import sample_arrays, slow_except
 
 WITHOUT_PBPRIOR = """
@@ -75,6 +76,7 @@ def test_exporting_again_gives_the_same_network_and_the_default_is_the_best(
     assert "never overwritten" in cli("export", "--run_dir", finished, "--output", "out")[2]
 
 
+@pytest.mark.usefixtures("untraced")
 def test_the_sgd_solution_is_certified_by_its_disagreement(quick, digits, cli, tmp_path):
     finished = tmp_path / "run"
     cli(*quick, "--ks=[0.5]", "--prior.kind=continued", "--run_dir", finished)
@@ -90,6 +92,7 @@ def test_the_sgd_solution_is_certified_by_its_disagreement(quick, digits, cli, t
     assert 0.6 > certificate["bound"] > (solution != y).float().mean()
 
 
+@pytest.mark.usefixtures("untraced")
 def test_a_useless_network_of_another_shape_is_not_flattered(finished, cli, tmp_path):
     torch.save(FullyConnected((1, 14, 14), 10, [5]).state_dict(), tmp_path / "mine.pt")
     fixed = ["--fixed.weights=mine.pt", "--fixed.network=pbprior.networks.FullyConnected"]
@@ -117,6 +120,7 @@ def test_inputs_that_are_not_new_are_refused(finished, cli, tmp_path, rows, mess
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.usefixtures("untraced")
 def test_a_few_inputs_from_s_are_reported_and_kept(finished, cli, tmp_path):
     np.savez(tmp_path / "u.npz", x=sample_arrays(900)[0][593:])
     certificate, out = export(cli, finished, tmp_path, "--classifier=sgd", "--unlabelled=u.npz")

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from PIL import Image
 
 from pbprior.__main__ import main
-from pbprior.data.readers.images import decode
 from tests.support import sample_arrays, write_image_folder
 
 CLASSES = ["<b>=1+1", "=2+2", "-1"]
@@ -97,7 +97,8 @@ def test_a_backbone_travels_inside_the_exported_program(cli, tmp_path, backbone)
     assert cli("fit", "--config=images", *data, *QUICK, "--run_dir=run")[0] == 0
     assert cli("export", "--run_dir=run", "--output=model")[0] == 0
     predicted = rows(cli("predict", "--model_dir=model", "--input=set")[1])
-    pixels = torch.stack([decode(folder / name, (32, 32)) for name, _ in predicted]) / 255
+    resized = [Image.open(folder / name).convert("RGB").resize((32, 32)) for name, _ in predicted]
+    pixels = torch.tensor(np.array(resized)).permute(0, 3, 1, 2).contiguous() / 255
     answers = torch.export.load(tmp_path / "model/model.pt2").module()(pixels).argmax(1)
     classes = json.loads((tmp_path / "model/preprocessing.json").read_text())["classes"]
     assert [classes[answer] for answer in answers] == [answer for _, answer in predicted]

@@ -4,10 +4,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
-from pbprior.base.seeds import hashed_order
+from pbprior import SplitDataModule
+from pbprior.deploy import program
 from tests.cli.conftest import cli  # noqa: F401
-from tests.risks.conftest import untraced  # noqa: F401
+
+
+@pytest.fixture
+def untraced(monkeypatch):
+    """Leaves out model.pt2, which is slow to trace."""
+    monkeypatch.setattr(program, "serialised", lambda _: None)
 
 
 @pytest.fixture
@@ -26,7 +33,10 @@ def serve(tmp_path):
 
 def bound_rows(certificate):
     """The places in the file of the rows that were counted."""
-    return hashed_order(0, certificate.data["rows"])[-certificate.measured.n :]
+    places = torch.arange(certificate.data["rows"])
+    data = SplitDataModule.from_dataset((places[:, None], places % 2), independent=True)
+    shuffled, _ = data.bound_set(0).batch(places)
+    return shuffled[-certificate.measured.n :, 0].numpy()
 
 
 def columns_of(frame):

@@ -11,10 +11,10 @@ import torch
 from torch import nn
 
 import pbprior
-from pbprior.base.tensors import spec_of
 from pbprior.deploy import program
-from pbprior.report.tables import inputs as listed_inputs
 from tests.risks.conftest import QUICK, houses, others
+
+BRIEF = QUICK | {"prior": QUICK["prior"] | {"epochs": 1}}
 
 
 @pytest.fixture(scope="module")
@@ -99,10 +99,14 @@ def test_an_evaluation_is_bound_to_a_file_that_is_never_opened(cli, tmp_path):
     assert not (tmp_path / "lost").exists()
 
 
+def report_text(folder):
+    page = (folder / "report.html").read_text(encoding="utf-8")
+    return " ".join(html.unescape(re.sub("<[^>]*>", " ", page.split("<body>")[1])).split())
+
+
 @pytest.mark.parametrize("form", ["run", "torch", "onnx"])
 def test_the_report_is_about_what_ships_and_accounts_for_every_row(made, form):
-    page = (made / form / "report.html").read_text(encoding="utf-8")
-    text = " ".join(html.unescape(re.sub("<[^>]*>", " ", page.split("<body>")[1])).split())
+    text = report_text(made / form)
     first, rest = text.split("What it is made of")
     assert "Gibbs" not in first
     inventory, method = rest.split("The method")
@@ -119,12 +123,16 @@ def test_the_report_is_about_what_ships_and_accounts_for_every_row(made, form):
         )
 
 
-def test_the_report_names_nested_inputs_as_the_onnx_file_does():
-    batch = torch.zeros(1, 3), {"ids": torch.zeros(1, 2, dtype=torch.long)}
-    assert listed_inputs({"kind": "tensors", "inputs": spec_of(batch)})[1] == [
-        ["inputs.0", "float32, of shape [3]"],
-        ["inputs.1.ids", "int64, of shape [2]"],
-    ]
+class TakesNested(nn.Linear):
+    def forward(self, values, extras):
+        return super().forward(values) + extras["ids"]
+
+
+def test_the_report_names_nested_inputs_as_the_onnx_file_does(tmp_path):
+    items = [((torch.rand(3), {"ids": torch.randint(2, (2,))}), n % 2) for n in range(60)]
+    pbprior.certify(TakesNested(3, 2), items, config=BRIEF, run_dir=tmp_path, progress=False)
+    listed = "inputs.0 float32, of shape [3] inputs.1.ids int64, of shape [2]"
+    assert listed in report_text(tmp_path)
 
 
 class MakesTensors(nn.Linear):
@@ -136,9 +144,8 @@ class MakesTensors(nn.Linear):
 
 def test_the_program_moves_to_another_device_with_the_tensors_that_it_makes(tmp_path):
     model, inputs = MakesTensors(3, 2), torch.rand(100, 3)
-    config = QUICK | {"prior": QUICK["prior"] | {"epochs": 1}}
     data = inputs, torch.arange(100) % 2
-    pbprior.certify(model, data, config=config, run_dir=tmp_path / "run", progress=False)
+    pbprior.certify(model, data, config=BRIEF, run_dir=tmp_path / "run", progress=False)
     pbprior.export(tmp_path / "run", tmp_path / "out", model=model, progress=False)
     loaded = torch.export.load(tmp_path / "out/model.pt2").module()
     assert torch.equal(loaded(inputs), pbprior.load(tmp_path / "out", model).module(inputs))

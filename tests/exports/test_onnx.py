@@ -19,7 +19,7 @@ from torch import nn
 
 import pbprior
 from pbprior import PBPriorError
-from pbprior.certificate.verification import verify
+from pbprior.__main__ import main
 from tests.exports.conftest import bound_rows, columns_of
 from tests.risks.conftest import QUICK, houses, others
 from tests.support import sample_arrays, slow_except, write_image_folder
@@ -34,7 +34,8 @@ def exported(folder, frame, label, form="onnx", classifier="best", config=None, 
     pbprior.certify(None, frame, label=label, run_dir=folder / "run", **options)
     terms = {"format": form, "dataset": frame, "progress": False}
     found = pbprior.export(folder / "run", folder / "out", classifier, **terms)
-    assert verify(folder / "out", model=folder / "out/model.onnx").certificate.bound == found.bound
+    assert main(["verify", str(folder / "out"), "--model", str(folder / "out/model.onnx")]) == 0
+    assert pbprior.load(folder / "out").certificate.bound == found.bound
     return found
 
 
@@ -325,4 +326,4 @@ def test_the_counts_are_the_files_and_its_scales_come_from_s_k_alone(tmp_path, m
     record["bound"] = record["measured"]["bound"] = found.unconverted.bound
     (tmp_path / "out/certificate.json").write_text(json.dumps(record))
     with pytest.raises(PBPriorError, match="the evidence gives"):
-        verify(tmp_path / "out")
+        pbprior.load(tmp_path / "out")

@@ -107,6 +107,24 @@ def test_onnx_tells_large_numbers_apart_in_a_single_column(tmp_path, form):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("form", ["categories alone", "named numbers"])
+def test_onnx_takes_columns_by_name(tmp_path, form):
+    values = np.random.default_rng(0).integers(20, size=(600, 4))
+    frame, labels = pd.DataFrame(values / 20, columns=list("abcd")), values[:, 0] > 9
+    if form == "categories alone":
+        frame = frame.map("kind {}".format)
+        model, data, options = None, frame.assign(y=labels), {"label": "y"}
+    else:
+        model, data, options = nn.Linear(4, 2), (frame, labels), {}
+    run(tmp_path, model, data, **options)
+    pbprior.export(tmp_path / "run", tmp_path / "out", model=model, format="onnx", dataset=data)
+    session = onnxruntime.InferenceSession(tmp_path / "out/model.onnx")
+    (found,) = session.run(["probabilities"], {n: c.to_numpy() for n, c in frame.items()})
+    expected = pbprior.load(tmp_path / "run", model).probabilities(frame)
+    assert found == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.slow
 def test_a_conversion_finds_the_repeats_that_the_run_found(tmp_path):
     random = np.random.default_rng(0)
     frame = pd.DataFrame({"x": random.normal(size=1400), "town": random.choice(["a", "b"], 1400)})
