@@ -13,7 +13,7 @@ import yaml
 from pbprior.base.errors import one_line, require
 from pbprior.cli.overview import COMMANDS
 
-_CHANCES, _COUNTED = (0.5, 0.8, 0.95), ("error", "top_k", "outside_tolerance")
+_CHANCES = (0.5, 0.8, 0.95)
 
 
 class Parser(ArgumentParser):
@@ -198,19 +198,17 @@ def _plan(parser: ArgumentParser, args: Sequence[str]) -> None:
     parser.add_argument(
         "--spread", type=float, help="Its standard deviation. By default the largest possible."
     )
-    parser.add_argument(
-        "--risk.kind",
-        dest="kind",
-        default="error",
-        choices=[*_COUNTED, "absolute_error", "cost", "hamming"],
-        help="As in fit.",
-    )
+    parser.add_argument("--risk.kind", dest="kind", default="error", help="A built-in risk of fit.")
     given = parser.parse_args(args)
     require(0 <= given.k < 1, f"--k is {given.k}. Give a number in [0, 1).")
     from pbprior.bounds.planning import chance_of_success, examples_needed
+    from pbprior.bounds.risks import RISKS
 
-    if given.limit is not None or given.spread is not None or given.kind not in _COUNTED:
-        return _plan_for_amounts(given)
+    kinds = RISKS.built_in
+    require(given.kind in kinds, f"--risk.kind is {given.kind}. Give one of {', '.join(kinds)}.")
+    risk = kinds[given.kind]
+    if given.limit is not None or given.spread is not None or not (risk.binary and risk.is_share):
+        return _plan_for_amounts(given, risk.is_share)
     terms, lines = (given.error, given.bound, given.delta), {}
     for chance in _CHANCES:
         n = examples_needed(*terms, chance)
@@ -233,10 +231,10 @@ def _plan(parser: ArgumentParser, args: Sequence[str]) -> None:
     )
 
 
-def _plan_for_amounts(given: Namespace) -> None:
+def _plan_for_amounts(given: Namespace, is_share: bool) -> None:
     from pbprior.bounds.planning import examples_for_mean
 
-    limit = 1.0 if given.limit is None and given.kind == "hamming" else given.limit
+    limit = 1.0 if given.limit is None and is_share else given.limit
     require(
         limit is not None and 0 <= given.error < given.bound < limit < math.inf,
         "Give --risk.limit, the largest loss, with 0 ≤ --error < --bound < --risk.limit.",

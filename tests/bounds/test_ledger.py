@@ -10,7 +10,7 @@ from pbprior.bounds.inequalities import INEQUALITIES
 from pbprior.bounds.inequalities.catoni import Catoni
 from pbprior.bounds.inequalities.kl import KL
 from pbprior.bounds.inequalities.linear import Linear
-from pbprior.bounds.ledger import Accountant
+from pbprior.bounds.ledger import Accountant, claim_deltas, look_delta, population_deltas
 
 KS = [0, 0.1, 0.25, 0.5, 0.75]
 
@@ -21,6 +21,19 @@ def test_the_shares_never_add_up_to_more_than_delta(delta, share, count):
     assert sum(Fraction(entry.delta) for entry in accountant.ledger) <= delta
     budget = accountant.bounder(100, KL(), PAPER_GRID).budget
     assert count * (Fraction(budget.pac_bayes_delta) + Fraction(budget.monte_carlo_delta)) <= delta
+
+
+@given(st.floats(1e-9, 0.999), st.integers(0, 20), st.integers(1, 20))
+def test_the_claims_of_all_populations_spend_at_most_delta(delta, subgroups, claims):
+    shares = population_deltas(delta, subgroups)
+    parts = [part for share in shares for part in claim_deltas(share, claims)]
+    assert len(parts) == (1 + subgroups) * claims
+    assert 0.999 * delta < sum(map(Fraction, parts)) <= delta
+
+
+@pytest.mark.parametrize("looks", [1, 2, 7.5])
+def test_any_number_of_looks_spends_at_most_delta(looks):
+    assert sum(Fraction(look_delta(0.05, looks, number)) for number in range(1, 100)) <= 0.05
 
 
 @given(st.integers(1, 10**8))

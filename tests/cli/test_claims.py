@@ -16,7 +16,6 @@ from torch import nn
 import pbprior
 from pbprior import SplitDataModule
 from pbprior.deploy import program
-from tests.api.conftest import QUICK
 
 FIT = (
     "fit --config table --data.source t.csv --data.label y --run_dir run --ks [0.5] "
@@ -215,9 +214,15 @@ def test_no_group_falls_on_both_sides_or_counts_twice(limit):
 
 
 def test_groups_reach_python_and_arrays(cli, tmp_path):
+    config = {
+        "prior": {"epochs": 2, "min_steps": 0},
+        "posterior": {"steps": 3, "batch_size": 20},
+        "monte_carlo": {"max_trials": 100},
+        "trainer": {"max_epochs": 1, "accelerator": "cpu"},
+    }
     x, y, who = torch.randn(200, 4), torch.arange(200) % 2, np.arange(200) // 4
     found = pbprior.certify(
-        lambda: nn.Linear(4, 2), (x, y), group=who, config=QUICK, progress=False
+        lambda: nn.Linear(4, 2), (x, y), group=who, config=config, progress=False
     )
     assert (found.m, found.best.n) == (50, 25)
     np.savez(tmp_path / "a.npz", x=x, y=y, who=who)

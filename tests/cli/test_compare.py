@@ -1,3 +1,4 @@
+import math
 import shutil
 import subprocess
 
@@ -5,9 +6,16 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import pbprior
 from pbprior.report.comparison import bound_as_one_of
-from pbprior.report.numbers import ceiling
-from pbprior.run_folder import RunFolder
+
+
+def stored(folder):
+    return pbprior.Certificate.from_json((folder / "certificate.json").read_bytes())
+
+
+def ceiling(bound):
+    return f"{math.ceil(bound * 1e4) / 1e4:.4f}"
 
 
 @pytest.mark.slow
@@ -19,7 +27,7 @@ def test_groups_seeds_and_charges_for_the_choice(finished, quick, cli, tmp_path)
     code, out, _ = cli("compare", *names)
     assert code == 0
 
-    certificates = [RunFolder(tmp_path / name).certificate() for name in names]
+    certificates = [stored(tmp_path / name) for name in names]
     low, high = sorted(ceiling(c.rows[2].bound) for c in certificates[:2])
     page = (tmp_path / "comparison/comparison.md").read_text()
     (line,) = (line for line in page.splitlines() if line.startswith("| seed-{0,1} | 2 | 0.5 |"))
@@ -35,10 +43,10 @@ def test_groups_seeds_and_charges_for_the_choice(finished, quick, cli, tmp_path)
 @pytest.mark.slow
 def test_the_price_of_picking_is_that_of_a_smaller_delta(quick, cli, tmp_path):
     cli(*quick, "--ks", "[0.5]", "--run_dir", "run")
-    row = RunFolder(tmp_path / "run").certificate().best
+    row = stored(tmp_path / "run").best
     cli(*quick, "--ks", "[0.5]", "--posterior.steps", 0, "--run_dir", "whole")
     cli(*quick, "--ks", "[0.5]", "--posterior.steps", 0, "--delta", 0.0125, "--run_dir", "quarter")
-    whole, quarter = (RunFolder(tmp_path / n).certificate().best for n in ("whole", "quarter"))
+    whole, quarter = (stored(tmp_path / n).best for n in ("whole", "quarter"))
     assert bound_as_one_of(row, 1) == row.bound
     assert bound_as_one_of(whole, 4) == pytest.approx(quarter.bound)
 
@@ -46,6 +54,7 @@ def test_the_price_of_picking_is_that_of_a_smaller_delta(quick, cli, tmp_path):
 def test_runs_at_another_delta_are_refused(finished, quick, cli):
     cli(*quick, "--ks", "[0.5]", "--delta=0.5", "--run_dir", "other")
     assert "cannot be compared" in cli("compare", finished, "other")[2]
+    assert "Give the folder of a finished run" in cli("compare", finished, "absent")[2]
 
 
 @pytest.mark.slow
@@ -57,7 +66,7 @@ def test_splits_are_grouped_and_data_sets_are_kept_apart(quick, cli, tmp_path):
     code, out, _ = cli("compare", *(f"./{name}" for name in changes))
     assert code == 0
     assert out.count("Picking the best of these") == out.count("of these 3 costs") == 1
-    bounds = [RunFolder(tmp_path / name).certificate().best.bound for name in changes]
+    bounds = [stored(tmp_path / name).best.bound for name in changes]
     table = pd.read_csv(tmp_path / "comparison/comparison.csv")
     assert list(table.runs) == ["split-{0,1,2}", f"'{odd}"]
     assert table.data.nunique() == 2

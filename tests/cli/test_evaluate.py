@@ -11,7 +11,6 @@ from scipy.stats import beta
 
 import pbprior
 from pbprior import PBPriorError
-from pbprior.certificate.verification import verify_json
 from tests.verification.test_verify import edited, numbers
 
 EVALUATE = "evaluate --input test.csv --label y --prediction guess --output out"
@@ -79,7 +78,7 @@ def test_every_kind_verifies_and_no_claim_can_be_edited(table, cli, tmp_path, op
             "assessment": record["assessment"] | {"claims": changed},
         }
         with pytest.raises(PBPriorError):
-            verify_json(json.dumps(forged))
+            pbprior.Certificate.from_json(json.dumps(forged))
     page = (tmp_path / "out/report.html").read_text(encoding="utf-8")
     assert "<b>no" not in page
     assert "<b>no" in html.unescape(page)

@@ -14,10 +14,8 @@ from lightning import LightningModule
 from torch import nn
 
 import pbprior
-from pbprior import PBPriorError
+from pbprior import PBPriorError, Risk
 from pbprior.__main__ import main
-from pbprior.bounds.risks.risk import Risk
-from pbprior.data.readers import in_memory
 from tests.risks.conftest import QUICK, houses, others
 from tests.risks.test_evaluate import Unbounded, Undershoot
 from tests.verification.test_trust import missed
@@ -138,14 +136,15 @@ def test_with_costs_the_answer_is_that_of_least_expected_cost(tmp_path):
     assert mean < 20 * found.bound
 
 
-def test_top_k_and_sets_of_a_network_that_ends_in_a_softmax(tmp_path, cli):
-    def model(input_shape, classes):
-        return nn.Sequential(nn.Linear(input_shape[0], classes), nn.Softmax(1))
+class EndsInSoftmax(nn.Sequential):
+    def __init__(self, input_shape, classes):
+        super().__init__(nn.Linear(input_shape[0], classes), nn.Softmax(1))
 
-    found = certify(
-        "grade", tmp_path / "run", model, risk={"kind": "top_k", "k": 2}, target={"coverage": 0.9}
-    )
-    network = pbprior.load(tmp_path / "run", model)
+
+def test_top_k_and_sets_of_a_network_that_ends_in_a_softmax(tmp_path, cli):
+    options = {"risk": {"kind": "top_k", "k": 2}, "target": {"coverage": 0.9}}
+    found = certify("grade", tmp_path / "run", EndsInSoftmax, **options)
+    network = pbprior.load(tmp_path / "run", EndsInSoftmax)
     coverage, top = leading(found)
     outside = (network.predict(NEW) != NEW.grade.to_numpy(str)[:, None]).all(1).mean()
     assert outside - 0.005 < top["at_most"] < outside + 0.04  # New rows are a sample too.
@@ -157,9 +156,10 @@ def test_top_k_and_sets_of_a_network_that_ends_in_a_softmax(tmp_path, cli):
         < 0.96
     )
     NEW[:3].to_csv("new.csv", index=False)
-    table = pd.read_csv(
-        io.StringIO(network.table(tmp_path / "new.csv", in_memory.Reading(), False)[0])
-    )
+    predict = f"predict --model_dir run --input new.csv --network {__name__}.EndsInSoftmax"
+    code, out, err = cli(*predict.split())
+    assert code == 0, err
+    table = pd.read_csv(io.StringIO(out))
     assert list(map(json.loads, table["set"])) == sets[:3]
     assert list(map(json.loads, table["top_k"])) == network.predict(NEW[:3]).tolist()
 
