@@ -9,6 +9,7 @@ import pytest
 import pbprior
 from pbprior.bounds.risks import RISKS, stored_risk
 
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 LABELS = np.random.default_rng(0).normal(size=400).round(3)
 KIND = {"class_path": "too_low", "init_args": {"slack": 0.5}}
 
