@@ -79,9 +79,11 @@ class RiskSettings:
     def built(self) -> Risk:
         """The risk, not yet fitted to any data."""
         given = {n: v for n, v in vars(self).items() if v is not None and n not in ("kind", "unit")}
-        name, init_args = self.kind, {}
+        name = self.kind
+        init_args: dict[str, Any] = {}
         if isinstance(self.kind, Mapping):
-            name, init_args = str(self.kind.get("class_path")), self.kind.get("init_args") or {}
+            name = str(self.kind.get("class_path"))
+            init_args = self.kind.get("init_args") or {}
         if isinstance(name, str) and name in RISKS.built_in:
             used = {n: value for n, value in given.items() if _takes(name, n)}
             risk = _built_in(name, used | init_args, failure="risk.kind cannot be built")
