@@ -21,15 +21,16 @@ from torch import Tensor, nn
 from pbprior.base.files import CERTIFICATE
 from pbprior.base.generators import seeded
 from pbprior.certificate.records import Row
-from pbprior.config import Config
 from pbprior.data.examples import Examples, Tensors
 from pbprior.data.module import SplitDataModule
 from pbprior.deploy.export import certify_fixed
+from pbprior.fit import method
 from pbprior.priors.gaussian import DiagonalGaussian
 from pbprior.report.text import markdown_table
 from pbprior.run_folder import RunFolder
-from pbprior.storage.stages import StoredStages
-from pbprior.training.trainers import Trainers
+from pbprior.settings import Settings
+from pbprior.training.preparation import prepare
+from pbprior.training.request import Request
 
 INEQUALITIES, PRIORS = ("linear", "kl", "catoni"), ("snapshot", "continued", "ensemble")
 # The other options, on a network with two random tensors. A family of 2 halves δ.
@@ -157,13 +158,16 @@ def claims(problem: Problem, config: dict[str, Any], seed: int, leak: bool) -> l
         )
         data = (_Leaky if leak else SplitDataModule).from_dataset(problem.sample(_EXAMPLES))
         unlabelled = Tensors(*problem.sample(_UNLABELLED))
-    trainers = Trainers({"accelerator": "cpu", "max_epochs": 3, "enable_progress_bar": False})
+    trainer = {"accelerator": "cpu", "max_epochs": 3, "enable_progress_bar": False}
     family = []
     for member in range(config.get("family_size", 1)):
-        settings = Config.of(config | {"seed_everything": seed + member * 10**6}).settings
+        settings = Settings.of(
+            config | {"seed_everything": seed + member * 10**6, "pretrained": True}
+        )
+        request = Request.of(settings, network, data, trainer=trainer)
         with tempfile.TemporaryDirectory() as folder:
             run = RunFolder(Path(folder))
-            record = StoredStages(network, data, settings, trainers, folder=run).certify()
+            record = method(prepare(request), run, on_row=lambda _: None)
             run.write(CERTIFICATE, record.to_json().encode())
             family.append(
                 list(_read_claims(problem, run, copy.deepcopy(network), data, unlabelled))

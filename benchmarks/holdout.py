@@ -17,11 +17,12 @@ from torch.nn import functional
 
 from benchmarks.results import EXPERIMENTS
 from pbprior.bounds.binomial import clopper_pearson
-from pbprior.commands.job import Job
-from pbprior.config import Config
 from pbprior.presets import read_config
 from pbprior.report.numbers import ceiling
 from pbprior.report.text import markdown_table
+from pbprior.settings import Settings
+from pbprior.training.preparation import prepare
+from pbprior.training.request import Request
 
 _SHARES, _EPOCHS, _BATCH_SIZE, _DELTA = (0.6, 0.7, 0.8, 0.9), 30, 250, 0.05
 
@@ -32,14 +33,13 @@ def learned_part(name: str, folder: Path) -> tuple[nn.Module, Tensor, Tensor]:
     values = read_config(preset)
     for key, value in zip(options[::2], options[1::2], strict=True):
         values["data"][key.removeprefix("--data.")] = yaml.safe_load(value)
-    job = Job(Config.of(values))
-    job.load()
-    network, batches = job.network().eval(), job.data.examples.in_order(100)
+    run = prepare(Request.of(Settings.of(values)))
+    network, batches = run.network.eval(), run.data.examples.in_order(100)
     filters = getattr(network, "filters", nn.Identity())
     with torch.no_grad():
         inputs = torch.cat([filters(batch.inputs) for batch in batches])
     network.filters = nn.Identity()
-    return network, inputs, job.data.examples.labels
+    return network, inputs, run.data.examples.labels
 
 
 def bound(network: nn.Module, inputs: Tensor, labels: Tensor, share: float, rate: float) -> float:

@@ -72,7 +72,7 @@ def main() -> int:
             status = process.exitcode
             if (folder / "certificate.json").exists():  # Too late, so it does not count.
                 continue
-            stored = sorted(folder.glob("*/*.checkpoint"), key=lambda path: path.stat().st_mtime)
+            stored = sorted(folder.glob("*/*.ckpt"), key=lambda path: path.stat().st_mtime)
             outcome = "same" if status and finish(folder)[0] == expected else "DIFFERENT"
             last = stored[-1].stem if stored else "none"
             rows.append([number.name, f"{moment:.1f}", str(status), last, outcome])

@@ -55,32 +55,21 @@ def require_unused(optimizer: Optimizer) -> None:
     )
 
 
-class SnapshotCallback(Callback):
+class SnapshotTaker(Callback):
     """Fills `snapshots[k]` just before the first batch that reaches past S_k.
 
-    It draws the module's weights anew as training starts, and checks that every batch until the
-    last snapshot is the next run of S, in order.
-
-    Args:
-        ks: The fractions of S at which to take a snapshot.
-        network: The submodule to copy. By default an SGDModule's network, or else the whole module.
-        pretrained: Keeps the weights, and declares that none of these examples shaped them.
+    It checks that every batch until the last snapshot is the next run of S, in order.
     """
 
-    def __init__(
-        self, ks: Sequence[float], network: nn.Module | None = None, *, pretrained: bool = False
-    ) -> None:
-        self.ks, self.network, self.pretrained = [float(k) for k in ks], network, pretrained
+    def __init__(self, ks: Sequence[float], network: nn.Module | None) -> None:
+        self.ks, self.network = [float(k) for k in ks], network
         self.snapshots: dict[float, Snapshot] = {}
         self.data: SplitDataModule | None = None
-        self.untrained: nn.Module | None = None
-        self.module: LightningModule | None = None
-        self.undrawn = ""  # Why the weights could not be drawn anew.
-        self.witness: copies.Witness | None = None
-        self.looks: dict[float, int] = {}  # How often a posterior was validated at each k.
-        self._waiting: dict[float, int] = {}
+        self._waiting: dict[float, int] = {}  # The size of each S_k whose snapshot is to come.
         self._seen = 0
-        self._drawn: list[tuple[Tensor, Tensor]] = []  # Each parameter, and its new values.
+
+    def on_first_weights(self, module: LightningModule, data: SplitDataModule) -> None:
+        """Called once, before anything is copied."""
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         data = getattr(trainer, "datamodule", None)
@@ -96,10 +85,9 @@ class SnapshotCallback(Callback):
             "bound set. Start from fresh weights, with a new Trainer and a new SnapshotCallback. "
             "Under SLURM, give the Trainer an empty default_root_dir.",
         )
-        if self.network is None:
-            self.network = pl_module.get_submodule(getattr(pl_module, "certified_submodule", ""))
         self.data = data
-        self._keep_start(pl_module, self.network, data)
+        self.on_first_weights(pl_module, data)
+        assert self.network is not None
         self._waiting = {k: data.prior_size(k) for k in self.ks}
         self._reach = data.batch_size + 1
         self._latest = take_snapshot(trainer, self.network, self._seen)
@@ -107,12 +95,6 @@ class SnapshotCallback(Callback):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        drawn, self._drawn = self._drawn, []
-        require(
-            all(torch.equal(parameter.cpu(), values) for parameter, values in drawn),
-            "A hook such as on_train_start changed the weights after they were drawn anew. If none "
-            "of these examples shaped them, give SnapshotCallback pretrained=True.",
-        )
         if not self._waiting:
             return
         batch = getattr(trainer.train_dataloader, "latest", batch)  # Before any hook changed it.
@@ -147,11 +129,45 @@ class SnapshotCallback(Callback):
             f"k = {list(self._waiting)}. Let the first epoch finish.",
         )
 
-    def _keep_start(
-        self, module: LightningModule, network: nn.Module, data: SplitDataModule
+    def _comes_next(self, positions: Tensor) -> bool:
+        return torch.equal(positions, torch.arange(self._seen, self._seen + len(positions)))
+
+
+class SnapshotCallback(SnapshotTaker):
+    """Takes the snapshots in your own Trainer. It draws the weights anew as training starts.
+
+    Args:
+        ks: The fractions of S at which to take a snapshot.
+        network: The submodule to copy. By default an SGDModule's network, or else the whole module.
+        pretrained: Keeps the weights, and declares that none of these examples shaped them.
+    """
+
+    def __init__(
+        self, ks: Sequence[float], network: nn.Module | None = None, *, pretrained: bool = False
     ) -> None:
+        super().__init__(ks, network)
+        self.pretrained = pretrained
+        self.untrained: nn.Module | None = None
+        self.module: LightningModule | None = None
+        self.undrawn = ""  # Why the weights could not be drawn anew.
+        self.witness: copies.Witness | None = None
+        self.looks: dict[float, int] = {}  # How often a posterior was validated at each k.
+        self._drawn: list[tuple[Tensor, Tensor]] = []  # Each parameter, and its new values.
+
+    def on_train_batch_start(self, *args: Any) -> None:
+        drawn, self._drawn = self._drawn, []
+        require(
+            all(torch.equal(parameter.cpu(), values) for parameter, values in drawn),
+            "A hook such as on_train_start changed the weights after they were drawn anew. If none "
+            "of these examples shaped them, give SnapshotCallback pretrained=True.",
+        )
+        super().on_train_batch_start(*args)
+
+    def on_first_weights(self, module: LightningModule, data: SplitDataModule) -> None:
         """Priors are built on copies, so state outside `state_dict` cannot carry the bound set."""
-        self.module = module
+        if self.network is None:
+            self.network = module.get_submodule(getattr(module, "certified_submodule", ""))
+        self.module, network = module, self.network
         require_no_transfer_hooks(module)
         require_no_transfer_hooks(data)
         for optimizer in module.trainer.optimizers:
@@ -190,6 +206,3 @@ class SnapshotCallback(Callback):
                 (p, p.detach().to("cpu", copy=True)) for n, p in parameters if n in values
             ]
             note("SnapshotCallback drew the weights anew. To keep them, give it pretrained=True.")
-
-    def _comes_next(self, positions: Tensor) -> bool:
-        return torch.equal(positions, torch.arange(self._seen, self._seen + len(positions)))

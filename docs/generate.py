@@ -12,7 +12,7 @@ import docstring_parser
 from pbprior import networks
 from pbprior.certificate.migrate import RECORDS
 from pbprior.networks.factory import FROM_DATA
-from pbprior.settings import SECTIONS, DataSettings, Settings
+from pbprior.settings import SECTIONS, Settings
 
 _HEAD = """# Settings
 
@@ -28,7 +28,7 @@ def _rows(kind: type, prefix: str) -> Iterator[str]:
     defaults = vars(kind()) if is_dataclass(kind) else {}
     for name, parameter in inspect.signature(kind).parameters.items():
         default: Any = defaults.get(name, parameter.default)
-        if name in FROM_DATA or name in SECTIONS:
+        if name in FROM_DATA or (not prefix and name in (*SECTIONS, "network", "trainer")):
             continue
         if is_dataclass(default):
             yield from _rows(type(default), f"{prefix}{name}.")
@@ -39,7 +39,7 @@ def _rows(kind: type, prefix: str) -> Iterator[str]:
 
 
 def settings_page() -> str:
-    parts = [("General", Settings, ""), ("data", DataSettings, "data.")]
+    parts = [("General", Settings, "")]
     parts += [(name, kind, f"{name}.") for name, kind in SECTIONS.items()]
     parts += [
         (f"network: {name}", getattr(networks, name), "network.") for name in networks.__all__

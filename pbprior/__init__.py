@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any
 from pbprior.base.errors import PBPriorError
 
 if TYPE_CHECKING:
-    from pbprior.api import audit, certify
     from pbprior.bounds.inequalities.inequality import Inequality
     from pbprior.bounds.risks import Risk
     from pbprior.data.module import SplitDataModule
     from pbprior.deploy.export import export
     from pbprior.deploy.predict import load
     from pbprior.evaluation import evaluate
+    from pbprior.fit import certify
+    from pbprior.leak_audit import audit
     from pbprior.posterior.module import PosteriorModule
     from pbprior.priors.builder import PriorBuilder
     from pbprior.report.certificate import Certificate
@@ -40,8 +41,8 @@ __all__ = [
 
 # Imported on first use, because torch takes seconds and reading a certificate does not need it.
 _HOMES = {
-    "audit": "pbprior.api",
-    "certify": "pbprior.api",
+    "audit": "pbprior.leak_audit",
+    "certify": "pbprior.fit",
     "evaluate": "pbprior.evaluation",
     "export": "pbprior.deploy.export",
     "load": "pbprior.deploy.predict",

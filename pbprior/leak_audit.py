@@ -1,8 +1,10 @@
-"""The leak audit: with the bound set replaced, the prior must stay the same bit for bit."""
+"""`pbprior audit`: with the bound set replaced, the prior must stay the same bit for bit."""
 
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,50 +13,89 @@ from pbprior.base.errors import PBPriorError, require
 from pbprior.base.generators import seeded
 from pbprior.base.tensors import Inputs, each, tensors
 from pbprior.callbacks import SnapshotCallback
-from pbprior.commands.job import Job
-from pbprior.commands.preflight import Preflight
 from pbprior.data.examples import Examples
 from pbprior.data.module import SplitDataModule
-from pbprior.method.stages import Stages
+from pbprior.fit import build_priors
 from pbprior.networks.factory import signature, with_weights
+from pbprior.presets import Given
 from pbprior.settings import Settings
-from pbprior.training.trainers import Trainers
+from pbprior.training.preparation import initial_network, load, prepare
+from pbprior.training.request import Model, Request, from_python
+from pbprior.training.run import Run
 
 Priors = dict[float, dict[str, Tensor]]
 BuildPriors = Callable[[SplitDataModule, Sequence[float]], Priors]
 Loop = Callable[[nn.Module, SplitDataModule, SnapshotCallback], object]
 
 
-def own_priors(
-    network: nn.Module, settings: Settings, trainers: Trainers, original: nn.Module | None = None
-) -> BuildPriors:
-    """A function that builds the priors as `fit` does."""
+def audit(
+    model: Model,
+    dataset: Any,
+    ks: Sequence[float] | None = None,
+    seed: int | None = None,
+    *,
+    config: Given = None,
+    train: Loop | None = None,
+    label: str | list[str] | None = None,
+    group: Any = None,
+    risk: Any = None,
+    collate_fn: Any = None,
+    loss: Any = None,
+    optimizer: Any = None,
+    scheduler: Any = None,
+    augment: Any = None,
+    pretrained: bool | None = None,
+    progress: bool = True,
+) -> str:
+    """Build the priors again with the bound set replaced, and require that they stay the same.
 
-    def build(data: SplitDataModule, ks: Sequence[float]) -> Priors:
-        stages = Stages(network, data, settings, trainers, original=original)
-        return {
-            k: stages.build_prior(k, stages.snapshot(k), data.prior_set(k)).tensors() for k in ks
-        }
+    It trains once, and once more for each k. The other arguments are those of `certify`.
 
-    return build
+    Args:
+        train: Your own loop. It must fit the model that it is given on that DataModule, with
+            that callback in its Trainer. The snapshots are then compared.
+
+    Returns:
+        A sentence that says what was found.
+
+    Raises:
+        PBPriorError: If the bound set leaks into a prior, or training is not repeatable.
+    """
+    sgd = {"loss": loss, "optimizer": optimizer, "scheduler": scheduler, "transform": augment}
+    given = {"ks": ks, "seed_everything": seed, "pretrained": pretrained, "sgd": sgd, "risk": risk}
+    reading = {"label": label, "group": group, "collate_fn": collate_fn}
+    return audit_request(from_python(model, dataset, reading, config, given, progress), train)
 
 
-def loop_priors(network: nn.Module, settings: Settings, train: Loop) -> BuildPriors:
+def audit_request(request: Request, train: Loop | None = None) -> str:
+    """`train` is the user's own loop, whose snapshots are then compared."""
+    if train is None:
+        run = prepare(request)
+        return require_no_leak(partial(_priors_of_fit, run), run.data, run.settings.ks)
+    given, data = load(request)
+    build = partial(_priors_of_loop, initial_network(request, given, data), request.settings, train)
+    return require_no_leak(build, data, request.settings.ks)
+
+
+def _priors_of_fit(run: Run, data: SplitDataModule, ks: Sequence[float]) -> Priors:
+    priors, _ = build_priors(replace(run, data=data), ks, save=lambda *_: None)
+    return {k: prior.tensors() for k, prior in priors.items()}
+
+
+def _priors_of_loop(
+    network: nn.Module, settings: Settings, train: Loop, data: SplitDataModule, ks: Sequence[float]
+) -> Priors:
     """The snapshots of a user's own loop, with the state that a `state_dict` leaves out."""
-
-    def build(data: SplitDataModule, ks: Sequence[float]) -> Priors:
-        callback, priors = SnapshotCallback(settings.ks, pretrained=settings.pretrained), {}
-        with seeded(settings.seed):
-            train(copy.deepcopy(network), data, callback)
-        if callback.untrained is None:
-            raise PBPriorError("train took no snapshot. Give its Trainer the callback.")
-        for k in ks:
-            prior = with_weights(copy.deepcopy(callback.untrained), callback.snapshots[k].weights)
-            outputs = {"the outputs": torch.tensor(signature(prior, data.input_spec))}
-            priors[k] = callback.snapshots[k].weights | dict(prior.named_buffers()) | outputs
-        return priors
-
-    return build
+    callback, priors = SnapshotCallback(settings.ks, pretrained=settings.pretrained), {}
+    with seeded(settings.seed):
+        train(copy.deepcopy(network), data, callback)
+    if callback.untrained is None:
+        raise PBPriorError("train took no snapshot. Give its Trainer the callback.")
+    for k in ks:
+        prior = with_weights(copy.deepcopy(callback.untrained), callback.snapshots[k].weights)
+        outputs = {"the outputs": torch.tensor(signature(prior, data.input_spec))}
+        priors[k] = callback.snapshots[k].weights | dict(prior.named_buffers()) | outputs
+    return priors
 
 
 def require_no_leak(build: BuildPriors, data: SplitDataModule, ks: Sequence[float]) -> str:
@@ -120,16 +161,3 @@ def _changed(first: dict[str, Tensor], second: dict[str, Tensor]) -> list[str]:
         for name in first | second
         if not (name in first and name in second and torch.equal(first[name], second[name]))
     ]
-
-
-def audit(job: Job, train: Loop | None = None) -> str:
-    """`train` is the user's own loop, whose snapshots are then compared."""
-    job.load()
-    if train is None:
-        checks, terms = Preflight(job), (job.data, job.settings, job.trainers)
-        checks.check_network()
-        checks.try_recipe(Stages(job.network(), *terms, original=job.original))
-        build = own_priors(job.network(), job.settings, job.trainers, job.original)
-    else:
-        build = loop_priors(job.network(), job.settings, train)
-    return require_no_leak(build, job.data, job.settings.ks)

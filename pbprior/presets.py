@@ -1,26 +1,31 @@
-"""What --config names: a preset, a file, or a file that an older version wrote."""
+"""What `--config` and `config=` name: presets and files, and how they are laid over each other."""
 
 import io
 import math
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from pbprior import conf
 from pbprior.base.errors import PBPriorError, require
-from pbprior.settings import SECTIONS
+from pbprior.certificate import migrate
+from pbprior.settings import SECTIONS, plain
 
-_FIRST_DATA_KEYS = {"split_seed", "limit", "decimal", "encoding", "standardise", "image_size"}
+Given = str | Path | Mapping[str, Any] | None
+Values = dict[str, Any]
+
+_SELDOM_GIVEN = {"split_seed", "limit", "decimal", "encoding", "standardise", "image_size"}
 # YAML would read the column No as false, and 2020 as a number.
 TEXT_SETTINGS = ("data.label", "data.group", "data.sheet", "data.time", "target.positive")
 TEXT_LISTS = ("data.ignore", "data.categorical")
-HEADINGS = (*SECTIONS, "data", "trainer")
-EARLIER_DEFAULTS = "mnist:60000"
-"""The `tuning` of the defaults and of `paper` before format 4."""
+_HEADINGS = (*SECTIONS, "trainer")
 
 
 def presets() -> dict[str, Path]:
@@ -48,11 +53,11 @@ def read_config(name: str) -> dict[str, Any]:
         config["by"] = written["by"]
     # A heading with nothing under it.
     config = {
-        key: v for key, v in config.items() if v is not None or key not in (*HEADINGS, "network")
+        key: v for key, v in config.items() if v is not None or key not in (*_HEADINGS, "network")
     }
     if isinstance(size := config.get("family_size"), str) and (family := families().get(size)):
         config["family_size"] = size_of(family["ranges"])
-    return upgraded(config)
+    return migrate.config(config)
 
 
 def families() -> dict[str, Any]:
@@ -70,23 +75,68 @@ def size_of(ranges: Mapping[str, Any]) -> int:
 
 def is_complete(config: Any) -> bool:
     """A run's config.yaml, in any format, and what --print_config writes, list every setting."""
-    return {"seed_everything", "monte_carlo"} <= config.keys() and _lists_all_of_data(config)
+    lists_data = set(config.get("data") or ()) >= _SELDOM_GIVEN
+    return lists_data and {"seed_everything", "monte_carlo"} <= config.keys()
 
 
-def _lists_all_of_data(config: Any) -> bool:
-    data = config.get("data") if isinstance(config, dict) else None
-    return isinstance(data, dict) and data.keys() >= _FIRST_DATA_KEYS
+def merged(
+    config: Given,
+    arguments: Values,
+    defaults: Sequence[Given] = ("general",),
+    adapt: Callable[[Values], Values] = lambda file: file,
+) -> Values:
+    """`arguments` over `config` over `defaults`. An argument that is None is left out.
+
+    A preset's name, or a complete file, stands alone as it does after --config: it replaces the
+    default preset. `adapt` fits each file to the caller's own data and network.
+    """
+    is_file = isinstance(config, str | Path)
+    require(
+        is_file or isinstance(config, Mapping | None),
+        f"config is a {type(config).__name__}. Give nested dicts, a file or a preset's name.",
+    )
+    if is_file and (str(config) in presets() or is_complete(read_config(str(config)))):
+        defaults = defaults[1:]
+    layers = [
+        adapt(read_config(str(layer))) if isinstance(layer, str | Path) else _given(layer or {})
+        for layer in (*defaults, config)
+    ]
+    sections = {name: _given(v) for name, v in arguments.items() if isinstance(v, dict)}
+    values: Values = reduce(_laid_over, [*layers, _given(arguments | sections)], {})
+    try:
+        return _resolved(
+            values, OmegaConf.to_container(OmegaConf.create(plain(values)), resolve=True)
+        )
+    except OmegaConfBaseException as error:
+        raise PBPriorError(f"The settings cannot be used: {error}") from error
 
 
-def upgraded(config: Any) -> Any:
-    """Files keep format 1's split order, and say how their settings were tuned at the time."""
-    if _lists_all_of_data(config):
-        config["data"].setdefault("split_order", "legacy")
-        # Before format 3 there was no such setting. Only `paper` and the defaults had this prior.
-        is_snapshot = isinstance(p := config.get("prior"), dict) and p.get("kind") == "snapshot"
-        stated = str(config.get("tuning"))
-        if "settings were chosen on all of MNIST" in stated or (
-            is_snapshot and "tuning" not in config
-        ):
-            config["tuning"] = EARLIER_DEFAULTS
-    return config
+def _given(values: Mapping[str, Any]) -> Values:
+    return {name: _builtin(value) for name, value in values.items() if value is not None}
+
+
+def _builtin(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _builtin(inner) for key, inner in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return list(map(_builtin, value))
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _laid_over(base: Values, layer: Values) -> Values:
+    """Sections are merged. A class_path with its init_args is one value, which is replaced."""
+    sections = [name for name in (*_HEADINGS, "augment") if name in layer]
+    for name in sections:
+        require(isinstance(layer[name], dict), f"{name} must hold settings by name.")
+    return base | layer | {name: _laid_over(base.get(name, {}), layer[name]) for name in sections}
+
+
+def _resolved(given: Any, resolved: Any) -> Any:
+    """`given` with its objects, and with each ${reference} as it is in `resolved`."""
+    if isinstance(given, dict):
+        return {key: _resolved(inner, resolved[key]) for key, inner in given.items()}
+    if isinstance(given, list):
+        return list(map(_resolved, given, resolved))
+    return resolved if isinstance(given, str) else given

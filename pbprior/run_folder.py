@@ -22,12 +22,12 @@ from pbprior.base.files import (
     write_whole,
 )
 from pbprior.base.ranks import SOLO, Ranks
+from pbprior.base.tensors import serialise
 from pbprior.bounds.deployable import Candidate
-from pbprior.certificate import migrate_preprocessing
+from pbprior.certificate import migrate, migrate_preprocessing
 from pbprior.certificate.records import EvaluationRecord, ExportRecord, Row, RunRecord
 from pbprior.certificate.verification import verify
 from pbprior.networks.factory import require_signature, with_weights
-from pbprior.presets import upgraded
 from pbprior.priors.gaussian import DiagonalGaussian, Posterior, Prior, under
 
 _GIVE_FINISHED = "Give the folder of a finished run."
@@ -39,6 +39,7 @@ class RunFolder:
     def __init__(self, path: Path, ranks: Ranks = SOLO) -> None:
         self.path, self.ranks = path, ranks
         self.tensorboard = path / "tensorboard"
+        self.hashes: dict[str, str] = {}  # Of the files that were written through this object.
 
     @property
     def is_finished(self) -> bool:
@@ -68,7 +69,7 @@ class RunFolder:
             isinstance(config, dict) and all(isinstance(config.get(s), dict) for s in sections),
             f"{self.path / CONFIG} is not the configuration of a run. Restore it from a copy.",
         )
-        return upgraded(config)
+        return migrate.config(config)
 
     def preprocessing(self) -> dict[str, Any]:
         self.checked(PREPROCESSING, self.record.data["preprocessing_sha256"])
@@ -104,7 +105,8 @@ class RunFolder:
         """The file appears whole or not at all. Returns its SHA-256."""
         if self.ranks.is_first:
             write_whole(self.path / name, content)
-        return hashlib.sha256(content).hexdigest()
+        self.hashes[name] = hashlib.sha256(content).hexdigest()
+        return self.hashes[name]
 
     def read(self, name: str) -> bytes:
         require(
@@ -137,10 +139,3 @@ class RunFolder:
 
     def _load_tensors(self, name: str, sha256: str) -> dict[str, Tensor]:
         return safetensors.torch.load(self.checked(name, sha256))
-
-
-def serialise(tensors: Mapping[str, Tensor]) -> bytes:
-    # Copies, because safetensors refuses tensors that share memory.
-    return safetensors.torch.save(
-        {n: t.detach().cpu().contiguous().clone() for n, t in tensors.items()}
-    )

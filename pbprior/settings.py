@@ -1,16 +1,23 @@
-"""Every setting, checked when it is made. The defaults are those of a bare `pbprior fit`."""
+"""Every setting, as typed records that the command line and Python both build by `Settings.of`.
 
-import copy
+The defaults are those of a bare `pbprior fit`.
+"""
+
+import dataclasses
 import math
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import field, fields, is_dataclass, replace
+from functools import cached_property
 from typing import Any, Literal, get_args
 
 import numpy as np
+from pydantic import ConfigDict, Field, ValidationError, field_validator
+from pydantic.dataclasses import dataclass
 
-from pbprior.base.errors import require
+from pbprior.base.errors import PBPriorError, require
 from pbprior.base.plugins import name_of
 from pbprior.bounds.inequalities import INEQUALITIES
+from pbprior.bounds.inequalities.inequality import Inequality
 from pbprior.bounds.risks import Risk, RiskSettings
 from pbprior.bounds.rules import Target
 
@@ -24,7 +31,7 @@ NO_TIME = "none"
 BEFORE_FORMAT_4 = {"independent": True, "time": NO_TIME}
 
 
-@dataclass
+@dataclasses.dataclass
 class DataSettings:
     """The data, and its split.
 
@@ -130,34 +137,26 @@ def _names(given: str | Sequence[str]) -> list[str]:
 
 
 Schedule = Literal["constant", "one-cycle"]
-_CLAIMS: tuple[Any, ...] = ("error", "recall", "precision")
+ClaimName = Literal["error", "recall", "precision"]
 LAST_LAYER = "last layer"
+NETWORK = {"class_path": "pbprior.networks.FullyConnected"}
+TRAINER: dict[str, Any] = {"max_epochs": 100, "devices": 1, "log_every_n_steps": 25}
+RECIPE_PARTS = ("loss", "optimizer", "scheduler", "transform")
+
+_STRICT = ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
+_LEAST_VARIANCE, _MOST_VARIANCE = 1e-30, 1e30
 
 
-def _positive(name: str, value: float | None) -> None:
-    require(
-        value is None or 0 < value < math.inf,
-        f"{name} is {value}. Give a finite number above 0.",
-    )
+def _may_be_objects(*names: str) -> Any:
+    """In Python these settings also take an object, which is checked where it is used."""
+
+    def check(value: Any, typed: Any) -> Any:
+        return typed(value) if isinstance(value, str) or value is None else value
+
+    return field_validator(*names, mode="wrap")(staticmethod(check))
 
 
-def _at_least(name: str, value: float, least: float) -> None:
-    require(least <= value < math.inf, f"{name} is {value}. Give a finite number from {least} up.")
-
-
-def _fraction(name: str, value: float | None) -> None:
-    require(value is None or 0 <= value < 1, f"{name} is {value}. Give a number in [0, 1).")
-
-
-def _variance(name: str, value: float) -> None:
-    require(1e-30 <= value <= 1e30, f"{name} is {value}. Give a number from 1e-30 to 1e30.")
-
-
-def _not_empty(name: str, values: list | None) -> None:
-    require(values is None or len(values) > 0, f"{name} is empty. Give at least one value.")
-
-
-@dataclass
+@dataclass(frozen=True, config=_STRICT)
 class AugmentSettings:
     """Random changes to training images. Certified inputs are never changed.
 
@@ -168,18 +167,13 @@ class AugmentSettings:
         flip: Mirror half of the images left to right.
     """
 
-    shift: int = 0
-    rotate: float = 0.0
-    scale: float = 0.0
+    shift: int = Field(0, ge=0)
+    rotate: float = Field(0.0, ge=0)
+    scale: float = Field(0.0, ge=0, lt=1)
     flip: bool = False
 
-    def __post_init__(self) -> None:
-        _at_least("sgd.augment.shift", self.shift, 0)
-        _at_least("sgd.augment.rotate", self.rotate, 0)
-        _fraction("sgd.augment.scale", self.scale)
 
-
-@dataclass
+@dataclass(frozen=True, config=_STRICT)
 class SGDSettings:
     """The run on all of S. Its budget is trainer.max_epochs.
 
@@ -204,19 +198,21 @@ class SGDSettings:
     """
 
     optimizer: str | dict[str, Any] = "sgd"
-    learning_rate: float = 0.1
-    momentum: float = 0.9
+    learning_rate: float = Field(0.1, gt=0)
+    momentum: float = Field(0.9, ge=0, lt=1)
     nesterov: bool = False
-    weight_decay: float = 0.0
-    label_smoothing: float = 0.0
+    weight_decay: float = Field(0.0, ge=0)
+    label_smoothing: float = Field(0.0, ge=0, lt=1)
     schedule: Schedule = "constant"
-    target_error: float | None = 0.02
+    target_error: float | None = Field(0.02, ge=0, lt=1)
     augment: AugmentSettings = field(default_factory=AugmentSettings)
     class_weight: Literal["balanced"] | None = None
     loss: str | dict[str, Any] | None = None
     scheduler: str | dict[str, Any] | None = None
     transform: str | dict[str, Any] | None = None
     own_steps: bool = True
+
+    _parts = _may_be_objects(*RECIPE_PARTS)
 
     def __post_init__(self) -> None:
         require(
@@ -225,14 +221,9 @@ class SGDSettings:
             or "." in self.optimizer,
             f"sgd.optimizer is {self.optimizer}. Give sgd, adamw, or an import path.",
         )
-        _positive("sgd.learning_rate", self.learning_rate)
-        _fraction("sgd.momentum", self.momentum)
-        _at_least("sgd.weight_decay", self.weight_decay, 0)
-        _fraction("sgd.label_smoothing", self.label_smoothing)
-        _fraction("sgd.target_error", self.target_error)
 
 
-@dataclass
+@dataclass(frozen=True, config=_STRICT)
 class PriorSettings:
     """The prior at each k. It sees S_k alone.
 
@@ -260,30 +251,30 @@ class PriorSettings:
     """
 
     kind: str | dict[str, Any] = "snapshot"
-    variances: list[float] | None = None
+    variances: list[float] | None = Field(None, min_length=1)
     epochs: int | list[int] = 20
-    min_steps: int = 0
-    target_error: float | None = None
-    learning_rate: float | None = None
+    min_steps: int = Field(0, ge=0)
+    target_error: float | None = Field(None, ge=0, lt=1)
+    learning_rate: float | None = Field(None, gt=0)
     schedule: Schedule | None = None
     order: Literal["fresh", "mirrored"] = "fresh"
-    members: int = 4
+    members: int = Field(4, ge=2)
     rank: int = 0
-    floor: float = 1.0
+    floor: float = Field(1.0, gt=0)
     grid: Literal["paper", "short"] = "paper"
     per_tensor: bool = False
 
+    _kind = _may_be_objects("kind")
+
     def __post_init__(self) -> None:
-        _not_empty("prior.variances", self.variances)
-        for variance in self.variances or ():
-            _variance("A value of prior.variances", variance)
-        _not_empty("prior.epochs", self.budgets)
-        _at_least("prior.epochs", min(self.budgets), 1)
-        _at_least("prior.min_steps", self.min_steps, 0)
-        _fraction("prior.target_error", self.target_error)
-        _positive("prior.learning_rate", self.learning_rate)
-        _at_least("prior.members", self.members, 2)
-        _positive("prior.floor", self.floor)
+        require(
+            all(_LEAST_VARIANCE <= value <= _MOST_VARIANCE for value in self.variances or ()),
+            f"prior.variances is {self.variances}. Give numbers from 1e-30 to 1e30.",
+        )
+        require(
+            min(self.budgets, default=0) >= 1,
+            f"prior.epochs is {self.epochs}. Give one count or several, each at least 1.",
+        )
         require(
             0 <= self.rank < self.members,
             f"prior.rank is {self.rank}, but {self.members} runs span at most "
@@ -295,7 +286,7 @@ class PriorSettings:
         return [self.epochs] if isinstance(self.epochs, int) else sorted(set(self.epochs))
 
 
-@dataclass
+@dataclass(frozen=True, config=_STRICT)
 class PosteriorSettings:
     """Training of the Gaussian posterior against the bound.
 
@@ -319,27 +310,17 @@ class PosteriorSettings:
 
     start: Literal["prior", "sgd", "initial"] = "prior"
     train_mean: bool = True
-    steps: int = 300
-    batch_size: int = 250
-    learning_rate: float = 0.1
-    initial_variance: float = 3e-4
-    temperature: float = 0.15
-    parameters: list[str] | None = None
-    warm_up: float = 0.0
-    cross_entropy: float = 0.0
-
-    def __post_init__(self) -> None:
-        _at_least("posterior.steps", self.steps, 0)
-        _at_least("posterior.batch_size", self.batch_size, 1)
-        _positive("posterior.learning_rate", self.learning_rate)
-        _variance("posterior.initial_variance", self.initial_variance)
-        _positive("posterior.temperature", self.temperature)
-        _not_empty("posterior.parameters", self.parameters)
-        _fraction("posterior.warm_up", self.warm_up)
-        _fraction("posterior.cross_entropy", self.cross_entropy)
+    steps: int = Field(300, ge=0)
+    batch_size: int = Field(250, ge=1)
+    learning_rate: float = Field(0.1, gt=0)
+    initial_variance: float = Field(3e-4, ge=_LEAST_VARIANCE, le=_MOST_VARIANCE)
+    temperature: float = Field(0.15, gt=0)
+    parameters: list[str] | None = Field(None, min_length=1)
+    warm_up: float = Field(0.0, ge=0, lt=1)
+    cross_entropy: float = Field(0.0, ge=0, lt=1)
 
 
-@dataclass
+@dataclass(frozen=True, config=_STRICT)
 class BoundSettings:
     """The PAC-Bayes inequality.
 
@@ -355,32 +336,36 @@ class BoundSettings:
     tau: float | list[float] | None = None
     beta: float | list[float] | None = None
 
+    _inequality = _may_be_objects("inequality")
+
     def __post_init__(self) -> None:
-        self.formula = INEQUALITIES.chosen(self.inequality)
-        taus, betas = _as_list(self.tau), _as_list(self.beta)
-        _not_empty("bound.tau", taus)
-        _not_empty("bound.beta", betas)
-        for tau in taus or ():
-            require(
-                0.5 < tau < math.inf,
-                f"bound.tau is {tau}, but the linear inequality holds only for τ > 1/2. "
-                "Give a finite value above 0.5, or null for the default grid.",
-            )
-        for beta in betas or ():
-            _positive("bound.beta", beta)
+        require(
+            self.tau is None or min(_as_list(self.tau), default=0) > 0.5,
+            f"bound.tau is {self.tau}, but the linear inequality holds only for τ > 1/2. "
+            "Give values above 0.5, or null for the default grid.",
+        )
+        require(
+            self.beta is None or min(_as_list(self.beta), default=0) > 0,
+            f"bound.beta is {self.beta}. Give values above 0, or null for the default grid.",
+        )
+
+    @cached_property
+    def formula(self) -> Inequality:
+        """This imports the user's own class, so never use it on a stored file's settings."""
+        return INEQUALITIES.chosen(self.inequality)
 
     @property
     def trade_offs(self) -> list[float]:
         """The values that replace the inequality's own grid, if any."""
         given = {"tau": self.tau, "beta": self.beta}
-        return _as_list(given.get(self.formula.parameter or "")) or []
+        return _as_list(given.get(self.formula.parameter or ""))
 
 
-def _as_list(value: float | list[float] | None) -> list[float] | None:
-    return [value] if isinstance(value, int | float) else value
+def _as_list(value: float | list[float] | None) -> list[float]:
+    return [value] if isinstance(value, int | float) else value or []
 
 
-@dataclass
+@dataclass(frozen=True, config=_STRICT)
 class MonteCarloSettings:
     """The estimate of the Gibbs error.
 
@@ -394,21 +379,11 @@ class MonteCarloSettings:
             the rows that are far from the best.
     """
 
-    slack: float = 5e-4
-    max_trials: int = 500_000
-    share: float = 0.1
-    block_size: int = 1
-    relative_slack: float = 0.0
-
-    def __post_init__(self) -> None:
-        _positive("monte_carlo.slack", self.slack)
-        _fraction("monte_carlo.relative_slack", self.relative_slack)
-        _at_least("monte_carlo.max_trials", self.max_trials, 1)
-        _at_least("monte_carlo.block_size", self.block_size, 1)
-        require(
-            0 < self.share < 1,
-            f"monte_carlo.share is {self.share}. Give a number strictly between 0 and 1.",
-        )
+    slack: float = Field(5e-4, gt=0)
+    max_trials: int = Field(500_000, ge=1)
+    share: float = Field(0.1, gt=0, lt=1)
+    block_size: int = Field(1, ge=1)
+    relative_slack: float = Field(0.0, ge=0, lt=1)
 
     def slack_at(self, risk: float) -> float:
         return max(self.slack, self.relative_slack * risk)
@@ -417,7 +392,7 @@ class MonteCarloSettings:
         return math.ceil(self.max_trials / n)
 
 
-@dataclass
+@dataclass(frozen=True, config=_STRICT)
 class Settings:
     """The run as a whole.
 
@@ -439,58 +414,96 @@ class Settings:
             recall and precision. The error is always claimed.
         headline: What the last line and the report lead with: the Gibbs classifier, or the network
             that export ships. Naming a classifier decides it too.
-        cuda_graphs: Replay the steps of SGD and of the posterior as CUDA graphs. This has not yet
-            run on a GPU. On other devices the same steps run eagerly.
         by: A column, such as sex or region. The claims are repeated for each of its values, under
             the same δ. Unlike data.group, which says which rows are not independent, it changes
             nothing about the split. The column is still an input, unless data.ignore names it.
+        network: Its class_path and init_args.
+        trainer: Arguments of Lightning's Trainer.
     """
 
     ks: list[float] = field(default_factory=lambda: [0.0, 0.1, 0.25, 0.5, 0.75])
     delta: float = 0.05
     seed: int = 0
     pretrained: bool = False
+    family_size: int = Field(1, ge=1)
+    certify: Literal["gibbs", "prior", "drawn"] | None = None
+    claims: list[ClaimName] = field(default_factory=lambda: ["error", "recall"])
+    headline: Literal["gibbs", "network"] = "gibbs"
+    tuning: str | None = None
+    by: str | None = None
+    data: DataSettings = field(default_factory=DataSettings)
+    network: dict[str, Any] = field(default_factory=dict)
     sgd: SGDSettings = field(default_factory=SGDSettings)
     prior: PriorSettings = field(default_factory=PriorSettings)
     posterior: PosteriorSettings = field(default_factory=PosteriorSettings)
     bound: BoundSettings = field(default_factory=BoundSettings)
     monte_carlo: MonteCarloSettings = field(default_factory=MonteCarloSettings)
-    family_size: int = 1
-    certify: Literal["gibbs", "prior", "drawn"] | None = None
-    claims: list[Literal["error", "recall", "precision"]] = field(
-        default_factory=lambda: list(_CLAIMS[:2])
-    )
-    headline: Literal["gibbs", "network"] = "gibbs"
     target: Target = field(default_factory=Target)
-    cuda_graphs: bool = False
-    tuning: str | None = None
     risk: RiskSettings = field(default_factory=RiskSettings)
-    by: str | None = None
+    trainer: dict[str, Any] = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        _not_empty("ks", self.ks)
-        for k in self.ks:
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> "Settings":
+        """From nested dicts with the keys of the command line, over its defaults."""
+        require("seed" not in values, _no_setting("seed"))
+        given = {name: value for name, value in values.items() if name not in ("run_dir", "resume")}
+        given["seed"] = given.pop("seed_everything", 0)
+        try:
+            return cls(**{"network": {}, "trainer": {}} | given)
+        except ValidationError as error:
+            raise _explained(error.errors()[0]) from None
+
+    def as_config(self) -> dict[str, Any]:
+        """As config.yaml stores it. An object is recorded by its class."""
+        config = plain(self)
+        # A certificate names these plug-ins by import path, and so does the file.
+        for section, key in (("bound", "inequality"), ("prior", "kind"), ("risk", "kind")):
+            if not isinstance(choice := getattr(getattr(self, section), key), str | dict):
+                config[section][key] = name_of(choice)
+        return {"seed_everything": config.pop("seed")} | config
+
+    @field_validator("ks")
+    @staticmethod
+    def _sorted_fractions(ks: list[float]) -> list[float]:
+        require(len(ks) > 0, "ks is empty. Give at least one value.")
+        for k in ks:
             require(
                 0 <= k < 1,
                 f"k = {k} is outside [0, 1). k is the fraction of the data that the prior sees, "
                 "and some must be left for the bound. Try 0.5.",
             )
-        self.ks = sorted({abs(float(k)) for k in self.ks})
+        return sorted({abs(k) for k in ks})  # abs turns −0.0 into 0.0.
+
+    @field_validator("claims")
+    @staticmethod
+    def _with_the_error(claims: list[ClaimName]) -> list[ClaimName]:
+        return [name for name in get_args(ClaimName) if name == "error" or name in claims]
+
+    @field_validator("network")
+    @staticmethod
+    def _with_class_path(network: dict[str, Any]) -> dict[str, Any]:
+        path = str((NETWORK | network)["class_path"])
+        return network | {"class_path": path if "." in path else f"pbprior.networks.{path}"}
+
+    @field_validator("trainer")
+    @staticmethod
+    def _over_our_defaults(trainer: dict[str, Any]) -> dict[str, Any]:
+        return TRAINER | trainer
+
+    @field_validator("risk", mode="wrap")
+    @staticmethod
+    def _with_own_risk(risk: Any, typed: Any) -> RiskSettings:
+        if isinstance(risk, dict) and not isinstance(risk.get("kind", ""), str | dict | None):
+            return replace(typed(risk | {"kind": "error"}), kind=risk["kind"])
+        return typed(risk)
+
+    def __post_init__(self) -> None:
         require(
             0 < self.delta < 1,
             f"delta is {self.delta}, but it is the probability that the bound fails. "
             "Give a number strictly between 0 and 1, such as 0.05.",
         )
-        require(
-            1 <= self.family_size <= 10**100,
-            f"family_size is {self.family_size}. Give a count from 1 to 1e100.",
-        )
-
-        require(
-            not isinstance(self.claims, str) and set(self.claims) <= set(_CLAIMS),
-            f"claims is {self.claims}. Give a list of any of {', '.join(_CLAIMS)}.",
-        )
-        self.claims = [name for name in _CLAIMS if name == "error" or name in self.claims]
+        require(self.family_size <= 10**100, "family_size is above 1e100. Give a smaller count.")
         require(
             not self.target or self.certify in (None, "prior"),
             f"A target conflicts with certify = {self.certify}: its threshold needs a network that "
@@ -518,10 +531,6 @@ class Settings:
             not self.sgd.class_weight or (risk.labels == "class" and risk.kind != "cost"),
             f"sgd.class_weight does not apply to risk.kind {risk.kind}. Leave it out.",
         )
-        require(
-            not self.cuda_graphs or risk.kind == "error",
-            "cuda_graphs covers only risk.kind error. Leave it out.",
-        )
         return risk
 
     @property
@@ -534,32 +543,39 @@ class Settings:
             return self.headline
         return "gibbs" if self.named == "gibbs" else "network"
 
-    def as_config(self) -> dict[str, Any]:
-        """With the keys of the command line. An object is recorded by its class."""
-        plain = copy.copy(self)
-        for section, key in PLUGINS:
-            choice = getattr(getattr(self, section), key)
-            if not isinstance(choice, str | dict | None):
-                setattr(plain, section, copy.copy(getattr(plain, section)))
-                name = f"<python> {name_of(choice)}" if section == "sgd" else name_of(choice)
-                setattr(getattr(plain, section), key, name)
-        config = asdict(plain)
-        return {"seed_everything": config.pop("seed")} | config
 
-
-RECIPE_PARTS = ("loss", "optimizer", "scheduler", "transform")
-PLUGINS = (
-    ("bound", "inequality"),
-    ("prior", "kind"),
-    ("risk", "kind"),
-    *(("sgd", part) for part in RECIPE_PARTS),
-)
 SECTIONS: dict[str, type] = {
-    "sgd": SGDSettings,
-    "prior": PriorSettings,
-    "posterior": PosteriorSettings,
-    "bound": BoundSettings,
-    "monte_carlo": MonteCarloSettings,
-    "target": Target,
-    "risk": RiskSettings,
+    setting.name: setting.type
+    for setting in fields(Settings)
+    if isinstance(setting.type, type) and is_dataclass(setting.type)
 }
+
+
+def plain(value: Any) -> Any:
+    """Values that YAML can hold. Any other object becomes its name."""
+    if type(value) in (Settings, AugmentSettings, *SECTIONS.values()):
+        return {setting.name: plain(getattr(value, setting.name)) for setting in fields(value)}
+    if isinstance(value, Mapping):
+        return {key: plain(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(plain, value))
+    return value if isinstance(value, str | float | int | None) else f"<python> {name_of(value)}"
+
+
+def _explained(fault: Any) -> Exception:
+    """Our error for one of pydantic's."""
+    if fault["type"] == "value_error":  # From a section's own checks.
+        return fault["ctx"]["error"]
+    # After the keys, pydantic lists a place in a list, or the member of a union.
+    keys = [key for key in map(str, fault["loc"]) if key.isidentifier()]
+    name = ".".join(key for key in keys if key not in ("int", "float", "str"))
+    if fault["type"] == "unexpected_keyword_argument":
+        return PBPriorError(_no_setting(name))
+    if fault["input"] is None:
+        return PBPriorError(f"{name} has no value. Give one, or leave the key out.")
+    remedy = fault["msg"].replace("Input should be", "It must be")
+    return PBPriorError(f"{name} is {fault['input']!r}. {remedy}.")
+
+
+def _no_setting(name: str) -> str:
+    return f"There is no setting {name}. See docs/settings.md."

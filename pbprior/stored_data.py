@@ -7,11 +7,11 @@ from typing import Any
 from pbprior.base.errors import require
 from pbprior.base.plugins import is_outside
 from pbprior.bounds.risks import stored_risk
-from pbprior.commands.job import load
 from pbprior.data.examples import with_class_names
 from pbprior.data.module import SplitDataModule
 from pbprior.run_folder import RunFolder
 from pbprior.settings import BEFORE_FORMAT_4, IN_MEMORY
+from pbprior.training.request import read
 from pbprior.training.trainers import Trainers
 
 
@@ -34,7 +34,7 @@ def stored_data(
     options["stored"] = preprocessing  # Data in memory is read as soon as it is handed over.
     data = _unread(moved, options, config, stored.risk["labels"], collate)
     data.read_as(preprocessing)
-    load(data, trainers)
+    read(data, trainers)
     source = with_class_names(data.loaded, preprocessing.get("class_names"))
     if as_images and "backbone" in preprocessing:
         source = replace(source, set_aside=stored.data["set_aside"])

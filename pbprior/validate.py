@@ -21,7 +21,8 @@ from pbprior.certificate.verification import verify
 from pbprior.data.module import SplitDataModule
 from pbprior.data.readers.backbone import require_same_backbone
 from pbprior.networks.factory import stored_network
-from pbprior.posterior.module import PosteriorModule, RowTerms
+from pbprior.posterior.certifier import RowTerms
+from pbprior.posterior.module import PosteriorModule
 from pbprior.posterior.monte_carlo import near_ties
 from pbprior.posterior.single_networks import sample_of
 from pbprior.run_folder import RunFolder
@@ -59,8 +60,7 @@ def revalidate(
         )
         module = _stored_module(run, row, copy.deepcopy(network), data, seed)
         module.open(data, trainers.device, trainers.ranks, trainers.show_progress)
-        trainers.validate(module)
-        fresh = module.evidence
+        fresh = module.counted(trainers)
         require(
             _agree(row, fresh.counts),
             f"At k = {row.k}, the posterior's error is now counted as {fresh.counts.risk:.5f}, "

@@ -41,23 +41,6 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
-@pytest.fixture(scope="session", autouse=True)
-def parsers_built_once():
-    """Building fit's parser takes as long as a tiny run."""
-    from pbprior.cli.parser import PBPriorCLI
-
-    build, built = PBPriorCLI._run_parser, {}
-
-    def once(cli, name, *args, **kwargs):
-        if name not in built:
-            built[name] = build(cli, name, *args, **kwargs)
-        return built[name]
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(PBPriorCLI, "_run_parser", once)
-        yield
-
-
 @pytest.fixture(autouse=True)
 def seeded_torch():
     import torch

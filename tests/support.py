@@ -7,16 +7,14 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 
+import pbprior
 from pbprior.base.ranks import SOLO
-from pbprior.config import Config
 from pbprior.data.readers import published
 from pbprior.data.readers.sources import load_source
 from pbprior.data.reading import Reading
 from pbprior.posterior.monte_carlo import GibbsCounter, in_whole_blocks
-from pbprior.run_folder import RunFolder
-from pbprior.storage.stages import StoredStages
-from pbprior.training.trainers import Trainers
 
 CPU = torch.device("cpu")
 
@@ -54,20 +52,27 @@ def write_idx_folder(folder, train, test=None, packed=False):
     return folder
 
 
-def quick_settings(**sections):
+def quick_config(**sections):
+    """For `config=`: the paper's protocol, as a bare `fit` has it, in a few steps."""
     base = {
         "ks": [0.5],
-        "sgd": {"target_error": None},
+        "headline": "gibbs",
+        "sgd": {
+            "optimizer": "sgd",
+            "learning_rate": 0.1,
+            "weight_decay": 0,
+            "schedule": "constant",
+            "target_error": None,
+        },
+        "prior": {"kind": "snapshot", "min_steps": 0, "variances": None},
         "posterior": {"steps": 10, "batch_size": 50},
+        "bound": {"inequality": "linear"},
         "monte_carlo": {"max_trials": 600},
+        "trainer": {"accelerator": "cpu", "max_epochs": 2},
     }
     for name, value in sections.items():
         base[name] = base.get(name, {}) | value if isinstance(value, dict) else value
-    return Config.of(base).settings
-
-
-def quiet_trainers(**options):
-    return Trainers({"enable_progress_bar": False, "accelerator": "cpu", "max_epochs": 2} | options)
+    return base
 
 
 def count_gibbs_errors(gibbs, posterior, examples, passes, seed, ranks=SOLO):
@@ -88,9 +93,15 @@ def write_image_folder(folder, images, labels):
     return folder
 
 
-def stored_run(network, data, settings, trainers, path):
-    """The method and its files, without the checks before training or the report."""
-    folder = RunFolder(path)
-    record = StoredStages(network, data, settings, trainers, folder=folder).certify()
-    folder.write("certificate.json", record.to_json().encode())
-    return record
+def stored_run(network, data, folder, /, **sections):
+    """A quick run from the network's own weights."""
+    config = quick_config(**sections)
+    return pbprior.certify(
+        network, data, config=config, pretrained=True, run_dir=folder, progress=False
+    )
+
+
+def stored_weights(folder, name):
+    """Such as "sgd" or "k0.5/prior", without the prefix that a prior's network has."""
+    found = load_file(folder / f"{name}.safetensors")
+    return {key.removeprefix("network."): tensor for key, tensor in found.items()}

@@ -5,11 +5,11 @@ from typing import Any
 
 from benchmarks.planted_faults.planting import Real, fault, skipped
 from pbprior.certificate.migrate import parse
-from pbprior.commands.job import Job
 from pbprior.data.module import SplitDataModule
 from pbprior.networks.checks import behaviour, copies
 from pbprior.posterior.monte_carlo import require_as_loaded
 from pbprior.run_folder import CERTIFICATE, RunFolder
+from pbprior.training.preparation import _drawn_weights
 
 _SHARING = "api/test_sharing.py::"
 _NAMED = f"{_SHARING}test_the_attribute_is_named_before_any_training"
@@ -47,12 +47,11 @@ skipped(
 
 @fault(
     "Initial weights that were trained on S are kept",
-    Job.network,
+    _drawn_weights,
     "api/test_weights.py::test_a_trained_trunk_under_a_new_head_gets_a_true_bound",
 )
-def _(real: Real, job: Job) -> Any:
-    job.drawn = {}
-    return real(job)
+def _(real: Real, *_: Any) -> Any:
+    return {}
 
 
 @fault(

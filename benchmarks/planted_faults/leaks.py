@@ -8,8 +8,9 @@ import torch
 from benchmarks.planted_faults.planting import Real, fault, skipped
 from pbprior.callbacks import SnapshotCallback
 from pbprior.data.examples import Examples, Subset
-from pbprior.method.stages import Stages
+from pbprior.priors.builder import build_prior
 from pbprior.training.recipe import Recipe, balanced_weights
+from pbprior.training.run import Run, lead_in, train_on_all, train_to
 from pbprior.training.sgd_run import SGDRun
 from pbprior.training.trainers import Trainers
 
@@ -28,48 +29,46 @@ def _(real: Real, kind: type, settings: Any, network: Any, data: Any, *more: Any
     return replace(recipe, class_weights=balanced_weights(data.examples.labels))
 
 
-@fault(
-    "The continued run is as long as the full run was", Stages.build_prior, f"{_LEAK}[continued]"
-)
-def _(real: Real, stages: Stages, *more: Any) -> Any:
-    stages.settings.prior.epochs = stages.full_run.epochs or 1
-    return real(stages, *more)
+@fault("The continued run is as long as the full run was", build_prior, f"{_LEAK}[continued]")
+def _(real: Real, run: Run, *more: Any) -> Any:
+    prior = replace(run.settings.prior, epochs=train_on_all(run).epochs or 1)
+    return real(replace(run, settings=replace(run.settings, prior=prior)), *more)
 
 
-@fault("Batch-norm statistics are those of w_T", Stages.build_prior, f"{_LEAK}[snapshot]")
-def _(real: Real, stages: Stages, *more: Any) -> Any:
-    prior = real(stages, *more)
-    prior.network.load_state_dict(dict(stages.full_run.trained.named_buffers()), strict=False)
+@fault("Batch-norm statistics are those of w_T", build_prior, f"{_LEAK}[snapshot]")
+def _(real: Real, run: Run, *more: Any) -> Any:
+    prior, solution = real(run, *more), run.network_with(train_on_all(run).weights)
+    prior.network.load_state_dict(dict(solution.named_buffers()), strict=False)
     return prior
 
 
 @fault("The prior stops early by its error on all of S", SGDRun.__init__, f"{_LEAK}[stopping rule]")
 def _(real: Real, run: SGDRun, *more: Any, **options: Any) -> None:
     real(run, *more, **options)
-    if run.resume and isinstance(run.examples, Subset):
+    if run.start and isinstance(run.examples, Subset):
         run.examples = run.examples._examples
 
 
-@fault("A user's recipe may read later examples", Stages.runs_users_code, _REMEMBERS)
-def _(real: Real, stages: Stages) -> bool:
+@fault("A user's recipe may read later examples", Run.has_users_code, _REMEMBERS)
+def _(real: Real, run: Run) -> bool:
     return False
 
 
-@fault("A recipe may carry state from the full run to a prior", Stages.snapshot, _REMEMBERS)
-def _(real: Real, stages: Stages, k: float) -> Any:
-    assert stages.full_run
-    return real(stages, k)
+@fault("A recipe may carry state from the full run to a prior", train_to, _REMEMBERS)
+def _(real: Real, run: Run, k: float) -> Any:
+    train_on_all(run)
+    return real(run, k)
 
 
 @fault(
     "The run to w_k is handed one batch of the bound set",
-    Stages.lead_in,
-    f"{_WORK}test_a_lead_in_retraces_the_full_run",
+    lead_in,
+    "training/test_snapshots.py::test_both_routes_to_w_k_agree",
 )
-def _(real: Real, stages: Stages, name: str | None, examples: Examples) -> Any:
-    whole = stages.data.examples
-    rows = torch.arange(len(whole))[: len(examples) + stages.data.batch_size]
-    return real(stages, name, Subset(whole, rows))
+def _(real: Real, run: Run, name: str | None, examples: Examples) -> Any:
+    whole = run.data.examples
+    rows = torch.arange(len(whole))[: len(examples) + run.data.batch_size]
+    return real(run, name, Subset(whole, rows))
 
 
 skipped(

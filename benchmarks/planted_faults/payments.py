@@ -9,7 +9,7 @@ from pbprior.bounds.deployable import DrawnUpper
 from pbprior.bounds.grids import GeometricGrid, Option, combined
 from pbprior.bounds.ledger import Accountant, Bounder
 from pbprior.certificate.records import Row
-from pbprior.own_trainer import Validations
+from pbprior.posterior.validations import Validations
 
 _LEDGER = "bounds/test_ledger.py::"
 _THEOREM = f"{_LEDGER}test_theorem_3_1_pays_for_k_lambda_and_tau_inside_the_bracket"

@@ -43,10 +43,6 @@ class Bench:
         data.load()
         return data
 
-    @property
-    def graph_settings(self) -> tuple[bool, ...]:
-        return (False, True) if self.device.type == "cuda" else (False,)
-
     @cached_property
     def tensors(self) -> tuple[Tensor, Tensor]:
         """As the baselines want it: floats, ready in memory."""

@@ -10,32 +10,31 @@ from typing import Any
 from unittest import mock
 
 from benchmarks.speed.measures import Bench, Measure, now
+from pbprior import fit
 from pbprior.cli.parser import PBPriorCLI
-from pbprior.method.stages import Stages
+from pbprior.posterior import single_networks
 from pbprior.posterior.certifier import RowCertifier
+from pbprior.posterior.fast import FastPosteriorModule
 from pbprior.report.certificate import Certificate
-from pbprior.training.trainers import Trainers
 
 _STAGES = {
-    "SGD": (Stages, "snapshot"),
-    "priors": (Stages, "build_prior"),
-    "posteriors": (Trainers, "fit_posterior"),
+    "SGD": (fit, "train_on_all"),
+    "priors": (fit, "build_prior"),
+    "posteriors": (FastPosteriorModule, "take_steps"),
     "pilots": (RowCertifier, "choose"),
-    "Monte Carlo": (Trainers, "validate"),
-    "single networks": (Stages, "single_networks"),
+    "Monte Carlo": (FastPosteriorModule, "counted"),
+    "single networks": (single_networks, "candidates"),
 }
 
 
 def of_the_paper_run(bench: Bench) -> Iterator[Measure]:
-    for graphs in bench.graph_settings:
-        runs = [_timed_run(bench, graphs) for _ in range(bench.repeats)]
-        for name in runs[0][0]:
-            title = f"Seconds of the paper run{' with cuda_graphs' * graphs}: {name}"
-            note = f"bound {runs[0][1]:.4f}" if name == "all" else ""
-            yield Measure(title, [spent[name] for spent, _ in runs], note)
+    runs = [_timed_run(bench) for _ in range(bench.repeats)]
+    for name in runs[0][0]:
+        note = f"bound {runs[0][1]:.4f}" if name == "all" else ""
+        yield Measure(f"Seconds of the paper run: {name}", [spent[name] for spent, _ in runs], note)
 
 
-def _timed_run(bench: Bench, graphs: bool) -> tuple[dict[str, float], float]:
+def _timed_run(bench: Bench) -> tuple[dict[str, float], float]:
     spent: dict[str, float] = defaultdict(float)
 
     def timed(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
@@ -56,7 +55,7 @@ def _timed_run(bench: Bench, graphs: bool) -> tuple[dict[str, float], float]:
         options = ["--config=paper", f"--data.root={bench.folder / 'mnist'}", f"--run_dir={folder}"]
         options += [f"--trainer.accelerator={bench.device.type}", "--trainer.devices=1"]
         start = now()
-        PBPriorCLI(["fit", *options, f"--cuda_graphs={str(graphs).lower()}"]).run_command()
+        PBPriorCLI(["fit", *options]).run_command()
         whole = now() - start
         bound = Certificate.from_json(Path(folder, "certificate.json").read_text()).best.bound
     rest = whole - sum(spent.values())

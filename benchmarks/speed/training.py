@@ -2,9 +2,7 @@
 
 import copy
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from functools import partial
+from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -20,20 +18,18 @@ from benchmarks.speed.measures import (
     plain_epoch,
     plain_errors,
 )
-from pbprior.base.errors import PBPriorError
 from pbprior.bounds.grids import PAPER_GRID
 from pbprior.bounds.inequalities.kl import KL
 from pbprior.bounds.ledger import Accountant
-from pbprior.compute.graphs import WARM_UP, on_side_stream
-from pbprior.method.stages import Stages
 from pbprior.networks import SmallCNN
 from pbprior.networks.layout import Layout
+from pbprior.posterior.certifier import RowTerms
 from pbprior.posterior.fast import FastPosteriorModule
-from pbprior.posterior.module import RowTerms
 from pbprior.priors.gaussian import GaussianPrior, Prior
 from pbprior.settings import PosteriorSettings, Settings, SGDSettings
-from pbprior.storage.checkpoints import Checkpoints
-from pbprior.storage.resuming import ResumingTrainers
+from pbprior.training.checkpoints import Checkpoints
+from pbprior.training.recipe import Recipe
+from pbprior.training.sgd_run import SGDRun
 from pbprior.training.trainers import Trainers
 
 _DEEP, _EPOCHS = (600, 600, 600), 2
@@ -47,23 +43,21 @@ def posterior_step(bench: Bench) -> Iterator[Measure]:
     bounder = Accountant(0.05, 0.1, [0]).bounder(data.m, KL(), PAPER_GRID)
     one_epoch = PosteriorSettings(steps=data.m // 250, batch_size=250)
 
-    def ours(graphs: bool) -> None:
+    def ours() -> None:
         with tempfile.TemporaryDirectory() as folder:
             trainers = _trainers(Path(folder), bench.device)
-            settings = Settings(posterior=one_epoch, cuda_graphs=graphs)
+            settings = Settings(posterior=one_epoch)
             module = FastPosteriorModule(
                 RowTerms(0, prior, settings, {}, data.identity), bounder, mean
             )
             module.open(data, trainers.device, trainers.ranks)
-            trainers.fit_posterior(module)
+            module.take_steps(trainers)
 
     def plain() -> None:
         plain_epoch(dense_network(*_DEEP), *bench.tensors, 250)
 
     plain()
-    for graphs in bench.graph_settings:
-        name = f"Posterior step{' with cuda_graphs' * graphs} ÷ plain SGD step"
-        yield bench.ratio(name, partial(ours, graphs), plain)
+    yield bench.ratio("Posterior step ÷ plain SGD step", ours, plain)
     if find_spec("bayesian_torch"):
         name = "bayesian-torch's step ÷ plain SGD step"
         yield bench.ratio(name, lambda: _bayesian_torch_epoch(bench), plain)
@@ -94,14 +88,14 @@ def _sgd_stage(
     data, (inputs, labels) = bench.mnist(batch_size), bench.tensors
     precision = "bf16-mixed" if bfloat16 else "32-true"
 
-    def ours(graphs: bool) -> None:
-        settings = Settings(sgd=SGDSettings(target_error=0), cuda_graphs=graphs)
+    def ours() -> None:
         # The target is never reached, so that each epoch measures the error.
-        with tempfile.TemporaryDirectory() as folder, suppress(PBPriorError):
+        recipe = Recipe(SGDSettings(target_error=0))
+        with tempfile.TemporaryDirectory() as folder:
             trainers = _trainers(Path(folder), bench.device, precision)
-            Stages(untrained, data, settings, trainers).snapshot(0.5)
+            SGDRun(untrained, recipe, data, Settings().ks).train(trainers, "SGD", seed=0)
 
-    def plain(graphs: bool) -> None:
+    def plain() -> None:
         network = copy.deepcopy(untrained).to(bench.device)
         optimizer = momentum_sgd(network.parameters())
 
@@ -112,38 +106,18 @@ def _sgd_stage(
             loss.backward()
             optimizer.step()
 
-        run = _graphed(step, batch_size) if graphs else step
         for _ in range(_EPOCHS):
             network.train()
             for rows in torch.randperm(len(labels), device=bench.device).split(batch_size):
-                run(rows)
+                step(rows)
             plain_errors(network.eval(), inputs, labels)
 
-    plain(False)
-    for graphs in bench.graph_settings:
-        title = "SGD stage with cuda_graphs ÷ graphed loop" if graphs else "SGD stage ÷ plain loop"
-        yield bench.ratio(f"{title}: {name}", partial(ours, graphs), partial(plain, graphs))
-
-
-def _graphed(step: Callable[[Tensor], None], batch_size: int) -> Callable[[Tensor], None]:
-    """The step as one CUDA graph. A short last batch runs eagerly."""
-    fixed, graph = torch.arange(batch_size, device="cuda"), torch.cuda.CUDAGraph()
-    for _ in range(WARM_UP):
-        on_side_stream(lambda: step(fixed), fixed.device)
-    with torch.cuda.graph(graph):
-        step(fixed)
-
-    def replay(rows: Tensor) -> None:
-        if len(rows) < batch_size:
-            return step(rows)
-        fixed.copy_(rows)
-        return graph.replay()
-
-    return replay
+    plain()
+    yield bench.ratio(f"SGD stage ÷ plain loop: {name}", ours, plain)
 
 
 def _trainers(folder: Path, device: torch.device, precision: str = "32-true") -> Trainers:
     options = {"accelerator": device.type, "devices": 1, "precision": precision}
-    trainers = ResumingTrainers(options | {"max_epochs": _EPOCHS})
+    trainers = Trainers(options | {"max_epochs": _EPOCHS})
     trainers.log_dir, trainers.checkpoints = folder, Checkpoints(folder)
     return trainers

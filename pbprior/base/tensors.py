@@ -1,8 +1,9 @@
 """A batch of inputs is a tensor, or a dict or tuple of tensors, with one row for each example."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import safetensors.torch
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
@@ -55,4 +56,11 @@ def same_signature(found: Sequence[float], stored: Sequence[float]) -> bool:
     tolerance = 1e-3 * max(map(abs, stored), default=0.0)
     return len(found) == len(stored) and all(
         abs(a - b) <= tolerance for a, b in zip(found, stored, strict=True)
+    )
+
+
+def serialise(tensors: Mapping[str, Tensor]) -> bytes:
+    # Copies, because safetensors refuses tensors that share memory.
+    return safetensors.torch.save(
+        {n: t.detach().cpu().contiguous().clone() for n, t in tensors.items()}
     )

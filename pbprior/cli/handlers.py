@@ -2,6 +2,7 @@
 
 import secrets
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import yaml
@@ -10,12 +11,12 @@ from rich.console import Console
 
 from pbprior import compare, fit, leak_audit, validate
 from pbprior.base.errors import one_line, require
-from pbprior.commands.job import Job
-from pbprior.config import Config
 from pbprior.deploy.export import export_from_files
 from pbprior.report import comparison, text
 from pbprior.report.certificate import shown
-from pbprior.storage.reserving import default_folder
+from pbprior.resuming import default_folder, stored_config
+from pbprior.settings import Settings
+from pbprior.training.request import Request
 from pbprior.training.trainers import Trainers
 
 
@@ -24,18 +25,18 @@ def run_fit(config: Namespace, parser: ArgumentParser) -> None:
         not (config.resume and isinstance(config.seed_everything, bool)),
         "A run with a random seed resumes from its own settings: add --config RUN/config.yaml.",
     )
-    job = _job(config, parser)
-    ranks = job.trainers.ranks
+    request = _request(config, parser)
+    ranks = request.trainers.ranks
     if config.run_dir:
         run_dir = _path(config.run_dir)
     else:
-        run_dir = ranks.on_first(lambda: default_folder(job.stored_config(), config.resume))
+        run_dir = ranks.on_first(lambda: default_folder(stored_config(request), config.resume))
 
     def say(message: str) -> None:
         if ranks.is_first:
             print(one_line(message), file=sys.stderr)
 
-    record = fit.fit(job, run_dir, config.resume, say)
+    record = fit.fit(request, run_dir, config.resume, say)
     if ranks.is_first:
         print(f"The certificate, the weights and report.html are in {run_dir}.\n{shown(record)}")
 
@@ -51,9 +52,9 @@ def run_validate(config: Namespace, _: ArgumentParser) -> None:
 
 
 def run_audit(config: Namespace, parser: ArgumentParser) -> None:
-    job = _job(config, parser)
-    found = leak_audit.audit(job)
-    if job.trainers.ranks.is_first:
+    request = _request(config, parser)
+    found = leak_audit.audit_request(request)
+    if request.trainers.ranks.is_first:
         print(found)
 
 
@@ -79,12 +80,13 @@ def run_compare(config: Namespace, _: ArgumentParser) -> None:
     print(*notes, f"The figure and the tables are in {output}.", sep="\n")
 
 
-def _job(config: Namespace, parser: ArgumentParser) -> Job:
-    values = yaml.safe_load(parser.dump(config, skip_none=False))
-    job = Job(Config.of(values), trainer=vars(parser.instantiate_classes(config).trainer))
+def _request(config: Namespace, parser: ArgumentParser) -> Request:
+    settings = Settings.of(yaml.safe_load(parser.dump(config, skip_none=False)))
+    request = Request.of(settings, trainer=vars(parser.instantiate_classes(config).trainer))
     if isinstance(config.seed_everything, bool):
-        job.settings.seed = job.trainers.ranks.first(secrets.randbelow(2**32))
-    return job
+        seed = request.trainers.ranks.first(secrets.randbelow(2**32))
+        return replace(request, settings=replace(settings, seed=seed))
+    return request
 
 
 def _path(given: str) -> Path:

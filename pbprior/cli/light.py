@@ -159,8 +159,6 @@ def _evaluate(parser: ArgumentParser, args: Sequence[str]) -> None:
     parser.add_argument("--data.case_sensitive", dest="cases", type=flag, help="As in fit.")
     parser.add_argument("--data.verbatim", dest="verbatim", type=flag, help="As in fit.")
     given = parser.parse_args(args)
-    from pbprior.bounds.risks import RiskSettings
-    from pbprior.bounds.rules import Target
     from pbprior.data.names import Spelling
     from pbprior.data.readers import predictions
     from pbprior.data.tables.shape import Request
@@ -168,8 +166,8 @@ def _evaluate(parser: ArgumentParser, args: Sequence[str]) -> None:
     from pbprior.settings import Settings
 
     claims = [name.strip("'\" ") for name in given.claims.strip("[]").split(",")]
-    settings = Settings(delta=given.delta, claims=claims, target=Target(**_under("target.", given)))
-    settings.risk = RiskSettings.of(_under("risk.", given))
+    target, risk = _under("target.", given), _under("risk.", given)
+    settings = Settings.of({"delta": given.delta, "claims": claims, "target": target, "risk": risk})
     options = {name: getattr(given, name) for name in predictions.OPTIONS}
     request = Request(encoding=given.encoding, sheet=given.sheet)
     amounts = settings.built_risk().labels == "number"

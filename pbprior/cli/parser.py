@@ -4,6 +4,7 @@ import re
 import sys
 from argparse import SUPPRESS
 from dataclasses import fields
+from functools import cache
 from typing import Any, NoReturn
 
 from jsonargparse import Namespace, set_parsing_settings
@@ -17,11 +18,10 @@ from pbprior.base.errors import PBPriorError, one_message
 from pbprior.cli import handlers
 from pbprior.cli.arguments import normalised
 from pbprior.cli.overview import COMMANDS
-from pbprior.config import NETWORK, TRAINER_DEFAULTS
 from pbprior.deploy.export import Choice, Format
 from pbprior.networks.factory import FROM_DATA
 from pbprior.presets import presets
-from pbprior.settings import OF_NEW_ROWS, SECTIONS, DataSettings, Settings
+from pbprior.settings import NETWORK, OF_NEW_ROWS, SECTIONS, TRAINER, DataSettings, Settings
 from pbprior.training.launch import naming_lost_ranks
 
 _OWN_NETWORK = "The import path of the stored network's class, if it is your own."
@@ -73,12 +73,10 @@ class PBPriorCLI(LightningCLI):
         self.parser = self.init_parser(**main_kwargs)
         commands = self.parser.add_subcommands()
         # Only this command's parser is built, since one with a Trainer's options is slow to build.
-        # audit takes what fit takes, so that a run's command or its config.yaml can be audited.
-        summary = COMMANDS[self.command]
         if self.command in ("fit", "audit"):
-            self.command_parser = self._run_parser(self.command, summary)
+            self.command_parser = _run_parser(self.command)
         else:
-            self.command_parser = self.parser_class(description=summary)
+            self.command_parser = self.parser_class(description=COMMANDS[self.command])
             _ARGUMENTS[self.command](self.command_parser)
         commands.add_subcommand(self.command, self.command_parser)
 
@@ -100,39 +98,42 @@ class PBPriorCLI(LightningCLI):
         with naming_lost_ranks():
             getattr(handlers, f"run_{self.command}")(self.config[self.command], self.command_parser)
 
-    def _run_parser(self, name: str, summary: str) -> LightningArgumentParser:
-        parser = self.init_parser(
-            description=f"{summary} Presets for --config: {', '.join(presets())}.",
-            parser_mode="omegaconf+",
-            dump_header=None,
-            usage=f"pbprior {name} [--config PRESET|FILE] [--print_config] [--SETTING VALUE ...]",
-        )
-        self.add_default_arguments_to_parser(parser)
-        folder = "A new folder. With null, runs/<date and time>."
-        resume = "Go on with the run in --run_dir, or the latest one with these settings."
-        parser.add_argument(
-            "--run_dir", type=str | None, help=folder if name == "fit" else SUPPRESS
-        )
-        parser.add_argument(
-            "--resume", action="store_true", help=resume if name == "fit" else SUPPRESS
-        )
-        parser.add_class_arguments(
-            Settings, skip={"seed", *SECTIONS}, as_group=False, instantiate=False
-        )
-        parser.add_class_arguments(DataSettings, "data", instantiate=False)
-        parser.add_subclass_arguments(
-            nn.Module,
-            "network",
-            instantiate=False,
-            skip=set(FROM_DATA),
-            default=dict(NETWORK),
-            help=f"{', '.join(networks.__all__)}, or the import path of your own class.",
-        )
-        for name, section in SECTIONS.items():
-            parser.add_class_arguments(section, name, instantiate=False)
-        parser.add_lightning_class_args(Trainer, "trainer")
-        parser.set_defaults({f"trainer.{k}": v for k, v in TRAINER_DEFAULTS.items()})
-        return parser
+
+@cache  # Building it takes as long as a tiny run.
+def _run_parser(name: str) -> LightningArgumentParser:
+    """For fit, and for audit, so that a run's command or its config.yaml can be audited."""
+    parser = _Parser(
+        description=f"{COMMANDS[name]} Presets for --config: {', '.join(presets())}.",
+        parser_mode="omegaconf+",
+        dump_header=None,
+        usage=f"pbprior {name} [--config PRESET|FILE] [--print_config] [--SETTING VALUE ...]",
+    )
+    parser.add_argument("-c", "--config", action="config", help="A preset, or a YAML file.")
+    parser.add_argument(
+        "--seed_everything",
+        type=bool | int,
+        default=0,
+        help="Drives the initial weights, training and the draws. With true, a random seed.",
+    )
+    folder = "A new folder. With null, runs/<date and time>."
+    resume = "Go on with the run in --run_dir, or the latest one with these settings."
+    parser.add_argument("--run_dir", type=str | None, help=folder if name == "fit" else SUPPRESS)
+    parser.add_argument("--resume", action="store_true", help=resume if name == "fit" else SUPPRESS)
+    parts = {"seed", "network", "trainer", *SECTIONS}
+    parser.add_class_arguments(Settings, skip=parts, as_group=False, instantiate=False)
+    for section, kind in SECTIONS.items():
+        parser.add_class_arguments(kind, section, instantiate=False)
+    parser.add_subclass_arguments(
+        nn.Module,
+        "network",
+        instantiate=False,
+        skip=set(FROM_DATA),
+        default=dict(NETWORK),
+        help=f"{', '.join(networks.__all__)}, or the import path of your own class.",
+    )
+    parser.add_lightning_class_args(Trainer, "trainer")
+    parser.set_defaults({f"trainer.{option}": value for option, value in TRAINER.items()})
+    return parser
 
 
 def _add_moved_data(parser: LightningArgumentParser) -> None:

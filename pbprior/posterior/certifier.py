@@ -1,9 +1,12 @@
 """Everything that looks at the bound set of one k. The prior is final by then."""
 
 import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pbprior.base.devices import full_precision
 from pbprior.base.errors import TUNING, require
@@ -11,6 +14,7 @@ from pbprior.base.ranks import SOLO, Ranks
 from pbprior.base.seeds import derive, drawn_noise
 from pbprior.bounds.ledger import Bounder
 from pbprior.bounds.monte_carlo import Counts, Plan
+from pbprior.bounds.risks import ERROR_RISK, Risk
 from pbprior.certificate.records import Evidence
 from pbprior.data.examples import resident
 from pbprior.data.module import SplitDataModule
@@ -19,8 +23,41 @@ from pbprior.posterior.gibbs import GibbsClassifier
 from pbprior.posterior.monte_carlo import GibbsCounter, MonteCarlo, require_as_loaded, tally_losses
 from pbprior.priors.gaussian import Posterior, Prior
 from pbprior.settings import Settings
+from pbprior.training.run import Run
+from pbprior.training.sgd_run import Trained
 
 _PROBES = 100
+
+
+@dataclass(frozen=True)
+class RowTerms:
+    """The inputs of one row: its k, its prior and the settings.
+
+    Attributes:
+        solution: The parameters of w_T. They serve only for the row's distances.
+        data: The `identity` of the split that the prior was built on.
+    """
+
+    k: float
+    prior: Prior
+    settings: Settings
+    solution: Mapping[str, Tensor]
+    data: Mapping[str, Any]
+    risk: Risk = ERROR_RISK
+
+    @classmethod
+    def of(cls, run: Run, k: float, prior: Prior, sgd: Trained) -> "RowTerms":
+        solution = {name: sgd.weights[name] for name, _ in run.network.named_parameters()}
+        return cls(k, prior, run.settings, solution, run.data.identity, run.data.risk)
+
+    def start(self, initial: nn.Module) -> Tensor:
+        """The weights at which the posterior's mean starts."""
+        starts = {
+            "prior": self.prior.network.state_dict(),
+            "sgd": self.solution,
+            "initial": initial.state_dict(),
+        }
+        return self.prior.layout.flatten(starts[self.settings.posterior.start])
 
 
 class RowCertifier:

@@ -6,11 +6,27 @@ import torch
 from torch import Tensor
 
 from pbprior.base.seeds import derive
-from pbprior.base.tensors import Inputs
-from pbprior.compute.graphs import GraphedStep
+from pbprior.bounds.ledger import Bounder
+from pbprior.bounds.monte_carlo import Plan
 from pbprior.data import orders
 from pbprior.data.examples import Batch
+from pbprior.posterior.certifier import RowTerms
 from pbprior.posterior.module import REPRICE_EVERY, PosteriorModule
+from pbprior.priors.gaussian import Posterior
+from pbprior.training.run import Run
+from pbprior.training.trainers import Trainers
+
+# The user's Trainer options are for SGD, so these keep their plain values for the posterior.
+_PLAIN_TRAINER: dict[str, Any] = {
+    "max_epochs": 1,
+    "min_epochs": None,
+    "min_steps": None,
+    "precision": "32-true",
+    "accumulate_grad_batches": 1,
+    "gradient_clip_val": None,
+    "gradient_clip_algorithm": None,
+    "log_every_n_steps": 1,
+}
 
 
 class FastPosteriorModule(PosteriorModule):
@@ -28,7 +44,23 @@ class FastPosteriorModule(PosteriorModule):
         # Reused by every step, since allocating vectors of this size costs more than filling them.
         self.register_buffer("scratch", torch.empty(3, len(self.q.anchor)), persistent=False)
         self._variance_is_current = False
-        self._graphed: GraphedStep | None = None
+
+    @classmethod
+    def of(cls, run: Run, terms: RowTerms, bounder: Bounder) -> "FastPosteriorModule":
+        module, trainers = cls(terms, bounder, terms.start(run.network)), run.trainers
+        module.open(run.data, trainers.device, trainers.ranks, trainers.show_progress)
+        return module
+
+    def trained(self, trainers: Trainers) -> tuple[Posterior, Plan]:
+        """Q, and the plan of its Monte Carlo."""
+        if self.settings.steps:
+            self.take_steps(trainers)
+        return self.choose()
+
+    def take_steps(self, trainers: Trainers) -> None:
+        name, seed = self.certifier.name, derive(self.certifier.seed, "posterior")
+        with trainers.stage(f"posterior {name}", seed, self, **_PLAIN_TRAINER) as trainer:
+            trainer.fit(self)
 
     @property
     def total_steps(self) -> int:
@@ -41,17 +73,9 @@ class FastPosteriorModule(PosteriorModule):
         feeding = orders.Feeding(self.certifier.ranks, at_once=REPRICE_EVERY)
         return orders.Loader(examples, order, size, feeding)
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        if self.terms.settings.cuda_graphs and self.certifier.ranks.size == 1:
-            self._graphed = GraphedStep(self._replayable_step, self.device)
-        optimizer = super().configure_optimizers()
-        for group in optimizer.param_groups if self._graphed else ():
-            group["lr"] = self.nats.new_tensor(group["lr"])  # A graph would freeze a number.
-        return optimizer
-
-    def _adam_options(self) -> dict[str, Any]:
-        capturable = bool(self._graphed) and self.device.type == "cuda"
-        return {"fused": self.device.type in ("cpu", "cuda"), "capturable": capturable}
+    @property
+    def _fused(self) -> bool:
+        return self.device.type in ("cpu", "cuda")
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         """Does nothing, since `training_step` updates the schedule for each optimiser step."""
@@ -63,31 +87,13 @@ class FastPosteriorModule(PosteriorModule):
         self.log_dict(self.curves | {"step": float(first)}, batch_size=1)
 
     def _step(self, batch: Batch) -> None:
-        self._variance_is_current &= not self._follow_schedule()
-        widths = self._trains_widths
-        if self._graphed is None or self.steps % REPRICE_EVERY == 0:
-            self.set_gradients(batch, reprice=self.steps % REPRICE_EVERY == 0, widths=widths)
-            self._descend()
-        else:
-            free, current = self.q.log_variance.requires_grad, self._variance_is_current
-            path = widths, current, free, self._warming, self._mixing
-            self.recent_errors.append(self._graphed(tuple(batch), path).clone())
-            self._variance_is_current = not widths
-        self.steps += 1
-
-    def _replayable_step(self, batch: tuple[Inputs, Tensor]) -> Tensor:
-        """One step that changes no Python state, since a CUDA graph would not repeat that."""
-        current = self._variance_is_current
-        self.set_gradients(
-            Batch(*batch, positions=batch[1]), reprice=False, widths=self._trains_widths
-        )
-        self._descend()
-        self._variance_is_current = current
-        return self.recent_errors.pop()
-
-    def _descend(self) -> None:
+        if self._follow_schedule():
+            self._variance_is_current = False
+        reprice = self.steps % REPRICE_EVERY == 0
+        self.set_gradients(batch, reprice=reprice, widths=self._trains_widths)
         self.optimizer.step()
         self.optimizer.zero_grad()
+        self.steps += 1
 
     @torch.no_grad()
     def set_gradients(self, batch: Batch, reprice: bool, widths: bool = True) -> None:

@@ -3,10 +3,9 @@
 import hashlib
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from lightning import LightningModule
@@ -19,75 +18,94 @@ from pbprior.base.tensors import Inputs, count
 from pbprior.bounds.claims import in_units
 from pbprior.bounds.ledger import Bounder
 from pbprior.bounds.monte_carlo import Plan
-from pbprior.bounds.risks import ERROR_RISK, Risk
 from pbprior.callbacks import SnapshotCallback
 from pbprior.certificate.records import Evidence, Row, RunRecord
-from pbprior.compute.graphs import set_rate
 from pbprior.data import orders
 from pbprior.data.examples import Batch, Tensors, unpacked
 from pbprior.data.module import SplitDataModule
 from pbprior.data.orders import NoValidation
 from pbprior.data.readers.datasets import require_no_transfer_hooks
 from pbprior.metrics import float32_above
-from pbprior.posterior.certifier import RowCertifier
+from pbprior.posterior.certifier import RowCertifier, RowTerms
 from pbprior.posterior.gibbs import GibbsClassifier
 from pbprior.posterior.trainable import TrainablePosterior
-from pbprior.priors.gaussian import Posterior, Prior
-from pbprior.settings import Settings
+from pbprior.posterior.validations import Validations
+from pbprior.presets import Given
+from pbprior.priors.gaussian import Posterior
 from pbprior.training import trainer_options
+from pbprior.training.trainers import Trainers
+
+REPRICE_EVERY = 20
+_FEWEST_STEPS = 40
+# If the mean is trained, the variances and λ move in every fourth step, which can save time.
+_WIDTHS_EVERY = 4
 
 
-@dataclass(frozen=True)
-class RowTerms:
-    """The inputs of one row: its k, its prior and the settings.
+class PosteriorModule(LightningModule):
+    """A Gaussian over a network's weights, trained against the bound. Make one by `from_snapshot`.
 
-    Attributes:
-        solution: The parameters of w_T. They serve only for the row's distances.
-        data: The `identity` of the split that the prior was built on.
-    """
+    It minimises price·n·R̂ + KL, where the price is the slope of the inequality being certified.
 
-    k: float
-    prior: Prior
-    settings: Settings
-    solution: Mapping[str, Tensor]
-    data: Mapping[str, Any]
-    risk: Risk = ERROR_RISK
-
-
-class Issuer(Protocol):
-    """Turns each validation in a user's own Trainer into a certificate that pays for it."""
-
-    def next_look(self) -> tuple[Bounder, int]:
-        """The part of δ, and the seed, of one more validation."""
-
-    def certificate(self, row: Row, posterior: Posterior) -> RunRecord: ...
-
-    def state(self) -> dict[str, Any]: ...
-
-
-def _forget_posterior(module: Any, _: Any) -> None:
-    module.posterior = None
-
-
-class CertifyingModule(LightningModule):
-    """
     Attributes:
         posterior: Q. Validation chooses it, with its `plan`, unless it has been set.
+        looks: Under the user's own Trainer, what pays for each validation.
     """
 
+    nats: Tensor
+    kl_weight: Tensor
+    cross_entropy: Tensor
     chosen: Tensor
     """The place of Q among the candidates, so that a checkpoint holds the classifier too."""
     takes_exact_labels = serves_bound_set = True
     """A SplitDataModule then takes this module's loaders, whose inputs may be cached features."""
 
-    def __init__(self, terms: RowTerms, bounder: Bounder) -> None:
+    def __init__(
+        self, terms: RowTerms, bounder: Bounder, start: Tensor, looks: Validations | None = None
+    ) -> None:
         super().__init__()
-        self.terms, self.bounder = terms, bounder
-        self.issuer: Issuer | None = None
+        self.terms, self.bounder, self.looks = terms, bounder, looks
         self.posterior: Posterior | None = None
         self._issued: tuple[RunRecord, Posterior, bytes] | None = None
+        self._whole: GibbsClassifier | None = None
         self.register_buffer("chosen", torch.tensor(0))
         self.register_load_state_dict_post_hook(_forget_posterior)
+        self.settings = terms.settings.posterior
+        self.q = TrainablePosterior(terms.prior, start, self.settings)
+        for name, value in (("nats", 0.0), ("kl_weight", 1.0), ("cross_entropy", 0.0)):
+            self.register_buffer(name, torch.tensor(value), persistent=False)
+        self.recent_errors: list[Tensor] = []
+        self._kls: list[float] = []
+        self._warming = self._mixing = False
+        self._widths_every = _WIDTHS_EVERY if self.settings.train_mean else 1
+        self.steps, self.status = 0, ""
+
+    @classmethod
+    def from_snapshot(
+        cls,
+        snapshots: SnapshotCallback,
+        data: SplitDataModule,
+        k: float,
+        *,
+        pretrained: bool | None = None,
+        config: Given = None,
+    ) -> "PosteriorModule":
+        """A posterior whose prior is built from w_k. The other arguments are as in `certify`."""
+        looks, start = Validations.from_snapshot(snapshots, data, k, pretrained, config)
+        return cls(looks.terms, looks.bounder(), start, looks)
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls, checkpoint_path: Any, map_location: Any = "cpu", *, network: Any = None, **_: Any
+    ) -> "PosteriorModule":
+        """`network` is an instance or the class of the network, if it is your own."""
+        checkpoint = torch.load(checkpoint_path, map_location="cpu", weights_only=True)
+        require(
+            "pbprior" in checkpoint, "This is no checkpoint of a PosteriorModule. Check the path."
+        )
+        looks = Validations.from_state(checkpoint["pbprior"], network)
+        module = cls(looks.terms, looks.bounder(), looks.terms.prior.gaussian.mean.clone(), looks)
+        module.load_state_dict(checkpoint["state_dict"])
+        return module.to(map_location or "cpu")
 
     @property
     def certificate(self) -> RunRecord | None:
@@ -109,12 +127,24 @@ class CertifyingModule(LightningModule):
             self.posterior = None
         return self.posterior
 
-    def candidates(self) -> list[Posterior]:
-        raise NotImplementedError
+    def forward(self, inputs: Inputs) -> Tensor:
+        """The Gibbs classifier's class scores: each example gets its own draw of the weights."""
+        prior = self.terms.prior
+        posterior = self.current_posterior() or self.q.candidates()[int(self.chosen)]
+        with torch.inference_mode(False), torch.no_grad():
+            if self._whole is None or self._whole.device != self.device:
+                probe = Tensors(inputs, torch.zeros(count(inputs)))
+                self._whole = GibbsClassifier(prior.network, prior.layout, probe, self.device)
+            stream = torch.Generator(self.device).manual_seed(int(torch.randint(2**31, ())))
+            passes = self._whole.passes_under(posterior.gaussian, stream)(inputs)
+            return [next(passes) for _ in ("mean", "draw")][1]
+
+    def predict_step(self, batch: Any) -> Tensor:
+        return self(unpacked(batch)[0])
 
     def setup(self, stage: str) -> None:
         """Opens the bound set under a user's Trainer. pbprior's commands call `open` instead."""
-        if self.issuer is None or stage not in ("fit", "validate"):
+        if self.looks is None or stage not in ("fit", "validate"):
             return
         trainer, data = self.trainer, getattr(self.trainer, "datamodule", None)
         trainer_options.require_whole_validation(trainer, stage)
@@ -144,147 +174,7 @@ class CertifyingModule(LightningModule):
                 terms.k, terms.prior, data, terms.settings, device, ranks, show_progress
             )
 
-    def choose(self) -> tuple[Posterior, Plan]:
-        candidates = self.certifier.ranks.first(self.candidates())
-        self.posterior, self.plan = self.certifier.choose(candidates, self.bounder)
-        self.chosen.fill_([one is self.posterior for one in candidates].index(True))
-        return self.posterior, self.plan
-
-    def val_dataloader(self) -> Any:
-        """Empty during `fit`, since each validation costs a part of δ."""
-        self._batches = self.certifier.monte_carlo.batches(self.certifier.bound_set)
-        return self._batches if self.trainer.state.fn == "validate" else NoValidation()
-
-    # Outside inference mode, whose tensors do not show whether a layer changed them in place.
-    @torch.inference_mode(False)
-    def on_validation_start(self) -> None:
-        require(
-            self.trainer.val_dataloaders is getattr(self, "_batches", None),
-            "Validation must count the bound set. Do not replace val_dataloader.",
-        )
-        if self.issuer:
-            self.bounder, seed = self.issuer.next_look()
-            self.certifier.monte_carlo = replace(self.certifier.monte_carlo, seed=seed)
-        posterior = self.current_posterior() or self.choose()[0]
-        self._count = self.certifier.counter(posterior, self.plan.passes)
-
-    @torch.inference_mode(False)
-    def validation_step(self, batch: Batch) -> None:
-        self._count.update(batch)
-
-    @torch.inference_mode(False)
-    def on_validation_epoch_end(self) -> None:
-        assert self.posterior is not None
-        self.evidence = self.certifier.evidence(self.posterior, self._count.compute())
-        row = self.row(self.evidence)
-        if self.issuer:
-            self.certifier.require_as_loaded(self.certifier.draw(self.posterior)[0])
-            certificate = self.issuer.certificate(row, self.posterior)
-            self._issued = certificate, self.posterior, self._digest()
-        limit = self.terms.risk.limit
-        found: dict[str, Any] = {
-            "bound": float32_above(in_units(row.bound, limit)["at_most"]),
-            "kl": row.kl,
-        }
-        self.log_dict(found | {"empirical_risk": row.empirical_risk * limit}, batch_size=1)
-
-    def row(self, evidence: Evidence) -> Row:
-        assert self.posterior is not None
-        prior, posterior = self.terms.prior, self.posterior
-        centre = dict(prior.network.named_parameters())
-        return Row.from_evidence(
-            self.bounder,
-            evidence,
-            self.plan.estimator,
-            posterior.prior_variance,
-            k=self.terms.k,
-            tensor_variances=posterior.tensor_variances,
-            distance_to_sgd=self._distance(
-                centre | prior.layout.unflatten(posterior.gaussian.mean)
-            ),
-            prior_distance_to_sgd=self._distance(centre),
-            sha256={},
-        )
-
-    def _distance(self, weights: Mapping[str, Tensor]) -> float:
-        """The Euclidean distance from these weights to w_T."""
-        gaps = (w.detach().double() - weights[name] for name, w in self.terms.solution.items())
-        return sum(gap.square().sum().item() for gap in gaps) ** 0.5
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if self.issuer:
-            checkpoint["pbprior"] = self.issuer.state()
-
-
-REPRICE_EVERY = 20
-_FEWEST_STEPS = 40
-# If the mean is trained, the variances and λ move in every fourth step, which can save time.
-_WIDTHS_EVERY = 4
-
-
-class PosteriorModule(CertifyingModule):
-    """A Gaussian over a network's weights, trained against the bound. Make one by `from_snapshot`.
-
-    It minimises price·n·R̂ + KL, where the price is the slope of the inequality being certified.
-    """
-
-    nats: Tensor
-    kl_weight: Tensor
-    cross_entropy: Tensor
-
-    def __init__(self, terms: RowTerms, bounder: Bounder, start: Tensor) -> None:
-        super().__init__(terms, bounder)
-        self.settings = terms.settings.posterior
-        self.q = TrainablePosterior(terms.prior, start, self.settings)
-        for name, value in (("nats", 0.0), ("kl_weight", 1.0), ("cross_entropy", 0.0)):
-            self.register_buffer(name, torch.tensor(value), persistent=False)
-        self.recent_errors: list[Tensor] = []
-        self._kls: list[float] = []
-        self._warming = self._mixing = False
-        self._widths_every = _WIDTHS_EVERY if self.settings.train_mean else 1
-        self.steps, self.status = 0, ""
-
-    @classmethod
-    def from_snapshot(
-        cls,
-        snapshots: SnapshotCallback,
-        data: SplitDataModule,
-        k: float,
-        *,
-        pretrained: bool | None = None,
-        config: str | Path | Mapping[str, Any] | None = None,
-    ) -> "PosteriorModule":
-        """A posterior whose prior is built from w_k. The other arguments are as in `certify`."""
-        from pbprior import own_trainer
-
-        return own_trainer.from_snapshot(cls, snapshots, data, k, pretrained, config)
-
-    @classmethod
-    def load_from_checkpoint(  # type: ignore[override]
-        cls, checkpoint_path: Any, map_location: Any = "cpu", *, network: Any = None, **_: Any
-    ) -> "PosteriorModule":
-        """`network` is an instance or the class of the network, if it is your own."""
-        from pbprior import own_trainer
-
-        checkpoint = torch.load(checkpoint_path, map_location="cpu", weights_only=True)
-        return own_trainer.from_checkpoint(cls, checkpoint, network).to(map_location or "cpu")
-
-    def forward(self, inputs: Inputs) -> Tensor:
-        """The Gibbs classifier's class scores: each example gets its own draw of the weights."""
-        prior = self.terms.prior
-        posterior = self.current_posterior() or self.candidates()[int(self.chosen)]
-        with torch.inference_mode(False), torch.no_grad():
-            if getattr(self._whole, "device", None) != self.device:
-                probe = Tensors(inputs, torch.zeros(count(inputs)))
-                self._whole = GibbsClassifier(prior.network, prior.layout, probe, self.device)
-            stream = torch.Generator(self.device).manual_seed(int(torch.randint(2**31, ())))
-            passes = self._whole.passes_under(posterior.gaussian, stream)(inputs)
-            return [next(passes) for _ in ("mean", "draw")][1]
-
-    _whole: Any = None
-
-    def predict_step(self, batch: Any) -> Tensor:
-        return self(unpacked(batch)[0])
+    # Training.
 
     def train_dataloader(self) -> orders.Loader:
         examples = self.certifier.bound_set
@@ -325,15 +215,14 @@ class PosteriorModule(CertifyingModule):
         ]
         # With the loss in nats, eps = 1 is the KL's curvature. Adam then leaves the weak, noisy
         # gradients of most weights small, where it would otherwise inflate them into KL.
-        rate, options = self.settings.learning_rate, self._adam_options()
-        self.optimizer = torch.optim.Adam(groups, rate, (0.9, 0.99), eps=1.0, **options)
+        rate = self.settings.learning_rate
+        self.optimizer = torch.optim.Adam(groups, rate, (0.9, 0.99), eps=1.0, fused=self._fused)
         return self.optimizer
 
-    def _adam_options(self) -> dict[str, Any]:
-        return {}
-
-    def candidates(self) -> list[Posterior]:
-        return self.q.candidates()
+    @property
+    def _fused(self) -> bool | None:
+        """A fused Adam does not suit a Trainer that clips gradients."""
+        return None
 
     @cached_property
     def total_steps(self) -> int:
@@ -353,7 +242,7 @@ class PosteriorModule(CertifyingModule):
         # λ is updated less often, so its learning rate is that many times higher.
         peaks = settings.learning_rate, settings.learning_rate * self._widths_every
         for group, peak in zip(self.optimizer.param_groups, peaks, strict=True):
-            set_rate(group, peak * decay)
+            group["lr"] = peak * decay
         done = (step + 1) / steps
         self._warming, self._mixing = done < settings.warm_up, done < settings.cross_entropy
         self.kl_weight.fill_(done / settings.warm_up if self._warming else 1)
@@ -375,9 +264,8 @@ class PosteriorModule(CertifyingModule):
             return smoothed
         loss = risk.training_loss(logits, labels)
         loss = functional.cross_entropy(logits, labels) if loss is None else loss
-        return smoothed.lerp(
-            loss / 2, self.cross_entropy
-        )  # Near the optimum it is twice the error.
+        # Near the optimum, the cross-entropy is twice the error.
+        return smoothed.lerp(loss / 2, self.cross_entropy)
 
     def _reprice(self, kl: float, risk: Tensor) -> None:
         ranks = self.certifier.ranks
@@ -398,3 +286,87 @@ class PosteriorModule(CertifyingModule):
             "posterior/kl": kl,
             "posterior/log10_prior_variance": math.log10(variance.value),
         }
+
+    # Validation: the Monte Carlo on the bound set, and its bound.
+
+    def counted(self, trainers: Trainers) -> Evidence:
+        """Validates in one of our own Trainers."""
+        name = f"Monte Carlo {self.certifier.name}"
+        with trainers.stage(name, 0, self, logger=False, precision="32-true") as trainer:
+            trainer.validate(self, verbose=False)
+        return self.evidence
+
+    def choose(self) -> tuple[Posterior, Plan]:
+        candidates = self.certifier.ranks.first(self.q.candidates())
+        self.posterior, self.plan = self.certifier.choose(candidates, self.bounder)
+        self.chosen.fill_([one is self.posterior for one in candidates].index(True))
+        return self.posterior, self.plan
+
+    def val_dataloader(self) -> Any:
+        """Empty during `fit`, since each validation costs a part of δ."""
+        self._batches = self.certifier.monte_carlo.batches(self.certifier.bound_set)
+        return self._batches if self.trainer.state.fn == "validate" else NoValidation()
+
+    # Outside inference mode, whose tensors do not show whether a layer changed them in place.
+    @torch.inference_mode(False)
+    def on_validation_start(self) -> None:
+        require(
+            self.trainer.val_dataloaders is getattr(self, "_batches", None),
+            "Validation must count the bound set. Do not replace val_dataloader.",
+        )
+        if self.looks:
+            self.bounder, seed = self.looks.next_look()
+            self.certifier.monte_carlo = replace(self.certifier.monte_carlo, seed=seed)
+        posterior = self.current_posterior() or self.choose()[0]
+        self._count = self.certifier.counter(posterior, self.plan.passes)
+
+    @torch.inference_mode(False)
+    def validation_step(self, batch: Batch) -> None:
+        self._count.update(batch)
+
+    @torch.inference_mode(False)
+    def on_validation_epoch_end(self) -> None:
+        assert self.posterior is not None
+        self.evidence = self.certifier.evidence(self.posterior, self._count.compute())
+        row = self.row(self.evidence)
+        if self.looks:
+            self.certifier.require_as_loaded(self.certifier.draw(self.posterior)[0])
+            certificate = self.looks.certificate(row, self.posterior)
+            self._issued = certificate, self.posterior, self._digest()
+        limit = self.terms.risk.limit
+        found: dict[str, Any] = {
+            "bound": float32_above(in_units(row.bound, limit)["at_most"]),
+            "kl": row.kl,
+        }
+        self.log_dict(found | {"empirical_risk": row.empirical_risk * limit}, batch_size=1)
+
+    def row(self, evidence: Evidence) -> Row:
+        assert self.posterior is not None
+        prior, posterior = self.terms.prior, self.posterior
+        centre = dict(prior.network.named_parameters())
+        return Row.from_evidence(
+            self.bounder,
+            evidence,
+            self.plan.estimator,
+            posterior.prior_variance,
+            k=self.terms.k,
+            tensor_variances=posterior.tensor_variances,
+            distance_to_sgd=self._distance(
+                centre | prior.layout.unflatten(posterior.gaussian.mean)
+            ),
+            prior_distance_to_sgd=self._distance(centre),
+            sha256={},
+        )
+
+    def _distance(self, weights: Mapping[str, Tensor]) -> float:
+        """The Euclidean distance from these weights to w_T."""
+        gaps = (w.detach().double() - weights[name] for name, w in self.terms.solution.items())
+        return sum(gap.square().sum().item() for gap in gaps) ** 0.5
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self.looks:
+            checkpoint["pbprior"] = self.looks.state()
+
+
+def _forget_posterior(module: Any, _: Any) -> None:
+    module.posterior = None

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
-from torch import nn
+import numpy as np
+from torch import Tensor, nn
 
+from pbprior.base.errors import PBPriorError
 from pbprior.base.ranks import SOLO, Ranks
 from pbprior.bounds.claims import Assessment, Wanted, risk_bound
 from pbprior.bounds.deployable import Candidate, DrawnUpper
@@ -14,13 +15,71 @@ from pbprior.bounds.rates import ERROR, RISK
 from pbprior.bounds.rules import Score, Target
 from pbprior.bounds.sample import Sample, with_risk
 from pbprior.bounds.thresholds import Scale, aimed, log_odds_grid
+from pbprior.certificate.issuing import target_message
 from pbprior.certificate.records import Row
 from pbprior.data.module import SplitDataModule
+from pbprior.networks.factory import signature
 from pbprior.networks.forward import precise_log_odds, read_outputs, scored_answers
-from pbprior.posterior.certifier import RowCertifier
 from pbprior.posterior.margins import covering_margin, covering_sample, margin_of
-from pbprior.priors.gaussian import Posterior
-from pbprior.settings import Settings
+from pbprior.posterior.module import PosteriorModule
+from pbprior.training.run import Run
+
+_SURE = 100.0
+
+
+@dataclass(frozen=True)
+class Found:
+    """The candidates of one k, which still lack their files' hashes, and its drawn network."""
+
+    candidates: list[Candidate]
+    drawn: nn.Module
+
+
+def accountant(run: Run) -> DeployableAccountant:
+    settings, data = run.settings, run.data
+    covers_fixed = data.loaded.groups is None and data.risk.kind == "error"
+    return DeployableAccountant(
+        settings.delta, len(settings.ks), settings.family_size, settings.named, covers_fixed
+    )
+
+
+def candidates(run: Run, module: PosteriorModule, row: Row, shares: DeployableAccountant) -> Found:
+    assert module.posterior is not None
+    settings, data, certifier, ranks = run.settings, run.data, module.certifier, run.trainers.ranks
+    prior, device = module.terms.prior, run.trainers.device
+
+    def candidate(
+        weights: Tensor, assessment: Assessment, delta: float, drawn: DrawnUpper | None = None
+    ) -> Candidate:
+        has_threshold = assessment.rule and not assessment.rule.covers
+        return Candidate(
+            origin="drawn" if drawn else "prior",
+            k=row.k,
+            n=row.n,
+            errors=assessment.errors,
+            log_density_ratio=drawn.log_ratio if drawn else None,
+            trade_off=drawn.beta if drawn else None,
+            delta=delta,
+            bound=risk_bound(assessment.claims),
+            test_error=None if has_threshold else certifier.test_error(weights),
+            assessment=assessment,
+            sha256="",
+            signature=signature(prior.network_with(weights), data.input_spec),
+        )
+
+    # A network is drawn even if it gets no claim, to test what the Monte Carlo counted.
+    draw, log_ratio = certifier.draw(module.posterior)
+    certifier.require_as_loaded(draw)
+    found = []
+    if "drawn" in shares.origins:
+        network, delta = prior.network_with(draw).to(device), shares.part(row.prior_variance.weight)
+        claims, upper = assess_drawn(network, data, row, settings.claims, delta, log_ratio, ranks)
+        found.append(candidate(draw, claims, delta, upper))
+    if "prior" in shares.origins:
+        network, delta = prior.network_with(prior.gaussian.mean).to(device), shares.part()
+        claims = assess_prior(network, data, row.k, settings.target, settings.claims, delta, ranks)
+        found.append(candidate(prior.gaussian.mean, claims, delta))
+    return Found(found, prior.network_with(draw))
 
 
 def sample_of(
@@ -33,7 +92,7 @@ def sample_of(
     covering: bool = False,
 ) -> Sample:
     """The network's answers on every row outside S_k."""
-    rows, subgroups = data.held_out(k), data.subgroups
+    rows = data.held_out(k)
     if covering:
         sample = covering_sample(network, rows, data.risk, ranks=ranks)
     elif data.risk.kind == "error":
@@ -42,7 +101,12 @@ def sample_of(
     else:
         (answers,) = read_outputs(network, rows, lambda x: [data.risk.predict(x)], ranks=ranks)
         sample = with_risk(Sample(data.loaded.classes, rows.labels.numpy(), answers), data.risk)
-    subgroups = subgroups and subgroups.of_rows(slice(data.prior_size(k), None))
+    return _with_units(sample, data, k)
+
+
+def _with_units(sample: Sample, data: SplitDataModule, k: float) -> Sample:
+    """With the group, the subgroup and any earlier copy of each row outside S_k."""
+    subgroups = data.subgroups and data.subgroups.of_rows(slice(data.prior_size(k), None))
     repeats = None if data.reading.independent else data.repeats[data.prior_size(k) :]
     return replace(sample, groups=data.held_out_groups(k), subgroups=subgroups, repeats=repeats)
 
@@ -94,53 +158,18 @@ def assess_prior(
     return aimed(sample, target, claims, delta, scale)
 
 
-@dataclass(frozen=True)
-class SingleNetworks:
-    certifier: RowCertifier
-    row: Row
-    data: SplitDataModule
-    settings: Settings
-    accountant: DeployableAccountant
-
-    def candidates(self, posterior: Posterior) -> list[Candidate]:
-        origins = self.accountant.origins
-        # A network is drawn even if it gets no claim, to test what the Monte Carlo counted.
-        weights, log_ratio = self.certifier.draw(posterior)
-        self.certifier.require_as_loaded(weights)
-        drawn = [self._drawn(weights, log_ratio)] if "drawn" in origins else []
-        return drawn + ([self._prior()] if "prior" in origins else [])
-
-    def _drawn(self, weights: Any, log_ratio: float) -> Candidate:
-        delta = self.accountant.part(self.row.prior_variance.weight)
-        terms = self.data, self.row, self.settings.claims, delta, log_ratio, self.certifier.ranks
-        assessment, upper = assess_drawn(self._network(weights), *terms)
-        return self._candidate(weights, assessment, delta, upper)
-
-    def _prior(self) -> Candidate:
-        weights, delta = self.certifier.prior.gaussian.mean, self.accountant.part()
-        terms = self.data, self.row.k, self.settings.target, self.settings.claims, delta
-        assessment = assess_prior(self._network(weights), *terms, self.certifier.ranks)
-        return self._candidate(weights, assessment, delta, None)
-
-    def _network(self, weights: Any) -> nn.Module:
-        return self.certifier.prior.network_with(weights).to(self.certifier.gibbs.device)
-
-    def _candidate(
-        self, weights: Any, assessment: Assessment, delta: float, drawn: DrawnUpper | None
-    ) -> Candidate:
-        return Candidate(
-            origin="drawn" if drawn else "prior",
-            k=self.row.k,
-            n=self.row.n,
-            errors=assessment.errors,
-            log_density_ratio=drawn.log_ratio if drawn else None,
-            trade_off=drawn.beta if drawn else None,
-            delta=delta,
-            bound=risk_bound(assessment.claims),
-            test_error=None
-            if assessment.rule and not assessment.rule.covers
-            else self.certifier.test_error(weights),
-            assessment=assessment,
-            sha256="",
-            signature=[],
-        )
+def require_provable(run: Run) -> None:
+    """Refuses, before training, a target that even a classifier that is right and sure misses."""
+    data, target, k = run.data, run.settings.target, min(run.settings.ks)
+    if not target:
+        return
+    classes, labels = data.loaded.classes, data.held_out(k).labels.numpy()
+    positive = target.positive_among(classes)
+    if target.coverage:  # The labels play no part.
+        classes, labels = ("",), np.zeros(len(labels), int)
+    scores = np.where((labels == positive) | (positive is None), _SURE, -_SURE)
+    sample = _with_units(Sample(classes, labels, labels, scores), data, k)
+    scale = Scale(log_odds_grid(positive is None, len(classes)))
+    best = aimed(sample, target, ("error",), accountant(run).part(), scale)
+    if not best.meets_target:
+        raise PBPriorError(f"{target_message(best)} That holds for any model, so none was trained.")

@@ -2,20 +2,26 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import nn
 
+from pbprior.base.errors import require
+from pbprior.base.generators import seeded
 from pbprior.base.plugins import Seam
+from pbprior.base.seeds import derive
 from pbprior.bounds.grids import NAMED_GRIDS, ListGrid, VarianceGrid
+from pbprior.callbacks import Snapshot
 from pbprior.data.examples import Examples
 from pbprior.networks.factory import with_weights
 from pbprior.networks.layout import Layout
+from pbprior.priors.continuation import FIFTHS, Continuation
+from pbprior.priors.fine_tuning import fine_tuned
 from pbprior.priors.gaussian import GaussianPrior, Prior
 from pbprior.settings import PriorSettings
-from pbprior.training.continuation import FIFTHS, Continuation
-from pbprior.training.fine_tuning import fine_tuned
+from pbprior.training.run import Run
 
 
 class PriorStart:
@@ -28,7 +34,14 @@ class PriorStart:
         device: Where the run trains.
     """
 
-    def __init__(self, examples: Examples, layout: Layout, continuation: Continuation) -> None:
+    def __init__(
+        self,
+        examples: Examples,
+        layout: Layout,
+        continuation: Continuation,
+        epochs: Callable[[], int],
+    ) -> None:
+        self._epochs = epochs
         self.examples, self.layout, self._continuation = examples, layout, continuation
         self.settings: PriorSettings = continuation.settings
         self.device: torch.device = continuation.trainers.device
@@ -42,7 +55,8 @@ class PriorStart:
         """The ends of so many runs from w_k on S_k, each in its own order."""
         if len(self.examples) == 0:
             return [self.snapshot() for _ in range(runs)]
-        return [self._loaded(weights) for weights in self._continuation.run(self.examples, runs)]
+        ends = self._continuation.run(self.examples, self._epochs(), runs)
+        return [self._loaded(weights) for weights in ends]
 
     def fine_tuned(self) -> nn.Module:
         """The initial weights, fine-tuned on S_k at a rate and for a length that S_k chooses."""
@@ -77,7 +91,7 @@ class PriorStart:
 
     def _loaded(self, weights: dict[str, torch.Tensor]) -> nn.Module:
         """A new network from a `state_dict` alone, which is all that is stored."""
-        return with_weights(copy.deepcopy(self._continuation.architecture), weights)
+        return with_weights(copy.deepcopy(self._continuation.network), weights)
 
 
 class PriorBuilder(ABC):
@@ -89,3 +103,35 @@ class PriorBuilder(ABC):
 
 
 PRIORS = Seam(PriorBuilder, "pbprior.priors", "prior.kind")  # type: ignore[type-abstract]
+
+
+def build_prior(
+    run: Run, k: float, snapshots: Mapping[float, Snapshot], chosen_epochs: dict[float, int]
+) -> Prior:
+    """The prior at k.
+
+    Args:
+        snapshots: w_k, and those of the run's smaller ks.
+        chosen_epochs: The lengths that smaller ks have chosen. A new choice is added to it.
+    """
+    # Similar ks share one choice of length, made on the smallest S_k with half of their examples.
+    size = run.data.prior_size
+    first = next(j for j in run.settings.ks if size(k) <= 2 * size(j))
+    trial, trial_set = Continuation.of(run, first, snapshots[first]), run.data.prior_set(first)
+
+    def epochs() -> int:
+        if first not in chosen_epochs:
+            chosen_epochs[first] = trial.choose_epochs(trial_set)
+        return chosen_epochs[first]
+
+    continuation = Continuation.of(run, k, snapshots[k])
+    start = PriorStart(run.data.prior_set(k), run.layout, continuation, epochs)
+    # A copy, so that nothing of a larger S_k stays in it.
+    builder = copy.deepcopy(PRIORS.chosen(run.settings.prior.kind))
+    with seeded(derive(run.settings.seed, "prior builder", k)):
+        prior = builder.build(start)
+    require(isinstance(prior, Prior), "prior.kind must return start.prior(…) from build().")
+    # Devices round differently, and every rank must count the errors of the same network.
+    ranks = run.trainers.ranks
+    ranks.copy_from_first([*prior.network.parameters(), *prior.network.buffers()])
+    return replace(prior, gaussian=ranks.first(prior.gaussian))

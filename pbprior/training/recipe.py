@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
+from lightning import LightningModule
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim import Optimizer
@@ -22,7 +23,6 @@ from pbprior.data.examples import Batch, Form
 from pbprior.data.module import SplitDataModule
 from pbprior.networks import Tabular, forward
 from pbprior.settings import PriorSettings, Settings, SGDSettings
-from pbprior.training.own_module import has_own_steps
 from pbprior.training.parts import Parts
 
 _WARM_UP = 0.15
@@ -50,7 +50,6 @@ class Recipe:
     pretrained: bool = False
     rate: float | None = None
     planned_rows: int | None = None
-    cuda_graphs: bool = False
     original: nn.Module | None = None
     seed: int = 0
     loader_transforms: bool = False
@@ -84,7 +83,6 @@ class Recipe:
             own_steps=sgd.own_steps and has_own_steps(network),
             pretrained=settings.pretrained and not data.reading.backbone,
             planned_rows=planned,
-            cuda_graphs=settings.cuda_graphs,
             original=original,
             seed=settings.seed,
             risk=data.risk,
@@ -187,18 +185,15 @@ class Recipe:
             labels = self.form.given(labels).float()
         return self.parts.loss(scores, labels).mean()
 
-    def optimizer(self, network: nn.Module, for_graphs: bool = False) -> Optimizer:
+    def optimizer(self, network: nn.Module) -> Optimizer:
         parameters = [p for p in network.parameters() if p.requires_grad]
         if self.parts.optimizer is not None:
             return self._own_optimizer(parameters)
         settings = self.settings
-        rate: Any = settings.learning_rate
+        rate = settings.learning_rate
         options: dict[str, Any] = {"weight_decay": settings.weight_decay}
-        if for_graphs:  # A graph would freeze a Python number.
-            rate, options["fused"] = parameters[0].new_tensor(rate), True
         if settings.optimizer == "adamw":
-            options["capturable"] = for_graphs and parameters[0].is_cuda
-            options["fused"] = for_graphs or parameters[0].is_cpu or None
+            options["fused"] = parameters[0].is_cpu or None
             return torch.optim.AdamW(parameters, rate, (settings.momentum, 0.999), **options)
         nesterov = settings.nesterov and settings.momentum > 0
         return torch.optim.SGD(parameters, rate, settings.momentum, nesterov=nesterov, **options)
@@ -246,3 +241,24 @@ def one_cycle(step: int, total: float) -> float:
     rising = (step + 1) / (_WARM_UP * total)
     falling = (total - step) / ((1 - _WARM_UP) * total)
     return max(0.0, min(rising, falling, 1.0))
+
+
+def has_own_steps(network: nn.Module) -> bool:
+    base = _lightning_base(network)
+    return base is not None and all(
+        getattr(type(network), name) is not getattr(base, name)
+        for name in ("training_step", "configure_optimizers")
+    )
+
+
+def _lightning_base(network: nn.Module) -> type | None:
+    """The packages lightning and pytorch_lightning each have their own class."""
+    return next((c for c in type(network).__mro__[::-1] if c.__name__ == "LightningModule"), None)
+
+
+def as_lightning_module(network: nn.Module) -> nn.Module:
+    """Changes a pytorch_lightning module's class in place, so that lightning accepts it."""
+    if not isinstance(network, LightningModule) and (base := _lightning_base(network)):
+        bridge = type("Bridge", (LightningModule, base), {})
+        network.__class__ = type(type(network).__name__, (type(network), bridge), {})
+    return network

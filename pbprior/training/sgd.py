@@ -1,4 +1,4 @@
-"""The LightningModule for SGD."""
+"""The LightningModule for SGD, and its faster form for our own recipe."""
 
 import math
 from collections.abc import Mapping
@@ -13,12 +13,13 @@ from pbprior.base.errors import require
 from pbprior.base.plugins import is_outside
 from pbprior.base.tensors import Inputs
 from pbprior.bounds.risks import ERROR_RISK, RiskSettings
-from pbprior.config import Config, merged
 from pbprior.data.examples import unpacked
+from pbprior.data.orders import Steps
 from pbprior.networks import forward
 from pbprior.networks.factory import build_stored, spec_for
 from pbprior.networks.preparation import with_dense_gradients
-from pbprior.settings import RECIPE_PARTS
+from pbprior.presets import merged
+from pbprior.settings import RECIPE_PARTS, Settings
 from pbprior.training.parts import Parts, scheduled
 from pbprior.training.recipe import Recipe
 
@@ -55,22 +56,11 @@ class SGDModule(LightningModule):
                 "sgd": own | {"transform": augment},
                 "risk": risk and vars(RiskSettings.of(risk)),
             }
-            settings = Config.of(merged(config, given)).settings
-            require(
-                settings.sgd.class_weight is None,
-                "sgd.class_weight needs the split. Use pbprior.certify, or give a weighted loss.",
-            )
-            config = Recipe(
-                settings.sgd, parts=Parts.of(settings.sgd), risk=settings.built_risk().with_head()
-            )
+            settings = Settings.of(merged(config, given))
+            config = _recipe_of(settings)
             if config.risk.labels == "number":
                 setattr(network, forward.ENDING, "Number")
-            sgd, stored_risk = (settings.as_config()[name] for name in ("sgd", "risk"))
-            # A checkpoint names no code, so loading takes your own parts as arguments again.
-            plain = {n: v for n, v in sgd.items() if n not in RECIPE_PARTS or v in ("sgd", "adamw")}
-            stored = {"network": spec_for(network), "config": {"sgd": plain}}
-            if not is_outside(config.risk.kind):
-                stored["config"]["risk"] = stored_risk
+            stored = {"network": spec_for(network), "config": _without_code(settings)}
             self.save_hyperparameters(stored, logger=False)
         self.recipe, self.skipped_batches = config, 0
         self.network = with_dense_gradients(network) if config.parts.optimizer is None else network
@@ -101,7 +91,7 @@ class SGDModule(LightningModule):
         total, schedule = self.total_steps(), self.recipe.schedule
         if own is not None:
             return [optimizer], [scheduled(own, optimizer, total)]
-        skipped = self.skipped_batches // self.trainer.accumulate_grad_batches + self.global_step
+        skipped = self.skipped_batches // self.trainer.accumulate_grad_batches
         cycle = torch.optim.lr_scheduler.LambdaLR(
             optimizer, lambda step: schedule(step + skipped, total)
         )
@@ -129,3 +119,60 @@ class SGDModule(LightningModule):
         else:
             name, value = f"{name}_loss", risk.training_loss(outputs, labels)
         self.log(name, value, batch_size=len(labels), sync_dist=True)
+
+
+class FastSGDModule(SGDModule):
+    """The same steps with less of Lightning's overhead: one of its steps holds many of ours."""
+
+    steps = 0
+    mixed = False
+    """Whether the loss is computed in bfloat16."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.automatic_optimization = False
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        self.recipe = self.recipe.to(self.device)
+        self._optimizer = self.recipe.optimizer(self.network)
+        trainer: Any = self.trainer
+        self._total = self.total_steps()
+        if self.recipe.planned_rows is None:  # Lightning counts its own, longer steps.
+            self._total = trainer.train_dataloader.steps * trainer.max_epochs
+        return self._optimizer
+
+    def training_step(self, steps: Steps, batch_idx: int) -> Tensor:
+        recipe, optimizer = self.recipe, self._optimizer
+        for batch in steps.batches:
+            share = recipe.schedule(self.steps + self.skipped_batches, self._total)
+            optimizer.param_groups[0]["lr"] = recipe.settings.learning_rate * share
+            with torch.autocast(self.device.type, torch.bfloat16, self.mixed):
+                loss = recipe.loss(self.network, *batch.to(self.device))
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            self.steps += 1
+        return loss.detach()
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["steps"] = self.steps
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.steps = checkpoint["steps"]
+
+
+def _recipe_of(settings: Settings) -> Recipe:
+    require(
+        settings.sgd.class_weight is None,
+        "sgd.class_weight needs the split. Use pbprior.certify, or give a weighted loss.",
+    )
+    risk = settings.built_risk().with_head()
+    return Recipe(settings.sgd, parts=Parts.of(settings.sgd), risk=risk)
+
+
+def _without_code(settings: Settings) -> dict[str, Any]:
+    """A checkpoint names no code, so loading takes the user's own parts as arguments again."""
+    config = settings.as_config()
+    sgd = {n: v for n, v in config["sgd"].items() if n not in RECIPE_PARTS or v in ("sgd", "adamw")}
+    is_ours = not is_outside(settings.built_risk().kind)
+    return {"sgd": sgd, "risk": config["risk"]} if is_ours else {"sgd": sgd}

@@ -1,44 +1,68 @@
-"""One run of SGD, by our LightningModule or the user's: its snapshots, its end, and its state."""
+"""One run of SGD, by our LightningModule or the user's: from its start to its final weights."""
 
 import copy
+import time
+import traceback
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
-from lightning import Callback, LightningModule, Trainer
-from torch import Tensor, nn
+from lightning import Callback, LightningDataModule, LightningModule, Trainer
+from torch import Tensor, distributed, nn
 
 from pbprior.base.devices import full_precision
-from pbprior.base.errors import TUNING, require
+from pbprior.base.errors import TUNING, PBPriorError, require
 from pbprior.base.generators import random_state, set_random_state
-from pbprior.base.ranks import SOLO, Ranks
-from pbprior.callbacks import Snapshot, SnapshotCallback
-from pbprior.callbacks.snapshot import copy_weights
+from pbprior.base.ranks import Ranks
+from pbprior.callbacks.snapshot import Snapshot, SnapshotTaker, copy_weights, take_snapshot
 from pbprior.data.examples import Examples
+from pbprior.data.module import SplitDataModule
+from pbprior.data.orders import Feeding, LeadIn, Loader
 from pbprior.metrics import Totals
 from pbprior.networks import forward
-from pbprior.training.fast_sgd import FastSGDModule
-from pbprior.training.own_module import as_lightning_module
-from pbprior.training.private_api import skip_ahead
-from pbprior.training.recipe import Recipe
-from pbprior.training.sgd import SGDModule
+from pbprior.training.parts import NEEDS_VALIDATION
+from pbprior.training.recipe import Recipe, as_lightning_module
+from pbprior.training.sgd import FastSGDModule, SGDModule
+from pbprior.training.trainer_options import are_plain
+from pbprior.training.trainers import Trainers
+
+# Short epochs are quicker to repeat than to store.
+SECONDS_BETWEEN_CHECKPOINTS = 1.0
+_LIBRARIES = ("pbprior.", "torch", "lightning", "pytorch_lightning", "contextlib")
 
 
-class _Snapshots(SnapshotCallback):
-    def _keep_start(self, *_: Any) -> None:
-        """Skipped, since the run has already checked and copied the untrained network."""
+@dataclass(frozen=True)
+class Trained:
+    """The end of a run, and its snapshots. A user's own loop reports no epochs and no error."""
+
+    weights: dict[str, Tensor]
+    snapshots: dict[float, Snapshot]
+    epochs: int | None = None
+    training_error: float | None = None
+
+    def require_error_at_most(self, target: float | None, run: str, section: str) -> None:
+        budget = "prior.epochs" if section == "prior" else "trainer.max_epochs"
+        if target is not None and self.training_error is not None and self.training_error > target:
+            raise PBPriorError(
+                f"{run} never reached {section}.target_error = {target}: the training error is "
+                f"{self.training_error:.4f} after {self.epochs} epochs. Raise {budget} or the "
+                f"target, or change {section}.learning_rate. A target of null accepts any error. "
+                f"{TUNING}"
+            )
 
 
 class SGDRun(Callback):
-    """Follows the recipe until the error on `examples` reaches the target.
+    """Follows the recipe until the error on its examples reaches the target.
 
     Args:
         network: The untrained one. A copy is trained.
-        examples: What the stopping rule looks at. It must be what the run trains on.
-        ks: Where to take snapshots.
-        resume: The snapshot that this run continues.
+        data: All of S, or a loader of some examples. The run can reach no others.
+        ks: Where to take snapshots, if `data` is all of S.
+        start: The snapshot that this run continues.
         skipped_batches: For a run that mirrors the full one, the batches before the snapshot.
             It then takes up that run's schedule, dropout masks and augmentations where they were.
     """
@@ -47,32 +71,104 @@ class SGDRun(Callback):
         self,
         network: nn.Module,
         recipe: Recipe,
-        examples: Examples,
+        data: SplitDataModule | Loader,
         ks: Sequence[float] = (),
-        resume: Snapshot | None = None,
+        start: Snapshot | None = None,
         skipped_batches: int | None = None,
-        ranks: Ranks = SOLO,
     ) -> None:
-        self.settings, self.examples, self.ranks = recipe.settings, examples, ranks
-        self.resume, self.skipped_batches = resume, skipped_batches
+        self.data, self.start, self.skipped_batches = data, start, skipped_batches
+        self.examples: Examples = data.examples
         self.network = copy.deepcopy(network).train()
-        self.module: Any = as_lightning_module(self.network) if recipe.own_steps else None
-        self.recipe = recipe.fresh(self.network)
-        self._start = resume.weights if resume else network.state_dict()
+        if recipe.own_steps:
+            as_lightning_module(self.network)
+        self.recipe = replace(recipe.fresh(self.network), loader_transforms=True)
+        self._first_weights = start.weights if start else network.state_dict()
         self._shapes = {name: tensor.shape for name, tensor in self.network.state_dict().items()}
-        self.snapshot_callback = _Snapshots(ks, self.network)
-        self.snapshots = self.snapshot_callback.snapshots
-        self.between_epochs: Callable[[], None] = lambda: None
-        self._interrupted: dict[str, Any] | None = None
-        self.training_error, self.epochs, self.status, self._logged = 1.0, 0, "", -1
-        if resume:
-            self.network.load_state_dict(resume.weights)
+        self._taker = SnapshotTaker(ks, self.network)
+        self.snapshots = self._taker.snapshots
+        self.epochs, self.training_error, self.status = 0, 1.0, ""
+        self._logged = -1
+        self._random_state: Tensor | None = None  # That of a checkpoint.
+        self._checkpoint: Path | None = None
+        if start:
+            self.network.load_state_dict(start.weights)
 
-    def make_module(self, fast: bool) -> None:
-        """Makes our LightningModule, unless the user's own one trains."""
-        if not self.recipe.own_steps:
-            self.module = (FastSGDModule if fast else SGDModule)(self.network, config=self.recipe)
+    def train(self, trainers: Trainers, name: str | None, seed: int, **limits: Any) -> Trained:
+        """Every rank gets the first rank's weights. With no `name`, nothing is shown or kept."""
+        self.ranks: Ranks = trainers.ranks
+
+        def on_all_ranks() -> list[Trained]:
+            self._fit(trainers, name, seed, limits)
+            mine = Trained(self.weights(), self.snapshots, self.epochs, self.training_error)
+            return self.ranks.gather(mine)
+
+        found = trainers.checkpoints.once(name, list[Trained], on_all_ranks) if name else None
+        found = found or on_all_ranks()
+        # Each rank keeps its own random state, which a mirrored run takes up.
+        own = found[self.ranks.rank].snapshots
+        snapshots = {
+            k: replace(snapshot, random_state=own[k].random_state)
+            for k, snapshot in found[0].snapshots.items()
+        }
+        return replace(found[0], snapshots=snapshots)
+
+    def _fit(self, trainers: Trainers, name: str | None, seed: int, limits: dict[str, Any]) -> None:
+        recipe, data = self.recipe, self.data
+        served = _Served(data) if isinstance(data, Loader) else data
+        # Validation data could steer a prior.
+        limits = limits | {"limit_val_batches": 0, "num_sanity_val_steps": 0}
+        feeding = self._feeding(trainers, seed)
+        self.module: Any
+        if recipe.own_steps:
+            self.module, feeding = self.network, replace(feeding, present=recipe.present)
+            for hook in ("train", "val", "test", "predict"):  # Its loaders may hold the bound set.
+                vars(self.module)[f"{hook}_dataloader"] = lambda: served.train_dataloader()
+        elif not recipe.is_own and self.ranks.size == 1 and are_plain(trainers.options | limits):
+            self.module = FastSGDModule(self.network, config=recipe)
+            self.module.mixed = str(trainers.options["precision"]).startswith("bf16")
+            limits["precision"] = "32-true"
+            at_once = trainers.options["log_every_n_steps"]
+            feeding = replace(feeding, at_once=at_once, pauses=self._pauses())
+        else:
+            self.module = SGDModule(self.network, config=recipe)
+        if not recipe.own_steps:
             self.module.skipped_batches = self.skipped_batches or 0
+
+        # A user's code may keep state that no checkpoint holds, so such a run starts again.
+        is_resumable = bool(name and trainers.checkpoints.folder) and not recipe.is_own
+        is_resumed = is_resumable and trainers.checkpoints.has(f"{name} unfinished")
+        self._checkpoint = trainers.checkpoints.path(f"{name} unfinished") if is_resumable else None
+        self._last_saved = time.monotonic()
+        callbacks = [*(recipe.parts.callbacks or ()), self]
+        if self._taker.ks and not is_resumed:
+            callbacks.append(self._taker)
+        stage = trainers.stage(name, seed, self, callbacks, recipe.is_own, is_resumable, **limits)
+        earlier = data.feeding
+        with stage as trainer, _shown_as_theirs(recipe):
+            try:
+                data.feeding = feeding
+                trainer.fit(self.module, served, ckpt_path=self._checkpoint if is_resumed else None)
+            finally:
+                data.feeding = earlier
+
+    def _feeding(self, trainers: Trainers, seed: int) -> Feeding:
+        recipe = self.recipe
+        mirrors_full_run = self.start is None or self.skipped_batches is not None
+        return Feeding(
+            self.ranks,
+            drop_last=recipe.is_own and recipe.form.drop_last,
+            workers=trainers.workers,
+            transform=recipe.transform,
+            seed=recipe.seed if mirrors_full_run else seed,
+            skipped=self.skipped_batches or 0,
+        )
+
+    def _pauses(self) -> list[int]:
+        """The numbers of examples after which a snapshot is due."""
+        data = self.data
+        return (
+            list(map(data.prior_size, self._taker.ks)) if isinstance(data, SplitDataModule) else []
+        )
 
     def weights(self) -> dict[str, Tensor]:
         """The `state_dict`, without entries that a hook added, such as a loss's class weights."""
@@ -88,53 +184,60 @@ class SGDRun(Callback):
         return {name: state[name] for name in self._shapes}
 
     @property
-    def callbacks(self) -> list[Callback]:
-        snapshots = self.snapshot_callback
-        ours = [self, snapshots] if snapshots.ks and not self.epochs else [self]
-        return [*(self.recipe.parts.callbacks or ()), *ours]
-
-    @property
     def steps(self) -> int:
         is_fast = isinstance(self.module, FastSGDModule)
         return self.module.steps if is_fast else self.module.global_step
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if self._interrupted:
-            self.module.steps = self._interrupted["steps"]
-            skip_ahead(trainer, self.epochs, self._interrupted["steps"])
-            trainer.precision_plugin.load_state_dict(self._interrupted["loss_scale"])
+    def state_dict(self) -> dict[str, Any]:
+        """For Lightning's checkpoint. A user's own ModelCheckpoint gets none of it."""
+        if self._checkpoint is None:
+            return {}
+        mine = {
+            "random_state": random_state(self.module.device),
+            "snapshots": {k: asdict(snapshot) for k, snapshot in self.snapshots.items()},
+        }
+        return {"epochs": self.epochs, "ranks": self.ranks.gather(mine)}
 
-    def _load_start(self) -> None:
-        """A hook or a callback may have made layers anew, or loaded another run's weights."""
-        if not self.recipe.is_own or (self.recipe.pretrained and not self.resume):
-            return
-        now, names = self.weights(), dict(self.network.named_parameters()).keys() & self._start
-        # Buffers alone may change, as when setup() scales the inputs by this run's examples.
-        if self.resume or not all(torch.equal(now[n], self._start[n].cpu()) for n in names):
-            self.network.load_state_dict(self._start, strict=False)
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        mine = state["ranks"][self.ranks.rank]
+        self.epochs, self._random_state = state["epochs"], mine["random_state"]
+        self.snapshots |= {k: Snapshot(**fields) for k, fields in mine["snapshots"].items()}
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        require(
+            trainer.ckpt_path is None or Path(trainer.ckpt_path) == self._checkpoint,
+            f"Lightning would start this stage from the checkpoint {trainer.ckpt_path}, which may "
+            "have seen the bound set. Remove the callback or the plug-in that asks for it.",
+        )
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._load_start()
-        state = self.resume.optimizer_state if self.resume else {}
-        if self._interrupted:
-            state = self._interrupted["optimizer_state"]
-        if state:
-            optimizer = trainer.optimizers[0]
-            optimizer.load_state_dict(optimizer.state_dict() | {"state": copy.deepcopy(state)})
-        if self._interrupted:
-            set_random_state(pl_module.device, self._interrupted["random_states"][self.ranks.rank])
-        elif self.resume and self.skipped_batches is not None:
-            set_random_state(pl_module.device, self.resume.random_state)
-            self._skip_own_schedule(
-                trainer, self.skipped_batches // trainer.accumulate_grad_batches
-            )
+        if self._random_state is not None:
+            return set_random_state(pl_module.device, self._random_state)
+        self._restore_first_weights()
+        if self.start and self.start.optimizer_state:
+            optimizer, state = trainer.optimizers[0], copy.deepcopy(self.start.optimizer_state)
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+        if self.start and self.skipped_batches is not None:
+            set_random_state(pl_module.device, self.start.random_state)
+            self._skip_schedule(trainer, self.skipped_batches // trainer.accumulate_grad_batches)
 
     def on_train_batch_start(self, trainer: Trainer, _: Any, batch: Any, index: int) -> None:
         # The module's first hooks run after ours.
         if not (index or self.epochs or self.recipe.pretrained):
-            self._load_start()
+            self._restore_first_weights()
 
-    def _skip_own_schedule(self, trainer: Trainer, steps: int) -> None:
+    def _restore_first_weights(self) -> None:
+        """A hook or a callback may have made layers anew, or loaded another run's weights."""
+        if not self.recipe.is_own or (self.recipe.pretrained and not self.start):
+            return
+        now, first = self.weights(), self._first_weights
+        names = dict(self.network.named_parameters()).keys() & first
+        # Buffers alone may change, as when setup() scales the inputs by this run's examples.
+        if self.start or not all(torch.equal(now[name], first[name].cpu()) for name in names):
+            self.network.load_state_dict(first, strict=False)
+
+    def _skip_schedule(self, trainer: Trainer, steps: int) -> None:
+        """Our own schedule is told of the skipped batches. A user's is stepped past them."""
         for config in trainer.lr_scheduler_configs:
             is_ours = not self.recipe.own_steps and config.name == SGDModule.SCHEDULE
             if config.interval == "step" and not (is_ours or config.reduce_on_plateau):
@@ -160,58 +263,20 @@ class SGDRun(Callback):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._require_finite(list(self.network.parameters()))
         self.epochs += 1
-        target = self.settings.target_error
-        is_last = self.epochs == trainer.max_epochs or trainer.should_stop
         self.status = f"epoch {self.epochs}"
+        target = self.recipe.settings.target_error
         if target is not None and self._measure_error() <= target:
             trainer.should_stop = True
-        # The state of a user's scheduler or module is not stored, so such a run starts again.
-        if not (is_last or trainer.should_stop or self.recipe.is_own):
-            self.between_epochs()
+        goes_on = self.epochs != trainer.max_epochs and not trainer.should_stop
+        is_due = time.monotonic() - self._last_saved >= SECONDS_BETWEEN_CHECKPOINTS
+        if self._checkpoint and goes_on and self.ranks.first(is_due):
+            trainer.save_checkpoint(self._checkpoint, weights_only=False)
+            self._last_saved = time.monotonic()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Only now, since a callback may just have replaced the weights by their average.
-        if self.settings.target_error is None:
+        if self.recipe.settings.target_error is None:
             self._measure_error()
-
-    def finished_state(self) -> dict[str, Any]:
-        snapshots = {
-            k: asdict(snapshot) | {"random_state": self.ranks.gather(snapshot.random_state)}
-            for k, snapshot in self.snapshots.items()
-        }
-        return {
-            "weights": self.weights(),
-            "epochs": self.epochs,
-            "training_error": self.training_error,
-            "snapshots": snapshots,
-        }
-
-    def unfinished_state(self) -> dict[str, Any]:
-        trainer = {
-            "steps": self.steps,
-            "optimizer_state": self.module.trainer.optimizers[0].state_dict()["state"],
-            "loss_scale": self.module.trainer.precision_plugin.state_dict(),
-            "random_states": self.ranks.gather(random_state(self.module.device)),
-        }
-        return self.finished_state() | {"trainer": trainer}
-
-    def restore(self, record: dict[str, Any]) -> None:
-        self.network.load_state_dict(record["weights"], strict=False)
-        self.epochs, self.training_error = record["epochs"], record["training_error"]
-        self._interrupted = record.get("trainer")
-        self.snapshots |= {
-            k: Snapshot(**(fields | {"random_state": fields["random_state"][self.ranks.rank]}))
-            for k, fields in record["snapshots"].items()
-        }
-
-    def require_target_reached(self, run: str, section: str, budget: str) -> None:
-        target = self.settings.target_error
-        require(
-            target is None or self.training_error <= target,
-            f"{run} never reached {section}.target_error = {target}: the training error is "
-            f"{self.training_error:.4f} after {self.epochs} epochs. Raise {budget} or the target, "
-            f"or change {section}.learning_rate. A target of null accepts any error. {TUNING}",
-        )
 
     def _measure_error(self) -> float:
         device, risk = self.module.device, self.recipe.risk
@@ -236,18 +301,96 @@ class SGDRun(Callback):
             logger.log_metrics(metrics, self.steps)
 
     def _require_finite(self, tensors: Sequence[Tensor]) -> None:
-        rate = (
-            f"{'prior' if self.resume else 'sgd'}.learning_rate from {self.settings.learning_rate}"
-        )
-        is_own = self.recipe.own_steps or self.recipe.parts.optimizer is not None
-        require(
-            all(tensor.isfinite().all() for tensor in tensors),
+        if all(tensor.isfinite().all() for tensor in tensors):
+            return
+        section = "prior" if self.start else "sgd"
+        rate = f"{section}.learning_rate from {self.recipe.settings.learning_rate}"
+        if self.recipe.own_steps or self.recipe.parts.optimizer is not None:
+            rate = "the rate of your optimizer"
+        raise PBPriorError(
             f"SGD diverged by step {self.steps}: the loss or a weight is not finite. "
-            f"Lower {'the rate of your optimizer' if is_own else rate}. {TUNING}",
+            f"Lower {rate}. {TUNING}"
         )
+
+
+class LeadInRun(SGDRun):
+    """The start of the full run, on S_k alone. Its one snapshot, under the key 0, is w_k."""
+
+    data: LeadIn
+
+    def _pauses(self) -> list[int]:
+        return [self.data.rows_served]
+
+    def on_train_start(self, trainer: Any, pl_module: LightningModule) -> None:
+        self._restore_first_weights()
+        # These act at the end of an epoch, after w_k. Lightning would fail on a missing metric.
+        monitors = [c for c in trainer.callbacks if getattr(c, "monitor", None)]
+        trainer.callbacks = [c for c in trainer.callbacks if c not in monitors]
+        self._followed = {type(c).__name__: c.monitor for c in monitors}
+        for config in trainer.lr_scheduler_configs:
+            if config.reduce_on_plateau and config.interval == "epoch":
+                self._followed["A plateau scheduler"] = config.monitor
+                config.frequency = 2
+        self._last_batch = self.data.served - 1
+        self._keep(trainer, seen=0)
+
+    def on_train_batch_end(
+        self, trainer: Any, pl_module: LightningModule, outputs: Any, batch: Any, index: int
+    ) -> None:
+        if index == self._last_batch:
+            self._keep(trainer, self.data.rows_served)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        trainer.should_stop = True
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._last_batch >= 0:
+            for part, metric in self._followed.items():
+                require(metric in trainer.callback_metrics, NEEDS_VALIDATION.format(part, metric))
+
+    def _keep(self, trainer: Trainer, seen: int) -> None:
+        snapshot = take_snapshot(trainer, self.network, seen)
+        self.snapshots[0] = replace(snapshot, weights=self.weights())
+
+
+class _Served(LightningDataModule):
+    """A DataModule that holds nothing but the examples of one run."""
+
+    def __init__(self, loader: Loader) -> None:
+        super().__init__()
+        self.loader, self.examples, self.batch_size = loader, loader.examples, loader.batch_size
+
+    def train_dataloader(self) -> Loader:
+        return self.loader
 
 
 def _loss_in(outputs: Any) -> Tensor | None:
     """The loss in a `training_step`'s result, as Lightning passes it to a callback."""
     loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
     return loss.detach().float().mean() if isinstance(loss, Tensor) else None
+
+
+@contextmanager
+def _shown_as_theirs(recipe: Recipe) -> Iterator[None]:
+    """Reports an exception in training with the last line of the user's code that it passed."""
+    try:
+        yield
+    except (PBPriorError, OSError, distributed.DistError):
+        raise
+    except Exception as error:
+        require(
+            "more than 1 value per channel" not in str(error),
+            "Batch norm cannot train on a batch of one example. Raise data.batch_size, or the "
+            "smallest k above 0.",
+        )
+        places = [
+            f" in {frame.f_code.co_name} ({frame.f_code.co_filename}, line {line})"
+            for frame, line in traceback.walk_tb(error.__traceback__)
+            if not str(frame.f_globals.get("__name__")).startswith(_LIBRARIES)
+        ]
+        if not (places or recipe.is_own):
+            raise
+        remedy = ", or set sgd.own_steps to false for our recipe" * recipe.own_steps
+        raise PBPriorError(
+            f"Your model or recipe fails{''.join(places[-1:])}: {error!r}. Mend it{remedy}."
+        ) from error

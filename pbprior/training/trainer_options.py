@@ -10,8 +10,11 @@ from lightning import Callback, Trainer
 from lightning.pytorch.loggers import Logger
 
 from pbprior.base.errors import PBPriorError, require
-from pbprior.config import TRAINER_DEFAULTS
+from pbprior.settings import TRAINER
 from pbprior.training.parts import built
+
+# Every option is passed, since Lightning would fill in a missing one from PL_TRAINER_* variables.
+DEFAULTS = {name: p.default for name, p in inspect.signature(Trainer).parameters.items()} | TRAINER
 
 _DROPS_DATA = "it drops examples, so the priors and n would not be what the certificate says"
 _ENDS_EARLY = "it can end the first epoch early; set the budget with trainer.max_epochs"
@@ -42,8 +45,10 @@ _PRECISIONS = (None, 32, "32", "32-true", 16, "16", "16-mixed", "bf16", "bf16-mi
 
 def checked(options: Mapping[str, Any]) -> dict[str, Any]:
     """`options` over the defaults, or one error that lists every option that must go."""
+    unknown = [f"trainer.{name}" for name in options if name not in DEFAULTS]
+    require(not unknown, f"There is no setting {', '.join(unknown)}. See docs/settings.md.")
     blank_is_default = {n: v for n, v in options.items() if v is not None or n == "max_epochs"}
-    options = TRAINER_DEFAULTS | blank_is_default
+    options = DEFAULTS | blank_is_default
     if faults := _faults(options):
         raise PBPriorError("\n".join(faults))
     if options["devices"] == "auto":  # Lightning would take every GPU.
@@ -57,23 +62,22 @@ def checked(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _faults(options: dict[str, Any]) -> list[str]:
-    defaults = inspect.signature(Trainer).parameters
     faults = []
 
     def refuse(name: str, reason: str, remedy: str = "Leave it out") -> None:
         faults.append(f"trainer.{name} = {options[name]} is refused: {reason}. {remedy}.")
 
     for name, (reason, equivalents) in _FIXED.items():
-        allowed = (defaults[name].default, *equivalents)
+        allowed = (DEFAULTS[name], *equivalents)
         # By type too: to Lightning, 1 is one batch and 1.0 is all of them.
-        if name in options and not any(_same(options[name], value) for value in allowed):
+        if not any(_same(options[name], value) for value in allowed):
             refuse(name, reason)
     if options.get("precision") not in _PRECISIONS:
         refuse("precision", "weights must stay float32", "Use 32-true, bf16-mixed or 16-mixed")
     if options["max_epochs"] is None or options["max_epochs"] < 1:
         refuse("max_epochs", "SGD needs a budget of whole epochs", "Give at least 1")
     for name in ("log_every_n_steps", "accumulate_grad_batches", "num_nodes"):
-        if options.get(name) is not None and options[name] < 1:
+        if options[name] < 1:
             refuse(name, "it is a count", "Give at least 1")
     return faults
 

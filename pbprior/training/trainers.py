@@ -1,74 +1,55 @@
 """Runs each stage in a Trainer of its own, with its own seed, callbacks and log."""
 
-import inspect
 import logging
+import re
 import signal
-import traceback
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from lightning import Callback, LightningDataModule, LightningModule, Trainer
+from lightning import Callback, LightningModule, Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.exceptions import SIGTERMException
-from torch import distributed
 
-from pbprior.base.errors import PBPriorError, require
+from pbprior.base.errors import PBPriorError
 from pbprior.base.generators import seed_others, seeded
 from pbprior.base.seeds import derive
 from pbprior.callbacks.progress import StageProgress
-from pbprior.data.module import SplitDataModule
-from pbprior.data.orders import Feeding, LeadIn, Loader
-from pbprior.posterior.module import PosteriorModule
 from pbprior.training import trainer_options
+from pbprior.training.checkpoints import Checkpoints
 from pbprior.training.launch import launch, require_usable
-from pbprior.training.loggers import StageLogger
-from pbprior.training.recipe import Recipe
-from pbprior.training.sgd_run import SGDRun
-
-_LIBRARIES = ("pbprior.", "torch", "lightning", "pytorch_lightning", "contextlib")
-# Every option is passed, since Lightning would fill in a missing one from PL_TRAINER_* variables.
-_DEFAULTS = {name: p.default for name, p in inspect.signature(Trainer).parameters.items()}
-# The user's Trainer options are for SGD, so these keep their plain values for the posterior.
-_POSTERIOR_TRAINER: dict[str, Any] = {
-    "max_epochs": 1,
-    "min_epochs": None,
-    "min_steps": None,
-    "precision": "32-true",
-    "accumulate_grad_batches": 1,
-    "gradient_clip_val": None,
-    "gradient_clip_algorithm": None,
-    "log_every_n_steps": 1,
-}
 
 
 class Trainers:
-    """Makes each stage's Trainer. The constructor starts the other ranks, if there are any."""
+    """Makes each stage's Trainer. The constructor starts the other ranks, if there are any.
 
-    def __init__(self, options: Mapping[str, Any]) -> None:
+    A run with a folder sets `log_dir` and `checkpoints`.
+    """
+
+    def __init__(self, options: Mapping[str, Any], workers: int = 0) -> None:
         self.options = trainer_options.checked(options)
         try:
             with _quiet_lightning(), _restoring_determinism():
                 self.ranks, self.device, self._cluster = launch(self.options)
-                self._trainer({"precision": None}, [], [])
+                self._trainer({"precision": None, "plugins": [self._cluster]}, [], [])
         except (MisconfigurationException, RuntimeError, TypeError, ValueError) as error:
             raise PBPriorError(
                 f"The trainer's settings cannot be used here: {error} Check trainer.accelerator "
                 "and trainer.devices, or leave them out."
             ) from error
         require_usable(self.device)
-        wanted = self.options.get("enable_progress_bar") is not False
+        wanted = self.options["enable_progress_bar"] is not False
         self.show_progress = wanted and self.ranks.is_first
         self.log_dir: Path | None = None
-        self.workers = 0
+        self.checkpoints = Checkpoints()
+        self.workers = workers
         precision = self.options.get("precision")
         self.options["precision"] = trainer_options.precision_for(self.device, precision)
 
@@ -77,66 +58,25 @@ class Trainers:
         """The loggers that the user gave."""
         return self.options["logger"] or []
 
-    def fit_posterior(self, module: PosteriorModule) -> None:
-        name, seed = module.certifier.name, derive(module.certifier.seed, "posterior")
-        with self._stage(f"posterior {name}", seed, module, **_POSTERIOR_TRAINER) as trainer:
-            trainer.fit(module)
-
-    def validate(self, module: PosteriorModule) -> None:
-        name, options = f"Monte Carlo {module.certifier.name}", {"precision": "32-true"}
-        with self._stage(name, 0, module, logged=False, **options) as trainer:
-            trainer.validate(module, verbose=False)
-
-    def fit_sgd(
+    @contextmanager
+    def stage(
         self,
         name: str | None,
-        run: SGDRun,
-        data: SplitDataModule | Loader,
         seed: int,
-        **limits: Any,
-    ) -> None:
-        """Afterwards the run holds the first rank's weights, on every rank."""
-        recipe = run.recipe = replace(run.recipe, loader_transforms=True)
-        options, earlier = self.options | limits, data.feeding
-        served = _Served(data) if isinstance(data, Loader) else data
-        is_fresh = run.resume and run.skipped_batches is None  # Others mirror the full run's draws.
-        feeding = Feeding(
-            self.ranks,
-            drop_last=recipe.is_own and recipe.form.drop_last,
-            workers=self.workers,
-            transform=recipe.transform,
-            seed=seed if is_fresh else recipe.seed,
-            skipped=run.skipped_batches or 0,
-        )
-        fast = not recipe.is_own and self.ranks.size == 1 and trainer_options.are_plain(options)
-        run.make_module(fast)
-        if recipe.own_steps:
-            feeding = replace(feeding, present=recipe.present)
-            for hook in ("train", "val", "test", "predict"):  # Its loaders may hold the bound set.
-                vars(run.module)[f"{hook}_dataloader"] = lambda: served.train_dataloader()
-        elif fast:
-            run.module.mixed = str(options["precision"]).startswith("bf16")
-            limits["precision"] = "32-true"
-            ks = run.snapshot_callback.ks
-            pauses = [data.prior_size(k) for k in ks] if isinstance(data, SplitDataModule) else []
-            pauses += [data.rows_served] if isinstance(data, LeadIn) else []
-            feeding = replace(feeding, at_once=options["log_every_n_steps"], pauses=pauses)
-        # Validation data could steer a prior.
-        limits |= {"limit_val_batches": 0, "num_sanity_val_steps": 0}
-        with self._stage(name, seed, run, **limits) as trainer, _shown_as_theirs(recipe):
-            try:
-                data.feeding = feeding
-                trainer.fit(run.module, served)
-            finally:
-                data.feeding = earlier
-        if self.ranks.size > 1:
-            run.restore(self.ranks.first(run.finished_state()))
-
-    @contextmanager
-    def _stage(
-        self, name: str | None, seed: int, source: Any, logged: bool = True, **overrides: Any
+        source: Any,
+        callbacks: Sequence[Callback] = (),
+        needs_logger: bool = False,
+        resumable: bool = False,
+        **overrides: Any,
     ) -> Iterator[Trainer]:
-        """`source` is an SGDRun or a posterior. With no `name`, nothing is logged or shown."""
+        """A Trainer for one stage. With no `name`, nothing is logged or shown.
+
+        Args:
+            source: Its `status` is shown beside the progress bar.
+            needs_logger: The user's code runs, and may expect a logger.
+            resumable: The Trainer saves and loads through `checkpoints`.
+            overrides: Replace the user's options.
+        """
         # Under SLURM, a Trainer loads any hpc_ckpt_* file in its root folder, so that is empty.
         with (
             _quiet_lightning(),
@@ -145,20 +85,25 @@ class Trainers:
             _stopping_plainly(),
             TemporaryDirectory() as root,
         ):
-            is_run = isinstance(source, SGDRun)
-            callbacks = [_Seeding(seed), *(source.callbacks if is_run else ())]
+            callbacks = [_Seeding(seed), *callbacks]
             if name and self.show_progress:
                 callbacks.append(StageProgress(name, source))
-            loggers: list[Logger] = [StageLogger(each, name) for each in self.loggers if logged]
-            if name and logged and self.log_dir and self.options["logger"] is not False:
-                folder = name.replace(" ", "_")
-                loggers.append(TensorBoardLogger(self.log_dir, folder, "", default_hp_metric=False))
-            if is_run and source.recipe.is_own and not loggers:  # The user's code may need one.
+            loggers = [] if overrides.get("logger") is False else self._loggers_for(name)
+            if needs_logger and not loggers:
                 loggers.append(TensorBoardLogger(root, default_hp_metric=False))
-            trainer = self._trainer(overrides | {"default_root_dir": root}, loggers, callbacks)
+            plugins = [self._cluster, self.checkpoints] if resumable else [self._cluster]
+            overrides |= {"default_root_dir": root, "plugins": plugins}
+            trainer = self._trainer(overrides, loggers, callbacks)
             yield trainer
             if trainer.received_sigterm:  # Lightning ignores one that comes at the end of a stage.
                 raise SIGTERMException
+
+    def _loggers_for(self, stage: str | None) -> list[Logger]:
+        loggers: list[Logger] = [_StageLogger(logger, stage) for logger in self.loggers]
+        if stage and self.log_dir and self.options["logger"] is not False:
+            folder = stage.replace(" ", "_")
+            loggers.append(TensorBoardLogger(self.log_dir, folder, "", default_hp_metric=False))
+        return loggers
 
     def _trainer(
         self, overrides: Mapping[str, Any], loggers: list[Logger], callbacks: list[Callback]
@@ -174,20 +119,37 @@ class Trainers:
             # Lightning's sampler would shuffle and pad. Our loader divides each batch instead.
             "use_distributed_sampler": False,
             "strategy": DDPStrategy(**ddp) if self.ranks.size > 1 else "auto",
-            "plugins": [self._cluster],
         }
-        return Trainer(**(_DEFAULTS | self.options | dict(overrides) | fixed))
+        return Trainer(**(self.options | dict(overrides) | fixed))
 
 
-class _Served(LightningDataModule):
-    """A DataModule that holds nothing but the examples of one run."""
+class _StageLogger(Logger):
+    """Puts the stage's name before each metric, and leaves the logger open for the next stage.
 
-    def __init__(self, loader: Loader) -> None:
+    With no `stage`, it logs nothing.
+    """
+
+    def __init__(self, logger: Logger, stage: str | None) -> None:
         super().__init__()
-        self.loader, self.examples, self.batch_size = loader, loader.examples, loader.batch_size
+        self.logger, self.prefix = logger, stage and re.sub(r"[^\w.]", "_", stage.replace("=", ""))
 
-    def train_dataloader(self) -> Loader:
-        return self.loader
+    name = property(lambda self: self.logger.name)
+    version = property(lambda self: self.logger.version)
+    save_dir = property(lambda self: self.logger.save_dir)
+    log_dir = property(lambda self: self.logger.log_dir)
+
+    def log_metrics(self, metrics: dict[str, float], step: int | None = None) -> None:
+        if self.prefix:
+            self.logger.log_metrics({f"{self.prefix}/{n}": v for n, v in metrics.items()}, step)
+
+    def log_hyperparams(self, *_: Any, **__: Any) -> None:
+        """The run logs its settings once."""
+
+    def __getattr__(self, name: str) -> Any:
+        """Such as `experiment`, which a user's `training_step` may call."""
+        if name == "logger":  # While it is being copied.
+            raise AttributeError(name)
+        return getattr(self.logger, name)
 
 
 class _Seeding(Callback):
@@ -197,11 +159,6 @@ class _Seeding(Callback):
         self.seed = seed
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        require(
-            trainer.ckpt_path is None,
-            f"Lightning would start this stage from the checkpoint {trainer.ckpt_path}, which may "
-            "have seen the bound set. Remove the callback or the plug-in that asks for it.",
-        )
         torch.manual_seed(self.seed)  # DDP has just reset the seed to that of `seed_everything`.
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -233,32 +190,6 @@ def _stopping_plainly() -> Iterator[None]:
             raise
         signal.signal(signal.SIGINT, interrupt)
         raise KeyboardInterrupt from None
-
-
-@contextmanager
-def _shown_as_theirs(recipe: Recipe) -> Iterator[None]:
-    """Reports an exception in training with the last line of the user's code that it passed."""
-    try:
-        yield
-    except (PBPriorError, OSError, distributed.DistError):
-        raise
-    except Exception as error:
-        require(
-            "more than 1 value per channel" not in str(error),
-            "Batch norm cannot train on a batch of one example. Raise data.batch_size, or the "
-            "smallest k above 0.",
-        )
-        places = [
-            f" in {frame.f_code.co_name} ({frame.f_code.co_filename}, line {line})"
-            for frame, line in traceback.walk_tb(error.__traceback__)
-            if not str(frame.f_globals.get("__name__")).startswith(_LIBRARIES)
-        ]
-        if not (places or recipe.is_own):
-            raise
-        remedy = ", or set sgd.own_steps to false for our recipe" * recipe.own_steps
-        raise PBPriorError(
-            f"Your model or recipe fails{''.join(places[-1:])}: {error!r}. Mend it{remedy}."
-        ) from error
 
 
 @contextmanager

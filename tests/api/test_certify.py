@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from lightning import Trainer
 from safetensors.torch import load_file
 from scipy.stats import norm
 from torch import nn
@@ -17,7 +18,6 @@ from pbprior.data.readers import datasets
 from pbprior.networks import forward
 from pbprior.posterior.certifier import RowCertifier
 from pbprior.run_folder import RunFolder
-from pbprior.training.trainers import Trainers
 from tests.support import same_tensors, sample_arrays, slow_except, write_image_folder
 from tests.zoo import NETWORKS, TakesKeywords, dicts
 
@@ -179,8 +179,7 @@ def test_an_interrupted_run_resumes_to_the_same_certificate(certify, tmp_path, m
     with pytest.raises(PBPriorError, match="no longer computes"):
         certify(nn.Linear(4, 3), data, run_dir=tmp_path, resume=True)
     monkeypatch.setattr(RowCertifier, "evidence", real)
-    monkeypatch.setattr(Trainers, "fit_sgd", None)
-    monkeypatch.setattr(Trainers, "fit_posterior", None)
+    monkeypatch.setattr(Trainer, "fit", None)
     for _ in range(2):  # A script that is run again initialises its model again.
         assert certify(nn.Linear(4, 2), data, run_dir=tmp_path, resume=True) == unbroken
     with pytest.raises(PBPriorError, match="certified another network"):

@@ -3,6 +3,7 @@
 import inspect
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -14,9 +15,9 @@ import pbprior
 from pbprior import PBPriorError, fit
 from pbprior.__main__ import main
 from pbprior.base.plugins import import_class
-from pbprior.cli.parser import PBPriorCLI
-from pbprior.commands.arguments import job_for
 from pbprior.presets import presets, read_config
+from pbprior.training.request import from_python
+from pbprior.training.trainer_options import DEFAULTS
 from tests.api.conftest import QUICK
 
 FIXTURES = Path(__file__).parents[1] / "verification"
@@ -28,24 +29,24 @@ def arrays():
     return inputs, (inputs[:, 0] > 0).long()
 
 
-def job_in_python(config, model=None, dataset="sample", **arguments):
-    return job_for(model, dataset, {}, config, arguments, progress=False)
+def in_python(config, model=None, dataset="sample", **arguments):
+    return from_python(model, dataset, {}, config, arguments, progress=False).settings
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", presets())
 def test_a_preset_is_the_same_on_the_command_line_and_in_python(name, monkeypatch):
-    def stop(job, *_):
-        jobs.append(job)
+    def stop(request, *_):
+        requests.append(request)
         raise PBPriorError("stopped")
 
-    jobs = []
+    requests = []
     monkeypatch.setattr(fit, "fit", stop)
     main(["fit", "--config", name])
-    (shell,) = (job.config for job in jobs)
-    python = job_in_python(name, dataset=shell.data.source).config
-    assert (python.settings, python.data) == (shell.settings, shell.data)
-    assert python.trainer == shell.trainer
+    (shell,) = (request.settings for request in requests)
+    python = in_python(name, dataset=shell.data.source)
+    assert replace(python, network=shell.network, trainer=shell.trainer) == shell
+    assert DEFAULTS | python.trainer == shell.trainer
     assert python.network["class_path"] == shell.network["class_path"]
     taken = inspect.signature(import_class(shell.network["class_path"], nn.Module)).parameters
     defaults = {name: p.default for name, p in taken.items() if p.default is not p.empty}
@@ -62,8 +63,10 @@ def test_a_preset_is_the_same_on_the_command_line_and_in_python(name, monkeypatc
         ("--network.dropout 0.3", {"hidden": [600], "dropout": 0.3}),
     ],
 )
-def test_a_network_on_the_command_line_has_its_own_defaults(options, expected):
-    found = PBPriorCLI(["fit", *options.split()]).config.fit.network.init_args
+def test_a_network_on_the_command_line_has_its_own_defaults(options, expected, capsys):
+    with pytest.raises(SystemExit):
+        main(["fit", *options.split(), "--print_config"])
+    found = yaml.safe_load(capsys.readouterr().out)["network"]["init_args"]
     assert {name: found[name] for name in expected} == expected
 
 
@@ -71,7 +74,7 @@ def test_dicts_and_partial_files_change_the_default_preset(tmp_path):
     changes = {"prior": {"epochs": "${trainer.max_epochs}"}, "sgd": {"augment": {"flip": True}}}
     (tmp_path / "mine.yaml").write_text(yaml.safe_dump(changes))
     for config in (changes, tmp_path / "mine.yaml"):
-        settings = job_in_python(config, delta=0.01, ks=None).settings
+        settings = in_python(config, delta=0.01, ks=None)
         assert (settings.prior.kind, settings.prior.epochs, settings.ks) == ("continued", 10, [0.5])
         assert (settings.sgd.optimizer, settings.sgd.augment.flip) == ("adamw", True)
         assert settings.delta == 0.01
@@ -79,15 +82,15 @@ def test_dicts_and_partial_files_change_the_default_preset(tmp_path):
 
 def test_your_own_network_replaces_a_presets_backbone_and_its_declaration(tmp_path):
     assert read_config("images")["pretrained"]
-    config = job_in_python("images", nn.Linear(4, 2), tmp_path).config
+    config = in_python("images", nn.Linear(4, 2), tmp_path)
     assert (config.data.backbone, config.data.image_size) == (None, None)
-    assert not config.settings.pretrained
+    assert not config.pretrained
 
 
 def test_a_files_groups_are_never_dropped_in_silence(tmp_path):
     (tmp_path / "mine.yaml").write_text("data: {source: visits.csv, group: patient}")
     with pytest.raises(PBPriorError, match="group name columns"):
-        job_in_python(tmp_path / "mine.yaml", dataset=arrays())
+        in_python(tmp_path / "mine.yaml", dataset=arrays())
 
 
 @pytest.mark.parametrize(
@@ -106,7 +109,7 @@ def test_a_files_groups_are_never_dropped_in_silence(tmp_path):
 )
 def test_a_bad_setting_is_named(config, message):
     with pytest.raises(PBPriorError, match=message):
-        job_in_python(config)
+        in_python(config)
 
 
 @pytest.mark.parametrize("name", ["format-1", "format-2"])

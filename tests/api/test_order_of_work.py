@@ -7,11 +7,8 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
-from pbprior import PBPriorError, SplitDataModule
-from pbprior.method.stages import Stages
-from pbprior.networks import FullyConnected
+from pbprior import PBPriorError
 from tests.api.conftest import QUICK
-from tests.support import quick_settings, quiet_trainers, same_tensors
 
 ROWS, KS = 240, [0.25, 0.5]
 
@@ -122,16 +119,3 @@ def test_a_lookup_of_only_the_latest_examples_is_refused(certify):
 
     with pytest.raises(PBPriorError, match="training one copy of the network changes another"):
         certify(Fills(), coin_flips(), config=QUICK | {"data": {"batch_size": 40}})
-
-
-@pytest.mark.parametrize("trainer", [{}, {"accumulate_grad_batches": 2}])
-def test_a_lead_in_retraces_the_full_run(digits, trainer):
-    data, ks = SplitDataModule(str(digits), batch_size=7), [0.005, 0.3, 0.999]
-    network = FullyConnected(data.input_shape, 10, [8], dropout=0.2)
-    settings = quick_settings(ks=ks, sgd={"optimizer": "adamw", "schedule": "one-cycle"})
-    stages = Stages(network, data, settings, quiet_trainers(**trainer))
-    for k in ks:
-        alone, within = stages.lead_in("SGD", data.prior_set(k)), stages.full_run.snapshots[k]
-        assert alone.seen == within.seen
-        assert same_tensors(alone.weights, within.weights)
-        assert torch.equal(alone.random_state, within.random_state)

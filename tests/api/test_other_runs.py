@@ -12,7 +12,6 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from pbprior import PBPriorError, PosteriorModule, SGDModule, SplitDataModule
 from pbprior.callbacks import SnapshotCallback
-from pbprior.training.trainers import Trainers
 from tests.api.conftest import QUICK
 from tests.api.test_lightning import SMALL, arrays, snapshots_of, trainer
 from tests.api.test_weights import flips, trained
@@ -160,6 +159,6 @@ def test_a_damaged_cache_of_features_is_computed_again(tmp_path, backbone):
     ],
 )
 def test_a_target_that_no_model_could_prove_is_refused_untrained(certify, monkeypatch, options):
-    monkeypatch.setattr(Trainers, "_stage", lambda *_, **__: pytest.fail("training began"))
+    monkeypatch.setattr(lightning.Trainer, "fit", lambda *_, **__: pytest.fail("training began"))
     with pytest.raises(PBPriorError, match=r"held-out .* it needs about .* any model"):
         certify(Module, flips(200, rows=400), **options)

@@ -13,7 +13,7 @@ from pbprior.training.sgd_run import SGDRun
     [
         ("--ks [0.5,1]", "k = 1.0 is outside [0, 1)"),
         ("--ks [-0.1]", "outside [0, 1)"),
-        ("--ks [.nan]", "outside [0, 1)"),
+        ("--ks [.nan]", "a finite number"),
         ("--ks []", "ks is empty"),
         ("--delta 0", "strictly between 0 and 1"),
         ("--delta 1", "strictly between 0 and 1"),
@@ -38,7 +38,7 @@ from pbprior.training.sgd_run import SGDRun
         ("--trainer.devices -1", "cannot be used here"),
         ("--trainer.strategy fsdp", "always use DDP"),
         ("--trainer.num_nodes 0", "at least 1"),
-        ("--monte_carlo.slack 0", "above 0"),
+        ("--monte_carlo.slack 0", "greater than 0"),
         ("--trainer.max_steps 3", "trainer.max_epochs"),
         ("--trainer.max_epochs 0", "whole epochs"),
         ("--trainer.precision bf16-true", "float32"),

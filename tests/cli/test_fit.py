@@ -10,11 +10,11 @@ from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
 from pbprior.base.errors import require
 from pbprior.bounds.monte_carlo import Counts, risk_upper_bound
-from pbprior.config import Config
-from pbprior.method.stages import Stages
+from pbprior.posterior import single_networks
 from pbprior.presets import presets
 from pbprior.report import numbers, text
 from pbprior.report.certificate import Certificate
+from pbprior.settings import Settings
 from pbprior.training import trainer_options
 
 
@@ -80,7 +80,7 @@ def test_tensorboard_has_the_settings_and_shows_each_row_at_once(
     settings = HParamsPluginData.FromString(start).session_start_info.hparams
     assert settings["bound.inequality"].string_value == "linear"
     assert events(finished).Scalars("best/bound")[0].value == pytest.approx(gibbs_bound(finished))
-    monkeypatch.setattr(Stages, "single_networks", lambda *_: require(False, "after a row"))
+    monkeypatch.setattr(single_networks, "candidates", lambda *_: require(False, "after a row"))
     assert cli(*quick, "--run_dir", "run")[0] == 2
     assert [p.step for p in events(tmp_path / "run").Scalars("by_k_times_1000/bound")] == [0]
 
@@ -111,7 +111,7 @@ def test_every_preset_is_a_valid_configuration(cli, name):
     code, out, _ = cli("fit", f"--config={name}", "--print_config")
     config = yaml.safe_load(out)
     assert code == 0
-    assert Config.of(config).settings.delta == 0.05
+    assert Settings.of(config).delta == 0.05
     assert trainer_options.checked(config["trainer"])["devices"] == 1
 
 

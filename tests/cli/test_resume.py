@@ -9,19 +9,18 @@ from pathlib import Path
 import pytest
 import torch
 from filelock import FileLock
-from lightning import Fabric
+from lightning import Fabric, Trainer
 from lightning.pytorch.plugins import TorchCheckpointIO
 
 from pbprior import fit
 from pbprior.__main__ import main
 from pbprior.base.errors import PBPriorError
 from pbprior.networks import FullyConnected
-from pbprior.storage import resuming
-from pbprior.storage.checkpoints import Checkpoints
+from pbprior.training import sgd_run
+from pbprior.training.checkpoints import Checkpoints
 from pbprior.training.launch import launch
 from pbprior.training.recipe import Recipe
 from pbprior.training.sgd_run import SGDRun
-from pbprior.training.trainers import Trainers
 from tests.support import sample_arrays, write_idx_folder
 
 COMMON = "--ks [0.5] --data.limit 200 --trainer.max_epochs 3 --sgd.target_error null "
@@ -37,7 +36,7 @@ SETUPS = {
 
 @pytest.fixture(autouse=True)
 def every_epoch_is_stored(monkeypatch):
-    monkeypatch.setattr(resuming, "SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr(sgd_run, "SECONDS_BETWEEN_CHECKPOINTS", 0)
 
 
 @pytest.fixture(autouse=True)
@@ -58,7 +57,7 @@ def stop_in_epoch(monkeypatch, epoch, number=signal.SIGINT):
     sent = []
 
     def hook(run, *_):
-        if run.resume and run.epochs == epoch and not sent:
+        if run.start and run.epochs == epoch and not sent:
             sent.append(number)
             signal.raise_signal(number)
 
@@ -73,23 +72,23 @@ def stopped(command, cli, monkeypatch, tmp_path):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.glob("checkpoints/*.checkpoint")}
+    return {path.name: path.read_bytes() for path in folder.glob("checkpoints/*.ckpt")}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("setup", SETUPS)
 def test_stopping_after_every_checkpoint_changes_nothing(quick, cli, monkeypatch, tmp_path, setup):
     command = [*quick, *(COMMON + SETUPS[setup]).split()]
-    steps, loss, save = [], Recipe.loss, Checkpoints.save
+    steps, loss, save = [], Recipe.loss, Checkpoints.save_checkpoint
     monkeypatch.setattr(Recipe, "loss", lambda *a: steps.append(1) or loss(*a))
     assert cli(*command, "--run_dir", "unbroken")[0] == 0
     unbroken_steps = len(steps)
 
-    def save_and_stop(*args):
+    def save_and_stop(*args, **_):
         save(*args)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Checkpoints, "save", save_and_stop)
+    monkeypatch.setattr(Checkpoints, "save_checkpoint", save_and_stop)
     stops = 0
     while (code := cli(*command, "--run_dir", "broken", "--resume")[0]) == 130 and stops < 60:
         stops += 1
@@ -108,7 +107,7 @@ def test_a_signal_leaves_a_run_that_resumes_without_naming_it(command, cli, monk
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     code, out, err = cli(*command[:-2], "--resume")
     assert (code, "SGD " in err, len([*Path("runs").iterdir()])) == (0, False, 1)
-    monkeypatch.setattr(Trainers, "_stage", None)
+    monkeypatch.setattr(Trainer, "fit", None)
     assert cli(*command[:-2], "--resume")[:2] == (0, out)
 
 
@@ -129,7 +128,7 @@ def test_what_would_mix_two_runs_is_refused(stopped, command, cli, tmp_path):
     with FileLock(stopped / "checkpoints/lock"):
         assert "Another process" in cli(*command, "--resume")[2]
     assert contents(stopped) == before
-    (stopped / "checkpoints/start.checkpoint").unlink()
+    (stopped / "checkpoints/start.ckpt").unlink()
     assert "other settings or data" in cli(*command, "--resume", "--data.source", other)[2]
 
 
@@ -140,11 +139,11 @@ def test_data_that_has_only_moved_is_accepted(stopped, command, cli, digits, tmp
 
 
 def test_a_damaged_checkpoint_is_named_and_only_its_stage_is_repeated(stopped, command, cli):
-    damaged = stopped / "checkpoints/SGD.checkpoint"
+    damaged = stopped / "checkpoints/SGD.ckpt"
     damaged.write_bytes(damaged.read_bytes()[:-1] + b"?")
     before = contents(stopped)
     code, _, err = cli(*command, "--resume")
-    assert (code, "SGD.checkpoint is damaged" in err) == (2, True)
+    assert (code, "SGD.ckpt is damaged" in err) == (2, True)
     assert contents(stopped) == before
     damaged.unlink()
     code, _, err = cli(*command, "--resume")
@@ -169,19 +168,33 @@ def test_a_full_disk_leaves_the_finished_work_whole(stopped, command, cli, monke
 def test_a_record_keeps_its_keys_and_the_layout_of_its_tensors(tmp_path):
     weight = torch.randn(4, 3, 2, 5).to(memory_format=torch.channels_last)
     store = Checkpoints(tmp_path, "this run")
-    store.save("a", {0.5: [weight, None, torch.tensor(3)], 1: {"tensor": "pairs"}})
-    record = store.load("a")
+    path = store.path("a")
+    store.save_checkpoint({0.5: [weight, None, torch.tensor(3)], 1: {"tensor": "pairs"}}, path)
+    record = store.load_checkpoint(path)
     assert record[1] == {"tensor": "pairs"}
     assert record[0.5][1:] == [None, 3]
     assert torch.equal(record[0.5][0], weight)
     assert record[0.5][0].stride() == weight.stride()
     with pytest.raises(PBPriorError, match="other settings or data"):
-        Checkpoints(tmp_path, "another").load("a")
+        Checkpoints(tmp_path, "another").load_checkpoint(path)
+
+
+def test_a_checkpoint_that_would_run_code_is_not_loaded(tmp_path):
+    class Deletes:
+        def __reduce__(self):
+            return os.remove, (str(tmp_path / "kept"),)
+
+    (tmp_path / "kept").touch()
+    store = Checkpoints(tmp_path)
+    store.save_checkpoint({"result": Deletes()}, store.path("a"))
+    with pytest.raises(PBPriorError, match="damaged"):
+        store.load_checkpoint(store.path("a"))
+    assert (tmp_path / "kept").exists()
 
 
 def test_counts_are_not_reused_for_other_weights(tmp_path):
     store = Checkpoints(tmp_path)
-    assert [store.once("row", h, lambda n=n: n) for n, h in enumerate("aab")] == [0, 0, 2]
+    assert [store.once("row", int, lambda n=n: n, h) for n, h in enumerate("aab")] == [0, 0, 2]
 
 
 def test_a_network_whose_code_has_changed_is_refused(stopped, command, cli, monkeypatch):

@@ -8,8 +8,9 @@ from pbprior.data.module import SplitDataModule
 from pbprior.networks import SmallCNN
 from pbprior.posterior.certifier import RowCertifier
 from pbprior.run_folder import RunFolder
+from pbprior.training.trainers import Trainers
 from pbprior.validate import revalidate
-from tests.support import quiet_trainers, sample_arrays, write_idx_folder
+from tests.support import sample_arrays, write_idx_folder
 
 
 @pytest.fixture
@@ -39,7 +40,7 @@ def test_recovers_the_kl_and_the_errors_of_a_low_rank_prior(quick, cli, digits, 
     assert cli(*quick, *options.split())[0] == 0
     run, data = RunFolder(tmp_path / "run"), SplitDataModule(str(digits))
     network = SmallCNN(data.input_shape, 10, [[4]])
-    again = revalidate(run, network, data, quiet_trainers(), seed=1).best
+    again = revalidate(run, network, data, Trainers({"accelerator": "cpu"}), seed=1).best
     stored = run.certificate().best
     assert again.kl == pytest.approx(stored.kl, rel=1e-9)
     assert again.holdout_errors == stored.holdout_errors

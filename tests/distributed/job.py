@@ -15,17 +15,16 @@ import pbprior
 from pbprior.__main__ import main
 from pbprior.data.examples import Tensors
 from pbprior.data.module import SplitDataModule
-from pbprior.leak_audit import own_priors, require_no_leak
-from pbprior.networks import SmallCNN
 from pbprior.networks.layout import Layout
 from pbprior.posterior.gibbs import GibbsClassifier
 from pbprior.posterior.monte_carlo import MonteCarlo
 from pbprior.priors.gaussian import DiagonalGaussian
-from pbprior.storage import resuming
-from pbprior.storage.stages import StoredStages
+from pbprior.run_folder import RunFolder
+from pbprior.training import sgd_run
 from pbprior.training.sgd_run import SGDRun
+from pbprior.training.trainers import Trainers
 from tests.api.conftest import QUICK
-from tests.support import CPU, count_gibbs_errors, quick_settings, quiet_trainers
+from tests.support import CPU, count_gibbs_errors, quick_config
 
 # 599 = 18·33 + 5 and n = 499: batches, last batches and the bound set all divide unevenly.
 FIT = (
@@ -64,13 +63,15 @@ def block_counts(ranks):
     }
 
 
-def audit(trainers, digits, kind):
-    torch.manual_seed(0)
+def audit(digits, kind):
     data = SplitDataModule(digits, batch_size=33, limit=301)
-    prior = {"kind": kind, "epochs": [1, 2], "members": 2, "order": "mirrored"}
-    settings = quick_settings(prior=prior, sgd={"augment": {"shift": 1}})
-    build = own_priors(SmallCNN(data.input_shape, 10, [[3]]), settings, trainers)
-    return require_no_leak(build, data, [0.5])
+    config = quick_config(
+        prior={"kind": kind, "epochs": [1, 2], "members": 2, "order": "mirrored"},
+        sgd={"augment": {"shift": 1}},
+        network={"class_path": "SmallCNN", "init_args": {"stages": [[3]]}},
+        trainer={"devices": 2},
+    )
+    return pbprior.audit(None, data, config=config, progress=False)
 
 
 class Projects(torch.nn.Linear):
@@ -106,10 +107,10 @@ def interrupted_and_resumed(digits, folder):
     real = SGDRun.on_train_epoch_start
 
     def stop(module, *_):
-        if module.resume and module.epochs == 2:
+        if module.start and module.epochs == 2:
             raise KeyboardInterrupt
 
-    resuming.SECONDS_BETWEEN_CHECKPOINTS, SGDRun.on_train_epoch_start = 0, stop
+    sgd_run.SECONDS_BETWEEN_CHECKPOINTS, SGDRun.on_train_epoch_start = 0, stop
     codes = [fit(NOISY, digits, folder, "--trainer.devices=2")]
     SGDRun.on_train_epoch_start = real
     return [*codes, fit(NOISY, digits, folder, "--trainer.devices=2", "--resume")]
@@ -124,16 +125,16 @@ def risk_bound(ranks):
 
 
 def run(digits, folder):
-    trainers = quiet_trainers(devices=2)
-    ranks, keep_sgd = trainers.ranks, StoredStages.keep_sgd
+    ranks, save = Trainers({"accelerator": "cpu", "devices": 2}).ranks, RunFolder.save_tensors
 
-    def spy(stages, sgd):
-        save_file(sgd.trained.state_dict(), folder / f"sgd-{ranks.rank}.safetensors")
-        return keep_sgd(stages, sgd)
+    def spy(run_folder, name, tensors):
+        if name == "sgd.safetensors":
+            save_file(tensors, folder / f"sgd-{ranks.rank}.safetensors")
+        return save(run_folder, name, tensors)
 
-    StoredStages.keep_sgd = spy
+    RunFolder.save_tensors = spy
     found = {"plain": fit(FIT, digits, folder / "plain", "--trainer.devices=2")}
-    StoredStages.keep_sgd = keep_sgd
+    RunFolder.save_tensors = save
     found |= {
         "noisy": fit(NOISY, digits, folder / "noisy", "--trainer.devices=2"),
         "resumed": interrupted_and_resumed(digits, folder / "resumed"),
@@ -142,8 +143,8 @@ def run(digits, folder):
         "blocks": block_counts(ranks),
         "unseeded": unseeded_models(ranks),
         "risk bound": risk_bound(ranks),
-        "audit": audit(trainers, digits, "ensemble"),
-        "fine-tuned": audit(trainers, digits, "fine-tuned"),
+        "audit": audit(digits, "ensemble"),
+        "fine-tuned": audit(digits, "fine-tuned"),
     }
     (folder / f"rank-{ranks.rank}.json").write_text(json.dumps(found))
 

@@ -20,7 +20,7 @@ from pbprior.posterior.certifier import RowCertifier
 from pbprior.posterior.gibbs import GibbsClassifier
 from pbprior.posterior.monte_carlo import tally_losses
 from pbprior.priors.gaussian import DiagonalGaussian
-from tests.support import CPU, count_gibbs_errors, quick_settings, quiet_trainers, stored_run
+from tests.support import CPU, count_gibbs_errors, stored_run
 
 
 def network():
@@ -31,19 +31,18 @@ def network():
 def run(digits, tmp_path_factory):
     """Everything that belongs to training alone is switched on, and the posterior has moved."""
     folder, data = tmp_path_factory.mktemp("run"), SplitDataModule(str(digits), batch_size=20)
-    settings = quick_settings(
-        ks=[0.1],
-        sgd={"augment": {"shift": 2}, "label_smoothing": 0.3},
-        prior={"kind": "continued", "epochs": 20, "variances": [0.001, 0.002]},
-        posterior={"steps": 30, "learning_rate": 0.5},
-        bound={"inequality": "catoni"},
-        monte_carlo={"max_trials": 2000},
-    )
+    sections = {
+        "sgd": {"augment": {"shift": 2}, "label_smoothing": 0.3},
+        "prior": {"kind": "continued", "epochs": 20, "variances": [0.001, 0.002]},
+        "posterior": {"steps": 30, "learning_rate": 0.5},
+        "bound": {"inequality": "catoni"},
+        "monte_carlo": {"max_trials": 2000},
+    }
     torch.manual_seed(0)
     with pytest.MonkeyPatch.context() as patch:
         choose = RowCertifier.choose
         patch.setattr(RowCertifier, "choose", lambda self, qs, by: choose(self, qs[:1], by))
-        certificate = stored_run(network(), data, settings, quiet_trainers(), folder)
+        certificate = stored_run(network(), data, folder, ks=[0.1], **sections)
     stored = load_file(folder / "k0.1/prior.safetensors")
     stored |= load_file(folder / "k0.1/posterior.safetensors")
     return certificate.best, stored, next(data.bound_set(0.1).in_order(540)), folder

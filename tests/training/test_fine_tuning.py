@@ -1,6 +1,8 @@
 """The fine-tuned prior: what it fits, what it chooses, and that the bound set plays no part."""
 
 from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 import torch
@@ -10,13 +12,18 @@ import pbprior
 from pbprior.data.examples import Tensors
 from pbprior.data.module import SplitDataModule
 from pbprior.data.split import Shuffle
-from pbprior.method.stages import Stages
-from pbprior.storage.checkpoints import Checkpoints
-from pbprior.training import head
-from pbprior.training.continuation import chosen_budget
-from pbprior.training.fine_tuning import _chosen_rate
+from pbprior.priors import fine_tuning
+from pbprior.priors.continuation import chosen_budget
+from pbprior.priors.fine_tuning import _chosen_rate
+from pbprior.settings import SGDSettings
+from pbprior.training.checkpoints import Checkpoints
 from pbprior.training.recipe import Recipe
-from tests.support import CPU, quick_settings, quiet_trainers, same_tensors
+from tests.support import (
+    CPU,
+    same_tensors,
+    stored_run,
+    stored_weights,
+)
 
 M = 120
 PRIOR = {"kind": "fine-tuned", "epochs": [1, 2]}
@@ -39,10 +46,10 @@ def prior_with(replaced=slice(0), **prior):
     (inputs, labels), rows = examples(), Shuffle().order(M)[replaced]
     inputs[rows], labels[rows] = 9.0, 0
     data = SplitDataModule.from_dataset((inputs, labels), batch_size=8)
-    stages = Stages(
-        pretrained(), data, quick_settings(prior=PRIOR | prior, sgd=SGD), quiet_trainers()
-    )
-    return stages.build_prior(0.5, stages.snapshot(0.5), data.prior_set(0.5)).network.state_dict()
+    with TemporaryDirectory() as folder:
+        sections = {"prior": PRIOR | prior, "sgd": SGD, "posterior": {"steps": 0}}
+        stored_run(pretrained(), data, Path(folder), **sections)
+        return stored_weights(Path(folder), "k0.5/prior")
 
 
 def test_the_prior_depends_on_s_k_to_its_last_example_and_on_nothing_later():
@@ -63,10 +70,10 @@ def test_where_training_does_harm_only_the_head_is_fitted():
 
 
 def test_the_head_minimises_the_penalised_cross_entropy(monkeypatch):
-    monkeypatch.setattr(head, "_SPREADS", (3.0,))
+    monkeypatch.setattr(fine_tuning, "_SPREADS", (3.0,))
     network, (inputs, labels) = pretrained().eval(), examples()
-    recipe = Recipe(quick_settings().sgd)
-    weights = head.fitted_heads(network, Tensors(inputs, labels), recipe, CPU)[1]
+    recipe = Recipe(SGDSettings())
+    weights = fine_tuning.fitted_heads(network, Tensors(inputs, labels), recipe, CPU)[1]
     network.load_state_dict(weights, strict=False)
     penalty = network[:3](inputs).var(0, correction=0).sum().item() / (2 * 3.0**2)
     loss = nn.functional.cross_entropy(network(inputs), labels, reduction="sum")
@@ -119,14 +126,14 @@ def test_stopping_after_every_checkpoint_changes_nothing(monkeypatch, tmp_path):
     config = {"prior": PRIOR, "sgd": SGD, "posterior": {"steps": 0}, "trainer": {"max_epochs": 1}}
     options = {"config": config, "pretrained": True, "resume": True, "progress": False}
     unbroken = pbprior.certify(pretrained(), examples(), run_dir=tmp_path / "unbroken", **options)
-    save, names, found = Checkpoints.save, [], None
+    save, names, found = Checkpoints.save_checkpoint, [], None
 
-    def save_and_stop(checkpoints, name, record):
-        save(checkpoints, name, record)
-        names.append(name)
+    def save_and_stop(checkpoints, record, path, **_):
+        save(checkpoints, record, path)
+        names.append(path.name)
         raise InterruptedError
 
-    monkeypatch.setattr(Checkpoints, "save", save_and_stop)
+    monkeypatch.setattr(Checkpoints, "save_checkpoint", save_and_stop)
     while found is None and len(names) < 30:
         with suppress(InterruptedError):
             found = pbprior.certify(pretrained(), examples(), run_dir=tmp_path / "run", **options)
@@ -135,10 +142,13 @@ def test_stopping_after_every_checkpoint_changes_nothing(monkeypatch, tmp_path):
 
 
 def test_a_trained_head_is_kept_and_a_new_one_is_not(monkeypatch):
-    monkeypatch.setattr(head, "_SPREADS", (1.0,))
-    network, inputs, recipe = pretrained().eval(), examples()[0], Recipe(quick_settings().sgd)
+    monkeypatch.setattr(fine_tuning, "_SPREADS", (1.0,))
+    network, inputs, recipe = pretrained().eval(), examples()[0], Recipe(SGDSettings())
     labels = network(inputs).argmax(1)
     for scale, given, is_fitted in ((100, labels, False), (0, torch.arange(M) % 3, True)):
         for parameter in network[3].parameters():
             parameter.data *= scale
-        assert bool(head.fitted_heads(network, Tensors(inputs, given), recipe, CPU)[1]) == is_fitted
+        assert (
+            bool(fine_tuning.fitted_heads(network, Tensors(inputs, given), recipe, CPU)[1])
+            == is_fitted
+        )

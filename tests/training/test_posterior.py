@@ -17,14 +17,14 @@ from pbprior.data.module import SplitDataModule
 from pbprior.networks import FullyConnected, SmallCNN
 from pbprior.networks.layout import Layout
 from pbprior.posterior import certifier, monte_carlo
+from pbprior.posterior.certifier import RowTerms
 from pbprior.posterior.fast import FastPosteriorModule
 from pbprior.posterior.gibbs import GibbsClassifier
-from pbprior.posterior.module import PosteriorModule, RowTerms
+from pbprior.posterior.module import PosteriorModule
 from pbprior.priors.gaussian import GaussianPrior, Prior
+from pbprior.settings import Settings
 from tests.support import (
     CPU,
-    quick_settings,
-    quiet_trainers,
     sample_arrays,
     slow_except,
     stored_run,
@@ -37,8 +37,7 @@ def fit(source, folder, network=None, trainer=None, **sections):
     data = SplitDataModule(str(source), batch_size=20, split_order="legacy")
     torch.manual_seed(0)
     network = network or FullyConnected(data.input_shape, 10, [16])
-    trainers = quiet_trainers(**(trainer or {}))
-    return stored_run(network, data, quick_settings(**sections), trainers, folder)
+    return stored_run(network, data, folder, trainer=trainer or {}, **sections)
 
 
 def test_the_smoothed_error_tends_to_the_error_and_ignores_scale():
@@ -56,7 +55,7 @@ def test_training_gives_a_useful_bound_from_an_untrained_prior(tmp_path, inequal
     posterior = {"steps": 150, "batch_size": 100}
     sections = {"bound": {"inequality": inequality}, "monte_carlo": {"max_trials": 20000}}
     trainer = {"max_epochs": 1}
-    row = fit(source, tmp_path, None, trainer, ks=[0], posterior=posterior, **sections).best
+    row = fit(source, tmp_path / "run", None, trainer, ks=[0], posterior=posterior, **sections).best
     assert row.bound < 0.8 < row.holdout_bound
     assert row.prior_variance != row.budget.variances.nearest(3e-4)
 
@@ -156,7 +155,7 @@ def posterior_module(name, train_mean=True, rank=0, device=CPU, per_tensor=False
     mean = layout.flatten(network.state_dict())
     prior = GaussianPrior(mean, torch.rand_like(mean) + 0.5, torch.randn(rank, len(mean)) / 3)
     budget = Accountant(0.05, 0.1, [0.5]).bounder(1000, KL(), PAPER_GRID)
-    settings = quick_settings(posterior={"start": "sgd", "train_mean": train_mean})
+    settings = Settings.of({"posterior": {"start": "sgd", "train_mean": train_mean}})
     terms = RowTerms(0.5, Prior(network, layout, prior, PAPER_GRID, per_tensor), settings, {}, {})
     module = FastPosteriorModule(terms, budget, mean + 0.02 * torch.randn_like(mean))
     gibbs = GibbsClassifier(network, layout, examples, device)

@@ -5,22 +5,16 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from pbprior.callbacks.snapshot import Snapshot, copy_weights
 from pbprior.data import orders
-from pbprior.data.examples import Tensors
 from pbprior.data.module import SplitDataModule
 from pbprior.data.split import Shuffle
-from pbprior.method.stages import Stages
 from pbprior.networks import FullyConnected, SmallCNN
-from pbprior.training.continuation import Continuation
-from pbprior.training.recipe import Recipe
 from tests.support import (
-    quick_settings,
-    quiet_trainers,
     same_tensors,
     sample_arrays,
     slow_except,
     stored_run,
+    stored_weights,
     write_idx_folder,
 )
 
@@ -44,13 +38,18 @@ def fit_with(folder, replaced, prior):
     rows = Shuffle().order(M).numpy()[replaced]
     images[rows] = np.random.default_rng(0).integers(0, 256, images[rows].shape)
     labels[rows] = 0
-    data = SplitDataModule(str(write_idx_folder(folder, (images, labels))), batch_size=32)
+    data = SplitDataModule(str(write_idx_folder(folder / "data", (images, labels))), batch_size=32)
     torch.manual_seed(0)
     network = SmallCNN(data.input_shape, 10, [[6]], dropout=0.1)
     sgd = {"target_error": 0.25, "augment": AUGMENT, "learning_rate": 0.02}
-    settings = quick_settings(ks=[0.2, K], sgd=sgd, prior=prior, posterior={"steps": 2})
-    certificate = stored_run(network, data, settings, quiet_trainers(max_epochs=40), folder)
-    return certificate, load_file(folder / f"k{K}" / "prior.safetensors")
+    sections = {
+        "sgd": sgd,
+        "prior": prior,
+        "posterior": {"steps": 2},
+        "trainer": {"max_epochs": 40},
+    }
+    certificate = stored_run(network, data, folder / "run", ks=[0.2, K], **sections)
+    return certificate, load_file(folder / f"run/k{K}/prior.safetensors")
 
 
 @pytest.mark.parametrize("name", slow_except(PRIORS, "snapshot", "continued", "stopping rule"))
@@ -58,7 +57,7 @@ def test_the_prior_ignores_the_bound_set(tmp_path, name):
     real, prior = fit_with(tmp_path / "real", slice(0), PRIORS[name])
     other, other_prior = fit_with(tmp_path / "other", slice(220, M), PRIORS[name])
     assert same_tensors(prior, other_prior)
-    drawn = load_file(tmp_path / f"other/k{K}/drawn.safetensors")
+    drawn = load_file(tmp_path / f"other/run/k{K}/drawn.safetensors")
     statistic = next(key for key in drawn if "running_mean" in key)
     assert torch.equal(drawn[statistic], prior[f"network.{statistic}"])
     assert real.rows[1].budget == other.rows[1].budget
@@ -74,28 +73,27 @@ def test_the_leak_test_notices_the_last_example_of_s_k(tmp_path):
     assert not same_tensors(prior, other)
 
 
-def build_prior(data, k, epochs=3, schedule="constant", **prior):
-    settings = quick_settings(
-        ks=[k], prior=prior | {"epochs": epochs}, sgd={"schedule": schedule, "augment": AUGMENT}
+def three_epochs(data, k, folder, schedule="constant", **prior):
+    """Returns the initial weights."""
+    network = FullyConnected(data.input_shape, 10, [16], dropout=0.2)
+    sgd = {"schedule": schedule, "augment": AUGMENT}
+    sections = {"prior": prior | {"epochs": 3}, "posterior": {"steps": 0}, "sgd": sgd}
+    stored_run(
+        network,
+        data,
+        folder,
+        ks=[k],
+        trainer={"max_epochs": 3},
+        data={"independent": True},
+        **sections,
     )
-    network, trainers = (
-        FullyConnected(data.input_shape, 10, [16], dropout=0.2),
-        quiet_trainers(max_epochs=epochs),
-    )
-    stages = Stages(network, data, settings, trainers)
-    sgd = stages.full_run
-    return (
-        stages.build_prior(k, stages.snapshot(k), data.prior_set(k)),
-        sgd.trained,
-        network.state_dict(),
-    )
+    return network.state_dict()
 
 
 @pytest.mark.parametrize("kind", ["snapshot", "continued", "ensemble"])
-def test_at_k_zero_every_prior_is_the_initial_weights(digits, kind):
-    prior, _, initial = build_prior(SplitDataModule(str(digits)), 0.0, kind=kind)
-    assert same_tensors(prior.network.state_dict(), initial)
-    assert prior.gaussian.scale.eq(1).all()
+def test_at_k_zero_every_prior_is_the_initial_weights(digits, tmp_path, kind):
+    initial = three_epochs(SplitDataModule(str(digits)), 0.0, tmp_path, kind=kind)
+    assert same_tensors(stored_weights(tmp_path, "k0.0/prior"), initial)
 
 
 @pytest.mark.parametrize("schedule", ["constant", "one-cycle"])
@@ -107,27 +105,22 @@ def test_the_coupling_is_exact(tmp_path, monkeypatch, schedule):
     monkeypatch.setattr(
         orders, "repeated", lambda _, length, __: lambda _: torch.zeros(length).long()
     )
-    data = SplitDataModule(str(write_idx_folder(tmp_path, (images, labels))), batch_size=30)
-    prior, full, _ = build_prior(data, 0.5, schedule=schedule, kind="continued", order="mirrored")
-    assert same_tensors(prior.network.state_dict(), full.state_dict())
+    data = SplitDataModule(
+        str(write_idx_folder(tmp_path, (images, labels))), batch_size=30, independent=True
+    )
+    run = tmp_path / "run"
+    three_epochs(data, 0.5, run, schedule, kind="continued", order="mirrored")
+    assert same_tensors(stored_weights(run, "k0.5/prior"), stored_weights(run, "sgd"))
 
 
 @pytest.mark.parametrize(("noisy", "chosen"), [(True, 1), (False, 30)])
-def test_the_budget_is_short_for_noise_and_long_for_signal(noisy, chosen):
-    inputs = torch.randn(300, 10)
-    labels = torch.randint(2, (300,)) if noisy else (inputs[:, 0] > 0).long()
+def test_the_budget_is_short_for_noise_and_long_for_signal(tmp_path, noisy, chosen):
+    inputs = torch.randn(600, 10)
+    labels = torch.randint(2, (600,)) if noisy else (inputs[:, 0] > 0).long()
+    data = SplitDataModule.from_dataset((inputs, labels), batch_size=40)
     network = FullyConnected((10,), 2, [64])
-    snapshot = Snapshot(copy_weights(network), {}, torch.get_rng_state(), seen=0)
-    settings = quick_settings(prior={"epochs": [1, 30]})
-    continuation = Continuation(
-        "prior",
-        network,
-        snapshot,
-        Recipe(settings.sgd),
-        settings.prior,
-        quiet_trainers(),
-        None,
-        40,
-        0,
-    )
-    assert continuation.choose_epochs(Tensors(inputs, labels)) == chosen
+    for name, epochs in (("tried", [1, 30]), ("given", chosen)):
+        prior = {"kind": "continued", "epochs": epochs}
+        stored_run(network, data, tmp_path / name, prior=prior, posterior={"steps": 0})
+    tried, given = (stored_weights(tmp_path / name, "k0.5/prior") for name in ("tried", "given"))
+    assert same_tensors(tried, given)

@@ -6,6 +6,7 @@ import hashlib
 import inspect
 import json
 import secrets
+import shutil
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -22,12 +23,19 @@ from torch import Tensor, nn
 from pbprior import networks
 from pbprior.base.errors import PBPriorError, require
 from pbprior.base.files import CONFIG, PARTIAL, require_unused
-from pbprior.config import Config
-from pbprior.networks.factory import FROM_DATA, has_signature, signature
+from pbprior.base.tensors import serialise
+from pbprior.certificate.records import RunRecord
+from pbprior.certificate.verification import verify
+from pbprior.data.readers.sources import absolute_paths
+from pbprior.networks.factory import FROM_DATA, has_signature, signature, spec_for
 from pbprior.networks.tracing import registered
-from pbprior.run_folder import RunFolder, serialise
-from pbprior.storage.checkpoints import Checkpoints
-from pbprior.storage.stages import StoredStages
+from pbprior.run_folder import RunFolder
+from pbprior.settings import Settings
+from pbprior.training.checkpoints import Checkpoints
+from pbprior.training.preparation import initial_network, load
+from pbprior.training.request import Request
+from pbprior.training.run import Run
+from pbprior.training.trainer_options import DEFAULTS
 
 Stored = Mapping[str, Any]
 
@@ -51,7 +59,56 @@ def default_folder(config: Stored, resume: bool) -> Path:
     return _RUNS / (f"{stem}_{secrets.token_hex(2)}" if (_RUNS / stem).exists() else stem)
 
 
-def require_available(folder: RunFolder, resume: bool) -> None:
+def stored_config(request: Request, given: nn.Module | None = None) -> dict[str, Any]:
+    """The settings, in a form that can start another run from any folder."""
+    config, reading = request.settings.as_config(), request.data.reading
+    config["trainer"] = DEFAULTS | config["trainer"]
+    config["data"] |= absolute_paths(reading.source, reading.root)
+    config["data"]["cache"] = reading.cache and str(Path(reading.cache).expanduser().absolute())
+    config["data"]["split_order"] = reading.split_order
+    if request.model is not None and given is not None:
+        config["network"] = spec_for(given)
+    return config
+
+
+def finished_run(folder: RunFolder, request: Request, resume: bool) -> RunRecord | None:
+    """The certificate, if this request's run has finished here. Another run's folder is refused."""
+    ranks = folder.ranks
+    ranks.on_first(lambda: _require_available(folder, resume))
+    if resume and ranks.first((folder.path / CONFIG).exists()):
+        request.data.default_to_order(ranks.on_first(folder.config)["data"].get("split_order"))
+    if not (resume and ranks.first(folder.is_finished)):
+        return None
+    request.data.read_as(ranks.on_first(folder.preprocessing))
+    given, data = load(request)
+    network = initial_network(request, given, data)
+
+    def checked() -> RunRecord:
+        require_same_settings(folder, stored_config(request, given))
+        verify(folder.path)
+        require(
+            folder.certificate().data["sha256"] == data.sha256,
+            f"{folder.path} certified other data. Give a new --run_dir.",
+        )
+        require(
+            _is_same_network(folder, request, network),
+            f"{folder.path} certified another network. Give a new --run_dir.",
+        )
+        return folder.certificate()
+
+    return ranks.on_first(checked)
+
+
+def _is_same_network(folder: RunFolder, request: Request, network: nn.Module) -> bool:
+    try:
+        folder.load_sgd(copy.deepcopy(network))
+    except PBPriorError:
+        return False
+    has_hash = (folder.path / _GIVEN).exists()
+    return not has_hash or folder.read(_GIVEN).decode() == _trained_weights(request, network)
+
+
+def _require_available(folder: RunFolder, resume: bool) -> None:
     started = (folder.path / CONFIG).exists()
     if resume and folder.path.is_dir():
         found = {path.name for path in folder.path.iterdir()}
@@ -84,8 +141,8 @@ def require_same_settings(folder: RunFolder, config: Stored) -> None:
 
 
 def _comparable(config: Stored) -> dict[str, Any]:
-    """Flat settings with all defaults. Building a `Config` could import a stored file's code."""
-    flat = flat_settings(Config.of({}).as_dict()) | flat_settings(config)
+    """Flat settings with all defaults. A stored file's may no longer be valid `Settings`."""
+    flat = flat_settings(Settings.of({"trainer": DEFAULTS}).as_config()) | flat_settings(config)
     flat |= {"ks": set(flat["ks"]), "claims": {"error", *flat["claims"]}}
     del flat["data.standardise"]  # Where it has an effect, it changes the data's hash.
     path = str(flat["network.class_path"])
@@ -100,9 +157,9 @@ def _comparable(config: Stored) -> dict[str, Any]:
 
 
 @contextmanager
-def reserved(stages: StoredStages, config: Stored, resume: bool) -> Iterator[Checkpoints]:
+def reserved(folder: RunFolder, run: Run, config: Stored, resume: bool) -> Iterator[Checkpoints]:
     """Holds the run's folder. A resumed run gets back the initial weights that it began with."""
-    folder, ranks, inputs = stages.folder, stages.folder.ranks, _inputs(stages)
+    ranks, inputs = folder.ranks, _inputs(run)
     described = json.dumps([flat_settings(config), inputs], sort_keys=True)
     identity = hashlib.sha256(described.encode()).hexdigest()
     require(
@@ -113,35 +170,40 @@ def reserved(stages: StoredStages, config: Stored, resume: bool) -> Iterator[Che
     checkpoints = Checkpoints(folder.path / _CHECKPOINTS, identity, ranks)
     with ExitStack() as held:
         ranks.on_first(lambda: _take(folder, config, resume, held))
-        began = Checkpoints(checkpoints.folder, ranks=ranks).once("start", "", lambda: inputs)
+        began = Checkpoints(checkpoints.folder, ranks=ranks).once(
+            "start", dict[str, str], lambda: inputs
+        )
         changed = [name for name in inputs if began.get(name) != inputs[name]]
         require(
             not changed,
             f"{folder.path} cannot be resumed, because of a change in {' and '.join(changed)}. "
             "Undo that, or start again in a new --run_dir.",
         )
-        _restore_network(stages, checkpoints)
-        if stages.settings.pretrained or stages.own_run:
+        _restore_network(run, checkpoints)
+        if run.settings.pretrained or run.request.snapshots:
             folder.write(_GIVEN, inputs["the trained weights"].encode())
         yield checkpoints
-    checkpoints.discard()
+    if ranks.is_first:
+        shutil.rmtree(folder.path / _CHECKPOINTS, ignore_errors=True)
 
 
-def _inputs(stages: StoredStages) -> dict[str, str]:
+def _inputs(run: Run) -> dict[str, str]:
     """What the run starts from, apart from its settings and any fresh weights."""
     return {
-        "the data": stages.data.sha256,
-        "the backbone": (stages.data.loaded.preprocessing.get("backbone") or {}).get("sha256", ""),
-        "the trained weights": _trained_weights(stages),
-        "the kind of device": stages.trainers.device.type,
-        "the number of ranks": str(stages.trainers.ranks.size),
+        "the data": run.data.sha256,
+        "the backbone": (run.data.loaded.preprocessing.get("backbone") or {}).get("sha256", ""),
+        "the trained weights": _trained_weights(run.request, run.network),
+        "the kind of device": run.trainers.device.type,
+        "the number of ranks": str(run.trainers.ranks.size),
         "the version of pbprior": version("pbprior"),
     }
 
 
-def _trained_weights(stages: StoredStages) -> str:
-    given = [_plain_tensors(stages.network)] if stages.settings.pretrained else []
-    given += [s.weights for s in stages.own_run.snapshots.values()] if stages.own_run else []
+def _trained_weights(request: Request, network: nn.Module) -> str:
+    """The hash of the weights that the user brought."""
+    given = [_plain_tensors(network)] if request.settings.pretrained else []
+    if request.snapshots:
+        given += [snapshot.weights for snapshot in request.snapshots.snapshots.values()]
     return hashlib.sha256(b"".join(map(serialise, given))).hexdigest()
 
 
@@ -150,42 +212,28 @@ def _plain_tensors(network: nn.Module) -> dict[str, Tensor]:
     return {n: t for n, t in registered(network).items() if not (t.is_complex() or t.is_sparse)}
 
 
-def require_same_network(stages: StoredStages) -> None:
-    """For a finished run, whose checkpoints are gone. Format 1 has no hash of given weights."""
-    folder = stages.folder
-    try:
-        folder.load_sgd(copy.deepcopy(stages.network))
-        same = not (folder.path / _GIVEN).exists() or folder.read(
-            _GIVEN
-        ).decode() == _trained_weights(stages)
-    except PBPriorError:
-        same = False
-    require(same, f"{folder.path} certified another network. Give a new --run_dir.")
+def _restore_network(run: Run, checkpoints: Checkpoints) -> None:
+    network, spec, tensors = run.network, run.data.input_spec, _plain_tensors(run.network)
 
+    def as_it_is() -> tuple[dict[str, Tensor], list[float]]:
+        return {n: t.detach() for n, t in tensors.items()}, signature(copy.deepcopy(network), spec)
 
-@torch.no_grad()
-def _restore_network(stages: StoredStages, checkpoints: Checkpoints) -> None:
-    network, spec = stages.network, stages.data.input_spec
-    tensors = _plain_tensors(network)
-    initial, outputs = checkpoints.once(
-        "network", "", lambda: [tensors, signature(copy.deepcopy(network), spec)]
-    )
-    fits = [(n, t.shape) for n, t in initial.items()] == [(n, t.shape) for n, t in tensors.items()]
-    for name in tensors if fits else ():
-        if not torch.equal(tensors[name], initial[name]):
-            tensors[name].copy_(initial[name])
-    require(
-        fits
-        and (
-            not stages.folder.ranks.is_first or has_signature(copy.deepcopy(network), spec, outputs)
-        ),
+    initial, outputs = checkpoints.once("network", tuple[dict[str, Tensor], list[float]], as_it_is)
+    changed = (
         f"{type(network).__name__} no longer computes what it did when this run began. Undo the "
-        "change to its code, or start again in a new --run_dir.",
+        "change to its code, or start again in a new --run_dir."
     )
+    shapes = [[(name, t.shape) for name, t in each.items()] for each in (initial, tensors)]
+    require(shapes[0] == shapes[1], changed)
+    for name, tensor in tensors.items():
+        if not torch.equal(tensor, initial[name]):
+            tensor.detach().copy_(initial[name])
+    if checkpoints.ranks.is_first:
+        require(has_signature(copy.deepcopy(network), spec, outputs), changed)
 
 
 def _take(folder: RunFolder, config: Stored, resume: bool, held: ExitStack) -> None:
-    require_available(folder, resume)
+    _require_available(folder, resume)
     (folder.path / _CHECKPOINTS).mkdir(parents=True, exist_ok=True)
     try:  # The system releases this lock when its process dies, however that happens.
         held.enter_context(FileLock(folder.path / _CHECKPOINTS / "lock", timeout=0))

@@ -24,7 +24,8 @@ from pbprior.networks import forward
 from pbprior.networks.factory import with_weights
 from pbprior.settings import PriorSettings
 from pbprior.training.recipe import Recipe
-from pbprior.training.sgd_run import SGDRun
+from pbprior.training.run import Run
+from pbprior.training.sgd_run import SGDRun, Trained
 from pbprior.training.trainers import Trainers
 
 FIFTHS, _CLEAR_GAIN = 5, 0.08
@@ -32,13 +33,10 @@ FIFTHS, _CLEAR_GAIN = 5, 0.08
 
 @dataclass(frozen=True)
 class Continuation:
-    """`architecture` is the untrained network, and `full_run` the order in which SGD met S.
-
-    `epochs` gives the budget, if it is to be chosen elsewhere than on this run's examples.
-    """
+    """Runs from one snapshot. `network` is the untrained one, and `full_run` SGD's order of S."""
 
     name: str
-    architecture: nn.Module
+    network: nn.Module
     snapshot: Snapshot
     recipe: Recipe
     settings: PriorSettings
@@ -46,16 +44,32 @@ class Continuation:
     full_run: orders.Order
     batch_size: int
     seed: int
-    epochs: Callable[[], int] | None = None
 
-    def run(self, prior_set: Examples, runs: int) -> list[dict[str, Tensor]]:
+    @classmethod
+    def of(cls, run: Run, k: float, snapshot: Snapshot) -> "Continuation":
+        """It takes no data from `run`, so that a prior cannot reach the bound set through it."""
+        return cls(
+            name=f"prior k={k:.15g}",
+            network=run.network,
+            snapshot=snapshot,
+            recipe=run.recipe,
+            settings=run.settings.prior,
+            trainers=run.trainers,
+            full_run=orders.coupled(len(run.data.examples), run.sgd_seed),
+            batch_size=run.data.batch_size,
+            seed=run.settings.seed,
+        )
+
+    def run(self, prior_set: Examples, epochs: int, runs: int = 1) -> list[dict[str, Tensor]]:
         """The final weights of each run."""
-        epochs, ends = self.epochs() if self.epochs else self.choose_epochs(prior_set), []
+        ends, mirrored = [], self.settings.order == "mirrored"
         for member in range(runs):
             name = self.name if runs == 1 else f"{self.name} run {member + 1}"
-            run = self._fit(name, prior_set, epochs, member, self.settings.order == "mirrored")
-            run.require_target_reached(f"The run for the {name}", "prior", "prior.epochs")
-            ends.append(run.weights())
+            end = self._train(name, prior_set, epochs, member, mirrored)
+            end.require_error_at_most(
+                self.settings.target_error, f"The run for the {name}", "prior"
+            )
+            ends.append(end.weights)
         return ends
 
     def choose_epochs(self, prior_set: Examples) -> int:
@@ -69,29 +83,29 @@ class Continuation:
         """The score on `held` after so many epochs on `training`. Lower is better."""
         weights = self.snapshot.weights
         if epochs:
-            weights = self._fit(f"{self.name} try {epochs}", training, epochs, 0, False).weights()
-        network = with_weights(copy.deepcopy(self.architecture), weights)
+            weights = self._train(f"{self.name} try {epochs}", training, epochs).weights
+        network = with_weights(copy.deepcopy(self.network), weights)
         found = held_out_score(network, held, self.recipe.risk, self.trainers.device)
         return self.trainers.ranks.first(found)
 
-    def _fit(
-        self, name: str, examples: Examples, epochs: int, member: int, mirrored: bool
-    ) -> SGDRun:
+    def _train(
+        self, name: str, examples: Examples, epochs: int, member: int = 0, mirrored: bool = False
+    ) -> Trained:
         seed = derive(self.seed, "prior", len(examples), member)
         if mirrored:
             order = orders.mirrored(self.full_run, self.snapshot.seen, len(examples), seed)
             skipped = self.snapshot.seen // self.batch_size
         else:
             order, skipped = orders.shuffled(len(examples), seed), None
-        recipe, ranks = self.recipe.continuing(self.settings), self.trainers.ranks
+        recipe = self.recipe.continuing(self.settings)
         if recipe.parts.transform is None:  # A user's transform needs the data on the CPU.
             examples = resident(examples, self.trainers.device)
-        run = SGDRun(self.architecture, recipe, examples, (), self.snapshot, skipped, ranks)
         loader = orders.Loader(examples, order, self.batch_size)
+        sgd = SGDRun(self.network, recipe, loader, start=self.snapshot, skipped_batches=skipped)
         epochs = max(epochs, math.ceil(self.settings.min_steps / loader.steps))
-        limits = {"max_epochs": epochs, "min_epochs": None, "min_steps": None}
-        self.trainers.fit_sgd(name, run, loader, seed, **limits)
-        return run
+        return sgd.train(
+            self.trainers, name, seed, max_epochs=epochs, min_epochs=None, min_steps=None
+        )
 
 
 def with_last_fifth_held(examples: Examples) -> tuple[Examples, Examples]:

@@ -1,7 +1,7 @@
-"""Checks that training worked, since a wrong recipe can run without an error and teach nothing."""
+"""The checks that wait for the priors, since they show the network examples of the bound set."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -11,20 +11,42 @@ from pbprior.base.generators import seeded
 from pbprior.base.tensors import Inputs
 from pbprior.bounds.risks import ERROR_RISK, Risk
 from pbprior.data.examples import Examples
+from pbprior.networks.checks import require_sound_priors
 from pbprior.networks.checks.probes import outputs
+from pbprior.priors.gaussian import Prior
+from pbprior.training.preparation import rebuilder
+from pbprior.training.run import Run
 
 Augment = Callable[[Inputs, Tensor], tuple[Inputs, Tensor]]
 _FEWEST, _MOST, _BATCH = 50, 500, 50
 
 
-def note_failed_training(
+def check_priors(run: Run, priors: Sequence[Prior]) -> None:
+    settings, data = run.settings, run.data
+    require_sound_priors(
+        [prior.network for prior in priors],
+        untrained=run.given,
+        examples=data.examples,
+        classes=data.loaded.classes,
+        random_parameters=settings.posterior.parameters,
+        checked_examples=len(data.permitted(settings.ks)),
+        build=rebuilder(run.request, data),
+    )
+    if run.has_users_code and settings.prior.kind != "zero":
+        recipe = run.recipe.fresh(run.network)
+        augment = None if recipe.parts.transform is None else recipe.augmented
+        seen = data.prior_set(max(settings.ks))
+        _note_failed_training(priors[-1].network, run.network, seen, augment, data.risk)
+
+
+def _note_failed_training(
     trained: nn.Module,
     untrained: nn.Module,
     examples: Examples,
     augment: Augment | None,
     risk: Risk = ERROR_RISK,
 ) -> None:
-    """Adds a remark if it learned nothing from `examples`. Its bound is then true but useless."""
+    """A wrong recipe can run without an error and teach nothing. The bound is then useless."""
     if len(examples) < _FEWEST:
         return
     if all(map(torch.equal, trained.parameters(), untrained.parameters())):

@@ -1,1 +1,0 @@
-"""The method. It writes no file, and knows of no hash or checkpoint."""
