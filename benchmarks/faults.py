@@ -22,7 +22,7 @@ from pbprior.report.text import markdown_table
 TESTS = Path(__file__).parents[1] / "tests"
 # A fault that merely crashes the code proves nothing about the tests.
 _NOTICED = (AssertionError, pytest.fail.Exception, PBPriorError)
-_PRELOADED = ["benchmarks.planted_faults", "pbprior.cli.parser", "torch._dynamo"]
+_PRELOADED = ["benchmarks.planted_faults", "pbprior.cli.lightning", "torch._dynamo"]
 
 
 class FirstFailure:

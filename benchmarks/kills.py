@@ -37,7 +37,9 @@ def fit(folder: Path) -> None:
 def start(folder: Path) -> tuple[Any, float]:
     """Returns once the run has its folder, since a kill before that tests nothing."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["pbprior.cli.parser"])  # The imports take longer than the run.
+    context.set_forkserver_preload(
+        ["pbprior.cli.lightning"]
+    )  # The imports take longer than the run.
     process = context.Process(target=fit, args=(folder,))
     process.start()
     while not (folder / "checkpoints").exists() and process.is_alive():

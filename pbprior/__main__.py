@@ -8,8 +8,8 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from pbprior import cli
 from pbprior.base.errors import PBPriorError, one_message
-from pbprior.cli import overview
 
 
 def main(args: Sequence[str] | None = None) -> int:
@@ -41,8 +41,8 @@ def main(args: Sequence[str] | None = None) -> int:
 def _run(args: list[str]) -> None:
     # Late, because Lightning takes seconds to import and some commands do without it.
     command = args[0] if args else ""
-    if command not in overview.COMMANDS:
-        overview.run(args)
+    if command not in cli.COMMANDS:
+        cli.overview(args)
     elif command == "predict":
         from pbprior.cli import predict
 
@@ -56,7 +56,7 @@ def _run(args: list[str]) -> None:
         is_ours = "torch" not in sys.modules  # False if another program called `main`.
         if is_ours:
             gc.disable()
-        from pbprior.cli.parser import PBPriorCLI
+        from pbprior.cli.lightning import PBPriorCLI
 
         if is_ours:
             gc.freeze()

@@ -27,8 +27,6 @@ IN_MEMORY = "<python>"
 OF_NEW_ROWS = ("decimal", "encoding", "sheet", "date_order")
 
 NO_TIME = "none"
-# How an earlier run split and counted its rows.
-BEFORE_FORMAT_4 = {"independent": True, "time": NO_TIME}
 
 
 @dataclasses.dataclass

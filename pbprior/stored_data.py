@@ -7,10 +7,11 @@ from typing import Any
 from pbprior.base.errors import require
 from pbprior.base.plugins import is_outside
 from pbprior.bounds.risks import stored_risk
+from pbprior.certificate import migrate
 from pbprior.data.examples import with_class_names
 from pbprior.data.module import SplitDataModule
 from pbprior.run_folder import RunFolder
-from pbprior.settings import BEFORE_FORMAT_4, IN_MEMORY
+from pbprior.settings import IN_MEMORY
 from pbprior.training.request import read
 from pbprior.training.trainers import Trainers
 
@@ -28,7 +29,7 @@ def stored_data(
         f"This run's risk is {stored.risk['kind']}, and a stored file is never allowed to import "
         "code, so its losses cannot be counted again. pbprior verify checks its arithmetic.",
     )
-    options = BEFORE_FORMAT_4 | config["data"] | {"cache": None}  # A recount reads the images.
+    options = migrate.data_options(config) | {"cache": None}  # A recount reads the images.
     if as_images and "backbone" in preprocessing:
         options |= plain_images(preprocessing)
     options["stored"] = preprocessing  # Data in memory is read as soon as it is handed over.

@@ -11,7 +11,7 @@ from unittest import mock
 
 from benchmarks.speed.measures import Bench, Measure, now
 from pbprior import fit
-from pbprior.cli.parser import PBPriorCLI
+from pbprior.cli.lightning import PBPriorCLI
 from pbprior.posterior import single_networks
 from pbprior.posterior.certifier import RowCertifier
 from pbprior.posterior.fast import FastPosteriorModule

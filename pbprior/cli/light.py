@@ -1,38 +1,17 @@
 """The commands that need no Lightning. They have their own parser, which is quick to import."""
 
 import math
-from argparse import Action, ArgumentParser, Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
-
-import yaml
 
 from pbprior.base.errors import one_line, require
-from pbprior.cli.overview import COMMANDS
+from pbprior.cli import COMMANDS
+from pbprior.cli.options import Once, Parser, add_table_options, columns, flag, structured
 
 _CHANCES = (0.5, 0.8, 0.95)
-
-
-class Parser(ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        super().error(one_line(message))
-
-
-class _Once(Action):
-    def __call__(self, parser: ArgumentParser, given: Namespace, value: Any, _: Any = None) -> None:
-        require(getattr(given, self.dest) in (None, value), twice(self.option_strings[0]))
-        setattr(given, self.dest, value)
-
-
-def twice(flag: str) -> str:
-    remedy = {
-        "--by": "For subgroups of two columns, join them into one, such as sex_region.",
-        "--label": 'Several yes-or-no labels are one list, as in "[rain, wind]".',
-    }.get(flag.replace("data.", ""), "")
-    return f"{flag} is given twice, and the first would be lost. Give it once. {remedy}".strip()
 
 
 def run(command: str, args: Sequence[str]) -> None:
@@ -40,54 +19,8 @@ def run(command: str, args: Sequence[str]) -> None:
     {"verify": _verify, "evaluate": _evaluate, "plan": _plan}[command](parser, args)
 
 
-def add_table_options(parser: ArgumentParser) -> None:
-    parser.add_argument("--data.encoding", dest="encoding", type=or_null, help="As in fit.")
-    parser.add_argument("--data.sheet", dest="sheet", type=or_null, help="As in fit.")
-    parser.add_argument(
-        "--data.decimal",
-        dest="decimal",
-        type=or_null,
-        choices=["point", "comma", None],
-        metavar="{point,comma}",
-        help="As in fit.",
-    )
-
-
-def or_null(text: str) -> str | None:
-    return None if text == "null" else text
-
-
-def is_listed(text: str) -> bool:
-    """Is it a list like "[rain, wind]"? Without a comma, the brackets are part of a name."""
-    return text.startswith("[") and "," in text
-
-
-def names_in(listed: str) -> list[str]:
-    try:
-        return list(map(str, yaml.load(listed, yaml.BaseLoader)))
-    except yaml.YAMLError:
-        return [item.strip() for item in listed.strip("[]").split(",")]
-
-
-def _columns(text: str) -> str | list[str]:
-    return names_in(text) if is_listed(text) else text
-
-
-def _structured(text: str) -> Any:
-    try:
-        return yaml.safe_load(text)
-    except yaml.YAMLError as error:
-        raise ValueError(text) from error
-
-
-def flag(text: str) -> bool:
-    if text.lower() not in ("true", "yes", "false", "no"):
-        raise ValueError(text)
-    return text.lower() in ("true", "yes")
-
-
 def _verify(parser: ArgumentParser, args: Sequence[str]) -> None:
-    add = partial(parser.add_argument, action=_Once)
+    add = partial(parser.add_argument, action=Once)
     parser.add_argument("path", type=Path, help="A certificate.json, or the folder that holds it.")
     for name, failure in {
         "max_error": "the error, or the risk in the label's units, may be higher",
@@ -123,15 +56,15 @@ def _verify(parser: ArgumentParser, args: Sequence[str]) -> None:
 
 
 def _evaluate(parser: ArgumentParser, args: Sequence[str]) -> None:
-    add = partial(parser.add_argument, action=_Once)
+    add = partial(parser.add_argument, action=Once)
     add("--input", type=Path, required=True, help="A table of the test set.")
-    add("--label", type=_columns, required=True, help="The column of labels. For hamming, a list.")
-    add("--prediction", type=_columns, help="The model's answers. For hamming or top_k, a list.")
+    add("--label", type=columns, required=True, help="The column of labels. For hamming, a list.")
+    add("--prediction", type=columns, help="The model's answers. For hamming or top_k, a list.")
     parser.add_argument("--output", type=Path, help="A new folder for the certificate and report.")
     add("--model", type=Path, help="The model's file. It is only hashed, for verify --model.")
     add(
         "--score",
-        type=_columns,
+        type=columns,
         help="For a target: the positive's score, the confidence, or an interval's relative width. "
         "For sets or top_k, a list with a column for each class.",
     )
@@ -152,7 +85,7 @@ def _evaluate(parser: ArgumentParser, args: Sequence[str]) -> None:
     parser.add_argument("--target.recall", type=float, help="The share of it to find.")
     parser.add_argument("--target.answered_error", type=float, help="Abstain to reach this error.")
     parser.add_argument("--target.coverage", type=float, help="Of intervals or sets, such as 0.9.")
-    risk = {"kind": _structured, "k": int, "costs": _structured, "limit": float, "tolerance": float}
+    risk = {"kind": structured, "k": int, "costs": structured, "limit": float, "tolerance": float}
     for name, kind in (risk | {"unit": str}).items():
         parser.add_argument(f"--risk.{name}", type=kind, help="As in fit.")  # type: ignore[arg-type]
     add_table_options(parser)
@@ -171,10 +104,10 @@ def _evaluate(parser: ArgumentParser, args: Sequence[str]) -> None:
     options = {name: getattr(given, name) for name in predictions.OPTIONS}
     request = Request(encoding=given.encoding, sheet=given.sheet)
     amounts = settings.built_risk().labels == "number"
-    columns = predictions.read(given.input.expanduser(), options, request, given.decimal, amounts)
-    columns = replace(columns, spelling=Spelling(bool(given.cases), bool(given.verbatim)))
+    table = predictions.read(given.input.expanduser(), options, request, given.decimal, amounts)
+    table = replace(table, spelling=Spelling(bool(given.cases), bool(given.verbatim)))
     output = given.output and given.output.expanduser()
-    certificate = evaluate_columns(columns, settings, output, given.model, bool(given.independent))
+    certificate = evaluate_columns(table, settings, output, given.model, bool(given.independent))
     print(
         f"The certificate and report.html are in {output}.\n" if output else "", certificate, sep=""
     )

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pbprior.base.errors import require
-from pbprior.cli.light import Parser, add_table_options, flag, or_null
-from pbprior.cli.overview import COMMANDS
+from pbprior.cli import COMMANDS
+from pbprior.cli.options import Parser, add_table_options, flag, or_null
 from pbprior.settings import OF_NEW_ROWS
 
 

@@ -10,7 +10,6 @@ from pbprior.base import files
 from pbprior.base.tensors import serialise
 from pbprior.bounds.inequalities import INEQUALITIES
 from pbprior.certificate.issuing import outside_code, recorded_tuning
-from pbprior.certificate.records import FORMAT
 from pbprior.data.module import SplitDataModule
 from pbprior.data.profile import profile_of
 from pbprior.networks.factory import signature
@@ -51,12 +50,10 @@ def facts_of(
         "fingerprints_sha256": hashlib.sha256(stored[files.FINGERPRINTS]).hexdigest(),
     }
     return {
-        "format": FORMAT,
         "delta": settings.delta,
         "m": data.m,
         "assumptions": (*data.assumptions, *outside, *own_code, *run.assumptions),
         "warnings": tuple(dict.fromkeys([*data.loaded.warnings, *run.notes, *notes])),
-        "doubts": (),
         "risk": data.risk.facts,
         "prior": prior,
         "random_parameters": tuple(run.layout.shapes),

@@ -1,28 +1,37 @@
 """The LightningCLI. Its commands replace the Trainer's, because a run has several stages."""
 
+import json
 import re
+import secrets
 import sys
 from argparse import SUPPRESS
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import cache
+from pathlib import Path
 from typing import Any, NoReturn
 
-from jsonargparse import Namespace, set_parsing_settings
+import yaml
+from jsonargparse import ArgumentParser, Namespace, set_parsing_settings
 from lightning import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from omegaconf.errors import OmegaConfBaseException
+from rich.console import Console
 from torch import nn
 
-from pbprior import networks
-from pbprior.base.errors import PBPriorError, one_message
-from pbprior.cli import handlers
-from pbprior.cli.arguments import normalised
-from pbprior.cli.overview import COMMANDS
-from pbprior.deploy.export import Choice, Format
+from pbprior import compare, fit, leak_audit, networks, validate
+from pbprior.base.errors import PBPriorError, one_line, one_message, require
+from pbprior.cli import COMMANDS
+from pbprior.cli.options import is_listed, names_in, twice
+from pbprior.deploy.export import Choice, Format, export_from_files
 from pbprior.networks.factory import FROM_DATA
-from pbprior.presets import presets
+from pbprior.presets import TEXT_LISTS, presets, read_config
+from pbprior.report import comparison, text
+from pbprior.report.certificate import shown
+from pbprior.resuming import default_folder, stored_config
 from pbprior.settings import NETWORK, OF_NEW_ROWS, SECTIONS, TRAINER, DataSettings, Settings
 from pbprior.training.launch import naming_lost_ranks
+from pbprior.training.request import Request
+from pbprior.training.trainers import Trainers
 
 _OWN_NETWORK = "The import path of the stored network's class, if it is your own."
 
@@ -96,7 +105,7 @@ class PBPriorCLI(LightningCLI):
 
     def run_command(self) -> None:
         with naming_lost_ranks():
-            getattr(handlers, f"run_{self.command}")(self.config[self.command], self.command_parser)
+            _COMMANDS[self.command](self.config[self.command], self.command_parser)
 
 
 @cache  # Building it takes as long as a tiny run.
@@ -201,3 +210,140 @@ def _add_compare(parser: LightningArgumentParser) -> None:
 
 
 _ARGUMENTS = {"validate": _add_validate, "export": _add_export, "compare": _add_compare}
+
+
+def _fit(config: Namespace, parser: ArgumentParser) -> None:
+    require(
+        not (config.resume and isinstance(config.seed_everything, bool)),
+        "A run with a random seed resumes from its own settings: add --config RUN/config.yaml.",
+    )
+    request = _request(config, parser)
+    ranks = request.trainers.ranks
+    if config.run_dir:
+        run_dir = _path(config.run_dir)
+    else:
+        run_dir = ranks.on_first(lambda: default_folder(stored_config(request), config.resume))
+
+    def say(message: str) -> None:
+        if ranks.is_first:
+            print(one_line(message), file=sys.stderr)
+
+    record = fit.fit(request, run_dir, config.resume, say)
+    if ranks.is_first:
+        print(f"The certificate, the weights and report.html are in {run_dir}.\n{shown(record)}")
+
+
+def _validate(config: Namespace, _: ArgumentParser) -> None:
+    moved = {name: value for name, value in config.data.items() if value is not None}
+    trainers = Trainers(config.trainer.as_dict())
+    stored, fresh = validate.validate(
+        _path(config.run_dir), moved, config.network, config.seed_everything, trainers
+    )
+    if trainers.ranks.is_first:
+        print(text.revalidation(stored, fresh))
+
+
+def _audit(config: Namespace, parser: ArgumentParser) -> None:
+    request = _request(config, parser)
+    found = leak_audit.audit_request(request)
+    if request.trainers.ranks.is_first:
+        print(found)
+
+
+def _export(config: Namespace, _: ArgumentParser) -> None:
+    output, record = export_from_files(
+        run_dir=config.run_dir,
+        output=config.output,
+        classifier=config.classifier,
+        format=config.format,
+        unlabelled=config.unlabelled,
+        network=config.network,
+        fixed=config.fixed.as_dict(),
+        data=config.data.as_dict(),
+        progress=config.progress,
+    )
+    print(f"The network, its certificate and its report are in {output}.\n{shown(record)}")
+
+
+def _compare(config: Namespace, _: ArgumentParser) -> None:
+    output = _path(config.output)
+    tasks, notes = compare.compare([_path(run) for run in config.runs], output)
+    Console(width=160).print(text.terminal_table(*comparison.plain(tasks)))
+    print(*notes, f"The figure and the tables are in {output}.", sep="\n")
+
+
+def _request(config: Namespace, parser: ArgumentParser) -> Request:
+    settings = Settings.of(yaml.safe_load(parser.dump(config, skip_none=False)))
+    request = Request.of(settings, trainer=vars(parser.instantiate_classes(config).trainer))
+    if isinstance(config.seed_everything, bool):
+        seed = request.trainers.ranks.first(secrets.randbelow(2**32))
+        return replace(request, settings=replace(settings, seed=seed))
+    return request
+
+
+_COMMANDS = {
+    "fit": _fit,
+    "validate": _validate,
+    "audit": _audit,
+    "export": _export,
+    "compare": _compare,
+}
+
+
+def _path(given: str) -> Path:
+    return Path(given).expanduser()
+
+
+_CONFIG = ("--config", "-c")
+_LISTS = ("ks", "claims", "prior.variances", "posterior.parameters", *TEXT_LISTS)
+_COLUMNS = ("by", "data.group", "data.label", "data.time")
+
+
+def normalised(args: list[str]) -> list[str]:
+    """Each file of settings is read here, and a list needs no brackets."""
+    result: list[str] = []
+    rest = list(args)
+    while rest:
+        arg = rest.pop(0)
+        flag, equals, value = arg.partition("=")
+        name = flag.removeprefix("--")
+        is_list = name in _LISTS or (name == "data.label" and is_listed(value or "".join(rest[:1])))
+        if not (flag in _CONFIG or (flag != name and is_list)) or not (equals or rest):
+            result.append(arg)
+            continue
+        values = [value if equals else rest.pop(0)]
+        if flag in _CONFIG:
+            result += [flag, json.dumps(read_config(values[0]), ensure_ascii=False, default=str)]
+            continue
+        while rest and not rest[0].startswith("-"):
+            values.append(rest.pop(0))
+        result.append(f"{flag}={_as_list(name, values)}")
+    return _without_lost_columns(result)
+
+
+def _without_lost_columns(args: list[str]) -> list[str]:
+    """The parser keeps an option's last value, so lists of columns are joined here."""
+    result: list[str] = []
+    given: dict[str, str] = {}
+    for arg, following in zip(args, [*args[1:], ""], strict=False):
+        flag, equals, value = arg.partition("=")
+        name, value = flag[2:] if flag.startswith("--") else "", value if equals else following
+        before = given.get(name, "null")
+        if name in TEXT_LISTS and equals and before[0] == value[0] == "[":
+            value = json.dumps(json.loads(before) + json.loads(value), ensure_ascii=False)
+            arg = f"{flag}={value}"
+        require(name not in _COLUMNS or "null" in (before, value) or before == value, twice(flag))
+        given[name] = value
+        result.append(arg)
+    return result
+
+
+def _as_list(name: str, values: list[str]) -> str:
+    first = values[0].strip()
+    if first == "null" or first.startswith("${"):
+        return first
+    listed = " ".join(values) if first.startswith("[") else f"[{', '.join(values)}]"
+    if name not in (*TEXT_LISTS, "posterior.parameters", "data.label"):
+        return listed
+    items = [item.strip() for value in values for item in value.split(",")]
+    return json.dumps(names_in(listed) if first.startswith("[") else items, ensure_ascii=False)
