@@ -42,9 +42,10 @@ from pbprior.certificate.records import (
 
 R = TypeVar("R", bound=Record)
 
-UNSEEN = "the test set played no part in training or choosing the model, as its user declared."
-FROM_MODEL = "the predictions were made by the model in the file {}, as its user declared."
 VALIDATION = "this is validation number"
+"""The first words of the assumption that a repeated `trainer.validate` adds."""
+_UNSEEN = "the test set played no part in training or choosing the model, as its user declared."
+_FROM_MODEL = "the predictions were made by the model in the file {}, as its user declared."
 _FRESH_INPUTS = (
     "the unlabelled inputs were drawn independently from the same distribution, and played no "
     "part in training or choosing this network."
@@ -105,13 +106,30 @@ def export_certificate(
         unlabelled: The inputs on which the disagreement was counted.
         conversion: Describes model.onnx, if that is what ships.
     """
-    headline = export_headline(run, origin, measured, disagreement, conversion)
+    claims = measured.claims
+    assumptions = run.assumptions
+    if disagreement:
+        delta = measured.delta + disagreement.delta
+        claims = (risk_claim(run.risk, disagreement.bound, measured.n, delta),)
+        assumptions += (_FRESH_INPUTS,)
+    if conversion:
+        assumptions += (_FORM.format(conversion["format"]), _RUNTIME)
+    rule = measured.assessment.rule if measured.assessment else None
     known = {files.WEIGHTS: weights_sha256, files.PREPROCESSING: run.data["preprocessing_sha256"]}
     record = ExportRecord(
-        **headline,
         format=FORMAT,
+        classifier=_kind(origin),
+        bound=risk_at_most(claims),
+        delta=run.delta,
+        m=run.m,
+        assumptions=assumptions,
         warnings=_each_once(run.warnings, warnings),
         doubts=run.doubts,
+        risk=run.risk,
+        k=measured.k,
+        ledger=run.deployable.ledger,
+        claims=claims,
+        rule=rule,
         origin=origin,
         weights_sha256=weights_sha256,
         measured=measured,
@@ -120,7 +138,7 @@ def export_certificate(
         run=run,
         files={**(hashes or {}), **known},
         conversion=conversion,
-        served=served_files(headline["rule"], run.risk, is_converted=conversion is not None),
+        served=served_files(rule, run.risk, is_converted=conversion is not None),
     )
     return with_warnings(record)
 
@@ -141,7 +159,7 @@ def evaluation_certificate(
 
     `assumptions` and `warnings` are those about the data. The rest are added here.
     """
-    from_model = [FROM_MODEL.format(model["name"])] if model else []
+    from_model = [_FROM_MODEL.format(model["name"])] if model else []
     outside = outside_code(risk=risk["kind"])
     record = EvaluationRecord(
         format=FORMAT,
@@ -149,7 +167,7 @@ def evaluation_certificate(
         bound=risk_at_most(assessment.claims),
         delta=float(delta),
         m=m,
-        assumptions=_each_once([UNSEEN], assumptions, from_model, outside),
+        assumptions=_each_once([_UNSEEN], assumptions, from_model, outside),
         warnings=_each_once(warnings),
         doubts=(),
         risk=risk,
@@ -171,36 +189,6 @@ def run_headline(rows: Sequence[Row], networks: Deployable, risk: RiskFacts) -> 
     row = min(rows, key=lambda row: row.bound)
     bound = in_units(row.bound, risk["limit"])["at_most"]
     return {"classifier": "Gibbs", "bound": bound, "k": row.k}
-
-
-def export_headline(
-    run: RunRecord,
-    origin: Origin,
-    measured: Candidate,
-    disagreement: Disagreement | None,
-    conversion: Conversion | None,
-) -> dict[str, Any]:
-    """The fields of an export that say what is promised, and under which assumptions."""
-    claims = measured.claims
-    assumptions = run.assumptions
-    if disagreement:
-        delta = measured.delta + disagreement.delta
-        claims = (risk_claim(run.risk, disagreement.bound, measured.n, delta),)
-        assumptions += (_FRESH_INPUTS,)
-    if conversion:
-        assumptions += (_FORM.format(conversion["format"]), _RUNTIME)
-    return {
-        "classifier": _kind(origin),
-        "bound": risk_at_most(claims),
-        "k": measured.k,
-        "delta": run.delta,
-        "risk": run.risk,
-        "m": run.m,
-        "ledger": run.deployable.ledger,
-        "claims": claims,
-        "rule": measured.assessment.rule if measured.assessment else None,
-        "assumptions": assumptions,
-    }
 
 
 def served_files(rule: object, risk: RiskFacts, is_converted: bool) -> tuple[str, ...]:
