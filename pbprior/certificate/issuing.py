@@ -78,7 +78,7 @@ def run_certificate(
         "rows": tuple(rows),
         "deployable": networks,
     }
-    return with_warnings(RunRecord(**fields))
+    return _with_warnings(RunRecord(**fields))
 
 
 def export_certificate(
@@ -140,7 +140,7 @@ def export_certificate(
         conversion=conversion,
         served=served_files(rule, run.risk, is_converted=conversion is not None),
     )
-    return with_warnings(record)
+    return _with_warnings(record)
 
 
 def evaluation_certificate(
@@ -178,7 +178,7 @@ def evaluation_certificate(
         versions=dict(versions),
         model=model,
     )
-    return with_warnings(record)
+    return _with_warnings(record)
 
 
 def run_headline(rows: Sequence[Row], networks: Deployable, risk: RiskFacts) -> dict[str, Any]:
@@ -275,7 +275,7 @@ def lasting(warnings: Sequence[str]) -> list[str]:
     return [warning for warning in warnings if not warning.startswith((_NO_BETTER, _UNMET))]
 
 
-def with_warnings(record: R) -> R:
+def _with_warnings(record: R) -> R:
     """The record, with the warnings about weak claims renewed for its main classifier."""
     leading = promise(record)
     assessment = leading.assessment
@@ -329,7 +329,7 @@ _FIRST_LABELS = {
     "Fashion-MNIST": "900302725509557910643148",
     _SAMPLE: "558118083314753504974129",
 }
-TUNED_INSIDE = re.compile(r"(mnist|fashion-mnist):(\d+)")
+_TUNED_INSIDE = re.compile(r"(mnist|fashion-mnist):(\d+)")
 """A preset's `tuning`: it saw so many examples of the legacy order, with split seed 0."""
 RECORD_FAMILIES = (2**128, 2**164)
 """The family sizes of the presets that were tuned on all of MNIST and Fashion-MNIST."""
@@ -348,7 +348,7 @@ def recorded_tuning(
     `stated` is the setting `tuning`, and `name` is the data's. `counted` are the places of the
     largest bound set in `labels`.
     """
-    inside = TUNED_INSIDE.fullmatch(stated or "")
+    inside = _TUNED_INSIDE.fullmatch(stated or "")
     if stated and not inside:
         return stated
     for title, first in _FIRST_LABELS.items():

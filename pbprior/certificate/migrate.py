@@ -70,9 +70,7 @@ def data_options(stored: Json) -> Json:
     They are only for counting that run again. Before format 4 the rows were taken to be
     independent, and a new run must not inherit that as if its user had declared it.
     """
-    data = stored["data"]
-    is_before_4 = "verbatim" not in data  # That setting came with format 4.
-    return {"independent": True, "time": "none", **data, "earlier": is_before_4}
+    return {"independent": True, "time": "none", **stored["data"]}
 
 
 def checkpoint(stored: Json) -> Json:
@@ -82,7 +80,7 @@ def checkpoint(stored: Json) -> Json:
         "distinct": None,
         **stored,
         "settings": _without_deleted_settings(stored["settings"]),
-        "facts": facts_from_3(facts) if facts.get("format") == 3 else facts,
+        "facts": _facts_from_3(facts) if facts.get("format") == 3 else facts,
     }
 
 
@@ -241,7 +239,7 @@ def _tuning_of_2(run: Json) -> str | None:
 
 def _from_3(stored: Json) -> Json:
     """Format 3's `bound` was a share of the limit, and a run's was the Gibbs classifier's."""
-    now = facts_from_3(stored)
+    now = _facts_from_3(stored)
     now["bound"] = in_units(stored["bound"], stored["risk"]["limit"])["at_most"]
     if _kind(stored) == "run":
         now |= _headline_of_3(stored)
@@ -274,7 +272,7 @@ def _headline_of_3(run: Json) -> Json:
     return headline if is_faithful else {}
 
 
-def facts_from_3(stored: Json) -> Json:
+def _facts_from_3(stored: Json) -> Json:
     """The fields that need no row. Format 3 still issued a certificate that it had doubts about."""
     now = {key: value for key, value in stored.items() if key != "remarks"}
     now["format"] = 4

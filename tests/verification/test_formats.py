@@ -116,6 +116,7 @@ def test_a_finished_run_resumes_in_its_own_order(stored, cli):
     if number < 3:  # The preset has changed since, so give the run's settings, but no order.
         settings = yaml.safe_load((stored / "run/config.yaml").read_text())
         settings["data"] = {key: settings["data"][key] for key in ("source", "label", "batch_size")}
+        settings.pop("cuda_graphs", None)
         (stored / "settings.yaml").write_text(yaml.safe_dump(settings))
         command = "fit --config settings.yaml --run_dir run"
     code, _, err = cli(*command.split(), "--resume")
