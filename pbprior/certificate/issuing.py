@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
@@ -214,7 +214,7 @@ def outside_code(prior: str = "", inequality: str = "", risk: str = "") -> list[
     ]
 
 
-def _kind(origin: Origin) -> str:
+def _kind(origin: Origin) -> Literal["drawn network", "fixed network"]:
     return "drawn network" if origin == "drawn" else "fixed network"
 
 
