@@ -49,7 +49,7 @@ class Converted(nn.Module):
         self._preprocessing = preprocessing
         self._decision = Decision(original, served_risk(run.risk, preprocessing), rule=None)
         # The model holds `forward.logits`, which has undone any ending but a Softmax.
-        ending = vars(original).get(forward.ENDING)
+        ending = forward.ending_of(original)
         setattr(self, forward.ENDING if ending == "Softmax" else forward.UNDONE_ENDING, ending)
         # The last of these is the one that ships.
         self._models = [onnx.scoring_model(original, preprocessing)]

@@ -172,7 +172,7 @@ class Decision(nn.Module):
         self.risk = risk
         self.rule = rule
         # With the network's ending, `forward.probabilities` and its like take this in its place.
-        setattr(self, forward.ENDING, vars(network).get(forward.ENDING))
+        setattr(self, forward.ENDING, forward.ending_of(network))
 
     def with_rule(self, rule: Rule | None) -> "Decision":
         other = copy.copy(self)
