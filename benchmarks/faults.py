@@ -23,6 +23,17 @@ TESTS = Path(__file__).parents[1] / "tests"
 # A fault that merely crashes the code proves nothing about the tests.
 _NOTICED = (AssertionError, pytest.fail.Exception, PBPriorError)
 _PRELOADED = ["benchmarks.planted_faults", "pbprior.cli.lightning", "torch._dynamo"]
+_QUICK = [
+    "n counts the prior's examples",
+    "Batch-norm statistics are those of w_T",
+    "A user's recipe may read later examples",
+    "A copy of the network may reach the original",
+    "A stored number is repeated without being verified",
+    "Draws repeat across passes",
+    "The Monte Carlo error is ignored",
+    "k is optimised and not paid for",
+    "Repeats are counted as independent examples",
+]
 
 
 class FirstFailure:
@@ -58,7 +69,9 @@ def in_new_process(names: list[str], planted: bool) -> tuple[str, str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", help="Only the faults whose names hold one of these.")
-    words = parser.parse_args().words or [""]
+    parser.add_argument("--quick", action="store_true", help="Only one fault of each kind.")
+    args = parser.parse_args()
+    words = _QUICK if args.quick else args.words or [""]
     names = [name for name in FAULTS if any(word in name for word in words)]
     if not names:
         parser.error("No fault has such a name.")

@@ -47,7 +47,7 @@ def _run(args: list[str]) -> None:
         from pbprior.cli import predict
 
         predict.run(args[1:])
-    elif command in ("verify", "evaluate", "plan"):
+    elif command in ("verify", "evaluate", "plan", "compare"):
         from pbprior.cli import light
 
         light.run(command, args[1:])

@@ -34,7 +34,7 @@ from pbprior.report import figures, page, tensorboard
 from pbprior.report.certificate import Certificate
 from pbprior.run_folder import RunFolder
 from pbprior.training.facts import data_files, facts_of
-from pbprior.training.preparation import prepare
+from pbprior.training.preparation import prepare, try_recipe
 from pbprior.training.request import Model, Request, from_python
 from pbprior.training.run import Run, train_on_all, train_to
 from pbprior.training.sgd_run import Trained
@@ -180,6 +180,7 @@ def fit(
         run = prepare(request)
         run.data.require_independent()
         single_networks.require_provable(run)
+        try_recipe(run)
         config = resuming.stored_config(request, run.given)
         checkpoints = held.enter_context(resuming.reserved(folder, run, config, resume))
         writer = None

@@ -19,7 +19,7 @@ from pbprior.fit import build_priors
 from pbprior.networks.factory import signature, with_weights
 from pbprior.presets import Given
 from pbprior.settings import Settings
-from pbprior.training.preparation import initial_network, load, prepare
+from pbprior.training.preparation import initial_network, load, prepare, try_recipe
 from pbprior.training.request import Model, Request, from_python
 from pbprior.training.run import Run
 
@@ -71,6 +71,7 @@ def audit_request(request: Request, train: Loop | None = None) -> str:
     """`train` is the user's own loop, whose snapshots are then compared."""
     if train is None:
         run = prepare(request)
+        try_recipe(run)
         return require_no_leak(partial(_priors_of_fit, run), run.data, run.settings.ks)
     given, data = load(request)
     build = partial(_priors_of_loop, initial_network(request, given, data), request.settings, train)

@@ -24,7 +24,7 @@ from pbprior.base.files import (
 from pbprior.base.ranks import SOLO, Ranks
 from pbprior.base.tensors import serialise
 from pbprior.bounds.deployable import Candidate
-from pbprior.certificate import migrate, migrate_preprocessing
+from pbprior.certificate import migrate
 from pbprior.certificate.records import EvaluationRecord, ExportRecord, Row, RunRecord
 from pbprior.certificate.verification import verify
 from pbprior.networks.factory import require_signature, with_weights
@@ -73,7 +73,7 @@ class RunFolder:
 
     def preprocessing(self) -> dict[str, Any]:
         self.checked(PREPROCESSING, self.record.data["preprocessing_sha256"])
-        return migrate_preprocessing.preprocessing(self.read_json(PREPROCESSING))
+        return migrate.preprocessing(self.read_json(PREPROCESSING))
 
     def fingerprints(self) -> dict[str, Tensor]:
         return self._load_tensors(FINGERPRINTS, self.record.data["fingerprints_sha256"])

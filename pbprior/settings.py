@@ -137,7 +137,7 @@ def _names(given: str | Sequence[str]) -> list[str]:
 Schedule = Literal["constant", "one-cycle"]
 ClaimName = Literal["error", "recall", "precision"]
 LAST_LAYER = "last layer"
-NETWORK = {"class_path": "pbprior.networks.FullyConnected"}
+NETWORK: dict[str, Any] = {"class_path": "pbprior.networks.FullyConnected"}
 TRAINER: dict[str, Any] = {"max_epochs": 100, "devices": 1, "log_every_n_steps": 25}
 RECIPE_PARTS = ("loss", "optimizer", "scheduler", "transform")
 
@@ -165,9 +165,9 @@ class AugmentSettings:
         flip: Mirror half of the images left to right.
     """
 
-    shift: int = Field(0, ge=0)
-    rotate: float = Field(0.0, ge=0)
-    scale: float = Field(0.0, ge=0, lt=1)
+    shift: int = Field(default=0, ge=0)
+    rotate: float = Field(default=0.0, ge=0)
+    scale: float = Field(default=0.0, ge=0, lt=1)
     flip: bool = False
 
 
@@ -196,13 +196,13 @@ class SGDSettings:
     """
 
     optimizer: str | dict[str, Any] = "sgd"
-    learning_rate: float = Field(0.1, gt=0)
-    momentum: float = Field(0.9, ge=0, lt=1)
+    learning_rate: float = Field(default=0.1, gt=0)
+    momentum: float = Field(default=0.9, ge=0, lt=1)
     nesterov: bool = False
-    weight_decay: float = Field(0.0, ge=0)
-    label_smoothing: float = Field(0.0, ge=0, lt=1)
+    weight_decay: float = Field(default=0.0, ge=0)
+    label_smoothing: float = Field(default=0.0, ge=0, lt=1)
     schedule: Schedule = "constant"
-    target_error: float | None = Field(0.02, ge=0, lt=1)
+    target_error: float | None = Field(default=0.02, ge=0, lt=1)
     augment: AugmentSettings = field(default_factory=AugmentSettings)
     class_weight: Literal["balanced"] | None = None
     loss: str | dict[str, Any] | None = None
@@ -249,16 +249,16 @@ class PriorSettings:
     """
 
     kind: str | dict[str, Any] = "snapshot"
-    variances: list[float] | None = Field(None, min_length=1)
+    variances: list[float] | None = Field(default=None, min_length=1)
     epochs: int | list[int] = 20
-    min_steps: int = Field(0, ge=0)
-    target_error: float | None = Field(None, ge=0, lt=1)
-    learning_rate: float | None = Field(None, gt=0)
+    min_steps: int = Field(default=0, ge=0)
+    target_error: float | None = Field(default=None, ge=0, lt=1)
+    learning_rate: float | None = Field(default=None, gt=0)
     schedule: Schedule | None = None
     order: Literal["fresh", "mirrored"] = "fresh"
-    members: int = Field(4, ge=2)
+    members: int = Field(default=4, ge=2)
     rank: int = 0
-    floor: float = Field(1.0, gt=0)
+    floor: float = Field(default=1.0, gt=0)
     grid: Literal["paper", "short"] = "paper"
     per_tensor: bool = False
 
@@ -308,14 +308,14 @@ class PosteriorSettings:
 
     start: Literal["prior", "sgd", "initial"] = "prior"
     train_mean: bool = True
-    steps: int = Field(300, ge=0)
-    batch_size: int = Field(250, ge=1)
-    learning_rate: float = Field(0.1, gt=0)
-    initial_variance: float = Field(3e-4, ge=_LEAST_VARIANCE, le=_MOST_VARIANCE)
-    temperature: float = Field(0.15, gt=0)
-    parameters: list[str] | None = Field(None, min_length=1)
-    warm_up: float = Field(0.0, ge=0, lt=1)
-    cross_entropy: float = Field(0.0, ge=0, lt=1)
+    steps: int = Field(default=300, ge=0)
+    batch_size: int = Field(default=250, ge=1)
+    learning_rate: float = Field(default=0.1, gt=0)
+    initial_variance: float = Field(default=3e-4, ge=_LEAST_VARIANCE, le=_MOST_VARIANCE)
+    temperature: float = Field(default=0.15, gt=0)
+    parameters: list[str] | None = Field(default=None, min_length=1)
+    warm_up: float = Field(default=0.0, ge=0, lt=1)
+    cross_entropy: float = Field(default=0.0, ge=0, lt=1)
 
 
 @dataclass(frozen=True, config=_STRICT)
@@ -377,11 +377,11 @@ class MonteCarloSettings:
             the rows that are far from the best.
     """
 
-    slack: float = Field(5e-4, gt=0)
-    max_trials: int = Field(500_000, ge=1)
-    share: float = Field(0.1, gt=0, lt=1)
-    block_size: int = Field(1, ge=1)
-    relative_slack: float = Field(0.0, ge=0, lt=1)
+    slack: float = Field(default=5e-4, gt=0)
+    max_trials: int = Field(default=500_000, ge=1)
+    share: float = Field(default=0.1, gt=0, lt=1)
+    block_size: int = Field(default=1, ge=1)
+    relative_slack: float = Field(default=0.0, ge=0, lt=1)
 
     def slack_at(self, risk: float) -> float:
         return max(self.slack, self.relative_slack * risk)
@@ -423,14 +423,14 @@ class Settings:
     delta: float = 0.05
     seed: int = 0
     pretrained: bool = False
-    family_size: int = Field(1, ge=1)
+    family_size: int = Field(default=1, ge=1)
     certify: Literal["gibbs", "prior", "drawn"] | None = None
     claims: list[ClaimName] = field(default_factory=lambda: ["error", "recall"])
     headline: Literal["gibbs", "network"] = "gibbs"
     tuning: str | None = None
     by: str | None = None
     data: DataSettings = field(default_factory=DataSettings)
-    network: dict[str, Any] = field(default_factory=dict)
+    network: dict[str, Any] = field(default_factory=NETWORK.copy)
     sgd: SGDSettings = field(default_factory=SGDSettings)
     prior: PriorSettings = field(default_factory=PriorSettings)
     posterior: PosteriorSettings = field(default_factory=PosteriorSettings)
@@ -438,7 +438,7 @@ class Settings:
     monte_carlo: MonteCarloSettings = field(default_factory=MonteCarloSettings)
     target: Target = field(default_factory=Target)
     risk: RiskSettings = field(default_factory=RiskSettings)
-    trainer: dict[str, Any] = field(default_factory=dict)
+    trainer: dict[str, Any] = field(default_factory=TRAINER.copy)
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> "Settings":
@@ -447,7 +447,7 @@ class Settings:
         given = {name: value for name, value in values.items() if name not in ("run_dir", "resume")}
         given["seed"] = given.pop("seed_everything", 0)
         try:
-            return cls(**{"network": {}, "trainer": {}} | given)
+            return cls(**given)
         except ValidationError as error:
             raise _explained(error.errors()[0]) from None
 

@@ -29,7 +29,9 @@ def stored_data(
         f"This run's risk is {stored.risk['kind']}, and a stored file is never allowed to import "
         "code, so its losses cannot be counted again. pbprior verify checks its arithmetic.",
     )
-    options = migrate.data_options(config) | {"cache": None}  # A recount reads the images.
+    options: dict[str, Any] = migrate.data_options(config) | {
+        "cache": None
+    }  # A recount reads the images.
     if as_images and "backbone" in preprocessing:
         options |= plain_images(preprocessing)
     options["stored"] = preprocessing  # Data in memory is read as soon as it is handed over.

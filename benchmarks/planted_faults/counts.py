@@ -145,10 +145,9 @@ def _(real: Real, posterior: DiagonalGaussian, prior: GaussianPrior, variance: A
     return real(replace(posterior, mean=mean), prior, variance)
 
 
-@fault("The KL is read before the last step", PosteriorModule.choose, _STORED_KL)
-def _(real: Real, module: PosteriorModule) -> Any:
-    module.certifier._kl = lambda posterior: module._kls[-1]  # type: ignore[method-assign]
-    return real(module)
+@fault("The KL is read before the last step", PosteriorModule.row, _STORED_KL)
+def _(real: Real, module: PosteriorModule, evidence: Any) -> Any:
+    return real(module, replace(evidence, kl=module._kls[-1]))
 
 
 @fault("The KL is averaged over the weights", WhitenedKL.forward, _EXACT_KL)

@@ -8,8 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
-import numpy as np
-
 from pbprior.base import files
 from pbprior.base.errors import require
 from pbprior.base.plugins import is_outside
@@ -21,7 +19,7 @@ from pbprior.bounds.grids import GeometricGrid, ListGrid, Option
 from pbprior.bounds.inequalities import INEQUALITIES
 from pbprior.bounds.ledger import GIBBS_EVENTS, drawn_betas
 from pbprior.bounds.rates import RISK, UNCOVERED, Rate
-from pbprior.bounds.risks import RiskSettings, stored_risk
+from pbprior.bounds.risks import stored_risk
 from pbprior.bounds.rules import Rule
 from pbprior.bounds.tally import Tally, tally_name
 from pbprior.bounds.thresholds import LOG_ODDS_GRID, log_odds_grid
@@ -43,27 +41,12 @@ def check(record: Record) -> None:
     elif isinstance(record, RunRecord):
         _check_run(record)
     else:
-        _check_risk(record)
+        stored_risk(record.risk, record.data["classes"])
         _check_assessment("The", record.assessment, record, record.m)
 
 
-def _check_risk(record: Record) -> None:
-    facts = record.risk
-    if is_outside(facts["kind"]):
-        return
-    risk = stored_risk(facts, record.data["classes"])
-    limit = facts["limit"] if facts["kind"] == "absolute_error" else 1.0
-    if costs := facts["parameters"].get("costs"):
-        limit = RiskSettings("cost", costs=costs).built().fitted(risk.classes, np.empty(0)).limit
-        limit = max(limit, facts["limit"])  # It may be the cost of a class that the data lacks.
-    require(
-        risk.facts == facts and (facts["labels"], facts["limit"]) == (type(risk).labels, limit),
-        f"The risk is not pbprior's {facts['kind']}.",
-    )
-
-
 def _check_run(run: RunRecord) -> None:
-    _check_risk(run)
+    stored_risk(run.risk, run.data["classes"])
     ks = [row.k for row in run.rows]
     require(ks == sorted(set(ks)), "The rows' values of k do not rise.")
     units = run.m + run.data["set_aside"]

@@ -1,6 +1,8 @@
 """Reads what any released version stored, in today's form. No other module knows of formats."""
 
 import json
+import math
+import re
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -54,6 +56,10 @@ def config(stored: Json) -> Json:
         return stored
     now = _without_deleted_settings(stored)
     now["data"] = {"split_order": "legacy", **data}  # Format 1 had no other order.
+    if isinstance(network := stored.get("network"), dict) and "class_path" in network:
+        # A run from Python named the module of a built-in network too.
+        path = re.sub(r"^(pbprior\.networks)\.\w+(\.\w+)$", r"\1\2", str(network["class_path"]))
+        now["network"] = network | {"class_path": path}
     if "tuning" in stored:
         was_tuned = "settings were chosen on all of MNIST" in str(stored["tuning"])
     else:  # Before format 3, only `paper` and the defaults had this prior.
@@ -71,6 +77,37 @@ def data_options(stored: Json) -> Json:
     independent, and a new run must not inherit that as if its user had declared it.
     """
     return {"independent": True, "time": "none", **stored["data"]}
+
+
+def preprocessing(stored: Json) -> Json:
+    """A run's preprocessing.json. Formats 1 to 3 are those without a profile."""
+    record = {key: value for key, value in stored.items() if key != "reader"}
+    if "backbone" in stored:  # Format 1 stored no signature, so there is none to compare.
+        record["backbone"] = {"features": "stages", "signature": None} | stored["backbone"]
+    if "profile" in stored:
+        return record
+    # These runs kept rows of totals, left merged cells empty, and refused no spelling of a name.
+    record["as_is"] = True
+    if stored["kind"] == "table" and "reader" not in stored:  # Format 1.
+        record["widest_header"] = True
+    record["profile"] = _wide_profile(stored.get("columns", []))
+    return record
+
+
+def _wide_profile(columns: list[Json]) -> Json:
+    """What the categories and scalings imply about the inputs, with much room to spare."""
+    summaries = {}
+    for column in columns:
+        categories, scaling = column.get("categories", ()), column.get("scaling")
+        has_gaps = column.get("flag_missing", "" in categories)
+        summary: Json = {"gaps": 0.5 if has_gaps else 0.0}
+        if not scaling:
+            summary |= {"unknown": 0.09 if len(categories) < 20 else 1.0, "rare": []}
+        elif scaling["centre"]:  # In a column of mostly zeros, every other value is far out.
+            tamed = [scaling["mean"] + scaling["std"] * z for z in (-4, -1.3, 0, 1.3, 4)]
+            summary["values"] = [scaling["centre"] + scaling["width"] * math.sinh(t) for t in tamed]
+        summaries[column["name"]] = summary
+    return {"rows": 100, "units": 100, "columns": summaries}
 
 
 def checkpoint(stored: Json) -> Json:

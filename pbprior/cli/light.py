@@ -16,7 +16,7 @@ _CHANCES = (0.5, 0.8, 0.95)
 
 def run(command: str, args: Sequence[str]) -> None:
     parser = Parser(prog=f"pbprior {command}", description=COMMANDS[command])
-    {"verify": _verify, "evaluate": _evaluate, "plan": _plan}[command](parser, args)
+    HANDLERS[command](parser, args)
 
 
 def _verify(parser: ArgumentParser, args: Sequence[str]) -> None:
@@ -191,3 +191,23 @@ def _under(prefix: str, given: Namespace) -> dict:
         for n, v in vars(given).items()
         if n.startswith(prefix) and v is not None
     }
+
+
+def _compare(parser: ArgumentParser, args: Sequence[str]) -> None:
+    parser.add_argument("runs", type=Path, nargs="+", help="Folders of finished runs.")
+    parser.add_argument(
+        "--output", type=Path, default="comparison", help="A new folder for the figure and table."
+    )
+    given = parser.parse_args(args)
+    from rich.console import Console
+
+    from pbprior.compare import compare
+    from pbprior.report import comparison, text
+
+    output = given.output.expanduser()
+    tasks, notes = compare([run.expanduser() for run in given.runs], output)
+    Console(width=160).print(text.terminal_table(*comparison.plain(tasks)))
+    print(*notes, f"The figure and the tables are in {output}.", sep="\n")
+
+
+HANDLERS = {"verify": _verify, "evaluate": _evaluate, "plan": _plan, "compare": _compare}

@@ -15,17 +15,16 @@ from jsonargparse import ArgumentParser, Namespace, set_parsing_settings
 from lightning import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from omegaconf.errors import OmegaConfBaseException
-from rich.console import Console
 from torch import nn
 
-from pbprior import compare, fit, leak_audit, networks, validate
+from pbprior import fit, leak_audit, networks, validate
 from pbprior.base.errors import PBPriorError, one_line, one_message, require
 from pbprior.cli import COMMANDS
 from pbprior.cli.options import is_listed, names_in, twice
 from pbprior.deploy.export import Choice, Format, export_from_files
 from pbprior.networks.factory import FROM_DATA
 from pbprior.presets import TEXT_LISTS, presets, read_config
-from pbprior.report import comparison, text
+from pbprior.report import text
 from pbprior.report.certificate import shown
 from pbprior.resuming import default_folder, stored_config
 from pbprior.settings import NETWORK, OF_NEW_ROWS, SECTIONS, TRAINER, DataSettings, Settings
@@ -199,17 +198,7 @@ def _add_export(parser: LightningArgumentParser) -> None:
     parser.add_argument("--progress", type=bool, default=True, help="Show progress bars.")
 
 
-def _add_compare(parser: LightningArgumentParser) -> None:
-    parser.add_argument("runs", type=str, nargs="+", help="Folders of finished runs.")
-    parser.add_argument(
-        "--output",
-        type=str,
-        default="comparison",
-        help="A new folder for the figure and table.",
-    )
-
-
-_ARGUMENTS = {"validate": _add_validate, "export": _add_export, "compare": _add_compare}
+_ARGUMENTS = {"validate": _add_validate, "export": _add_export}
 
 
 def _fit(config: Namespace, parser: ArgumentParser) -> None:
@@ -265,13 +254,6 @@ def _export(config: Namespace, _: ArgumentParser) -> None:
     print(f"The network, its certificate and its report are in {output}.\n{shown(record)}")
 
 
-def _compare(config: Namespace, _: ArgumentParser) -> None:
-    output = _path(config.output)
-    tasks, notes = compare.compare([_path(run) for run in config.runs], output)
-    Console(width=160).print(text.terminal_table(*comparison.plain(tasks)))
-    print(*notes, f"The figure and the tables are in {output}.", sep="\n")
-
-
 def _request(config: Namespace, parser: ArgumentParser) -> Request:
     settings = Settings.of(yaml.safe_load(parser.dump(config, skip_none=False)))
     request = Request.of(settings, trainer=vars(parser.instantiate_classes(config).trainer))
@@ -286,7 +268,6 @@ _COMMANDS = {
     "validate": _validate,
     "audit": _audit,
     "export": _export,
-    "compare": _compare,
 }
 
 

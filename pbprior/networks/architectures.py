@@ -42,12 +42,15 @@ def is_built_in(network: nn.Module) -> bool:
 
 
 def is_plain(network: nn.Module) -> bool:
-    """Does it run only torch's code and ours?"""
-    return all(
-        type(module).__module__.startswith(("pbprior.", "torch.nn."))
-        and not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
-        for module in network.modules()
-    )
+    """Does it run only torch's code and ours, also in a function that a layer holds?"""
+    for module in network.modules():
+        code = [type(module), *filter(callable, vars(module).values())]
+        homes = [str(getattr(each, "__module__", "")) for each in code]
+        if not all(home.startswith(("pbprior.", "torch.")) for home in homes):
+            return False
+        if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
+            return False
+    return True
 
 
 def image_shape(input_shape: Sequence[int], smallest: int) -> tuple[int, int, int]:

@@ -90,7 +90,7 @@ class RowCertifier:
 
         def forecast(pair: tuple[Posterior, Plan]) -> tuple[float, float]:
             posterior, plan = pair
-            kl = self._kl(posterior)
+            kl = posterior.kl(self.prior)
             return bounder.bound(plan.risk_upper, kl, posterior.prior_variance)[0], kl
 
         posterior, plan = min(zip(candidates, plans, strict=True), key=forecast)
@@ -113,7 +113,7 @@ class RowCertifier:
         gaussian, test_set = posterior.gaussian, self.test_set
         return Evidence(
             counts,
-            self._kl(posterior),
+            posterior.kl(self.prior),
             tally_losses(self.gibbs, self.prior.gaussian.mean, self.bound_set, self.ranks),
             self.monte_carlo.test_error(gaussian, test_set) if test_set else None,
         )
@@ -121,8 +121,7 @@ class RowCertifier:
     def draw(self, posterior: Posterior) -> tuple[Tensor, float]:
         """The run's one draw h from Q, and ln(dQ/dP)(h)."""
         noise = torch.from_numpy(drawn_noise(self.run_seed, self.k, self.prior.layout.size))
-        variance = posterior.variance(self.prior.layout)
-        return self.ranks.first(self.prior.gaussian.draw_from(posterior.gaussian, noise, variance))
+        return self.ranks.first(posterior.draw(self.prior, noise))
 
     def require_as_loaded(self, weights: Tensor) -> None:
         network = self.prior.network_with(weights)
@@ -146,8 +145,3 @@ class RowCertifier:
             "or learned state in parameters or buffers, and run the same code on every node.",
         )
         return first
-
-    def _kl(self, posterior: Posterior) -> float:
-        return self.prior.gaussian.kl_from(
-            posterior.gaussian, posterior.variance(self.prior.layout)
-        )

@@ -63,14 +63,6 @@ class GaussianPrior:
         """The prior itself, if it is diagonal."""
         return DiagonalGaussian(self.mean, self.std(variance, self.scale.dtype))
 
-    def kl_from(self, posterior: "DiagonalGaussian", variance: Variance) -> float:
-        return posterior.kl(self, variance)
-
-    def draw_from(
-        self, posterior: "DiagonalGaussian", noise: Tensor, variance: Variance
-    ) -> tuple[Tensor, float]:
-        return posterior.draw(noise, self, variance)
-
 
 @dataclass(frozen=True)
 class DiagonalGaussian:

@@ -68,7 +68,7 @@ def prepare(request: Request) -> Run:
             "the last layer random, name it in posterior.parameters.",
             stacklevel=1,
         )
-    _try_recipe(run)
+    _require_no_late_code(run)
     return run
 
 
@@ -268,18 +268,20 @@ def _about_code(request: Request, given: nn.Module, data: SplitDataModule) -> li
     return assumed
 
 
-def _try_recipe(run: Run) -> None:
-    """Runs the recipe's first steps, so that a broken one fails before anything is written."""
-    if run.request.snapshots:
-        is_ours = is_plain(run.given) and not run.recipe.is_own
-        return require(
-            is_ours or run.settings.prior.kind in ("snapshot", "zero"),
-            "Your own loop has shown your code all the data, so that code cannot continue a prior: "
-            "it may have kept examples. Leave prior.kind at snapshot, or give certify the model "
-            "and no snapshots.",
-        )
-    if not run.recipe.is_own:
-        return None
+def _require_no_late_code(run: Run) -> None:
+    is_ours = is_plain(run.given) and not run.recipe.is_own
+    require(
+        not run.request.snapshots or is_ours or run.settings.prior.kind in ("snapshot", "zero"),
+        "Your own loop has shown your code all the data, so that code cannot continue a prior: it "
+        "may have kept examples. Leave prior.kind at snapshot, or give certify the model and no "
+        "snapshots.",
+    )
+
+
+def try_recipe(run: Run) -> None:
+    """Runs the first steps of a user's recipe, so that a broken one fails before a run begins."""
+    if run.request.snapshots or not run.recipe.is_own:
+        return
     permitted = run.data.permitted(run.settings.ks)
     rows = torch.arange(min(len(permitted), 3 * run.data.batch_size))
     with nullcontext() if run.original is None else Uses.of(run.original) as uses:

@@ -8,6 +8,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
 from pbprior import PBPriorError
+from pbprior.networks import FullyConnected
 from tests.api.conftest import QUICK
 
 ROWS, KS = 240, [0.25, 0.5]
@@ -119,3 +120,10 @@ def test_a_lookup_of_only_the_latest_examples_is_refused(certify):
 
     with pytest.raises(PBPriorError, match="training one copy of the network changes another"):
         certify(Fills(), coin_flips(), config=QUICK | {"data": {"batch_size": 40}})
+
+
+def test_a_function_inside_one_of_torchs_layers_counts_as_the_users_code(certify):
+    network = FullyConnected((300,), 2, [4])
+    assert not any("only from the batches" in a for a in certify(network, coin_flips()).assumptions)
+    network.head.activation = lambda x: x
+    assert any("only from the batches" in a for a in certify(network, coin_flips()).assumptions)

@@ -122,7 +122,7 @@ def test_any_change_withdraws_a_posteriors_certificate():
     for change in (
         lambda: trainer(max_steps=1).fit(posterior, data),
         lambda: posterior.q.shift.data.add_(1),
-        lambda: setattr(posterior, "posterior", posterior.candidates()[0]),
+        lambda: setattr(posterior, "posterior", posterior.q.candidates()[0]),
     ):
         posterior.posterior = None
         trainer().validate(posterior, data, verbose=False)

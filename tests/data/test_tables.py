@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from pbprior import PBPriorError, SplitDataModule
-from pbprior.certificate.migrate_preprocessing import preprocessing as migrated
+from pbprior.certificate.migrate import preprocessing as migrated
 from pbprior.data.readers import new_inputs
 from pbprior.data.reading import Reading
 from pbprior.data.split import Shuffle

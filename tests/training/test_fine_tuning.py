@@ -48,7 +48,7 @@ def prior_with(replaced=slice(0), **prior):
     data = SplitDataModule.from_dataset((inputs, labels), batch_size=8)
     with TemporaryDirectory() as folder:
         sections = {"prior": PRIOR | prior, "sgd": SGD, "posterior": {"steps": 0}}
-        stored_run(pretrained(), data, Path(folder), **sections)
+        stored_run(pretrained(), data, Path(folder), data={"independent": True}, **sections)
         return stored_weights(Path(folder), "k0.5/prior")
 
 
