@@ -107,7 +107,7 @@ def require_finite(inputs: Inputs, positions: Tensor) -> None:
 def prepared(array: np.ndarray, preprocessing: dict[str, Any]) -> Examples:
     """An array of an npz file as the network takes it, with 0 for every label."""
     if "columns" in preprocessing:
-        from pbprior.data.tables import source as tables  # It imports pandas.
+        from pbprior.data.readers import table as tables  # It imports pandas.
 
         require(
             array.ndim == 2 and array.shape[1] == preprocessing["width"],

@@ -247,7 +247,8 @@ def _layout_of_columns(
         return Layout(), groups
     import pandas as pd
 
-    from pbprior.data.tables import dependence, source
+    from pbprior.data.readers import table as source
+    from pbprior.data.tables import dependence
 
     table = source.opened(pd.DataFrame(columns, index), reading)
     return dependence.layout_of(replace(table, aside=list(table.frame)), reading, groups)
@@ -264,7 +265,8 @@ def _numeric_inputs(
     frame: Any, reading: Reading, groups: Any
 ) -> tuple[Any, Layout, np.ndarray | None]:
     """A DataFrame of numbers without its group and ignored columns, its layout and its groups."""
-    from pbprior.data.tables import dependence, source
+    from pbprior.data.readers import table as source
+    from pbprior.data.tables import dependence
 
     if groups is not None:
         groups = group_numbers(groups, len(frame), reading.spelling)
@@ -301,7 +303,7 @@ def _joined(pair: Any, reading: Reading) -> tuple[Any, list[str]]:
 
 def _table(frame: Any, reading: Reading, test: Any, groups: Any, by: Any) -> Source:
     """A table, which also remembers how Python spelled its classes."""
-    from pbprior.data.tables import source as tables
+    from pbprior.data.readers import table as tables
 
     require(test is None or arrays.is_frame(test), "Give test as a DataFrame too.")
     source = tables.load(frame, reading, test, groups, by)

@@ -86,7 +86,7 @@ def _as_frame(rows: Any, names: list[str] | None) -> Any:
 def _from_table(
     given: Any, preprocessing: dict[str, Any], reading: Reading
 ) -> tuple[Examples, Places]:
-    from pbprior.data.tables import source as tables  # It imports pandas.
+    from pbprior.data.readers import table as tables  # It imports pandas.
 
     found, lines = tables.read_new(given, preprocessing, reading)
     if isinstance(found, Examples):

@@ -56,7 +56,7 @@ def load_source(source: str, reading: Reading) -> Source:
     if path.suffix.lower() == ".npz":
         reading.allow_only(source, "standardise", "group", "time", "ignore", *_OF_NAMES)
         return in_memory.load_npz(path, reading)
-    from pbprior.data.tables import source as tables  # It imports pandas.
+    from pbprior.data.readers import table as tables  # It imports pandas.
 
     columns = "label", "group", "ignore", "categorical", "time"
     reading.allow_only(source, *columns, *OF_NEW_ROWS, "standardise", *_OF_NAMES)
