@@ -1,5 +1,5 @@
 # For a large pretrained network. pbprior.certify starts from this when it is given one.
-ks: [0.5]
+ks: null
 headline: network
 data:
   batch_size: 16
@@ -15,6 +15,7 @@ prior:
   min_steps: 15
   variances: [1.0e-8, 3.0e-4]
 posterior:
+  skip: true
   steps: 100
   parameters: [last layer]
 bound:

@@ -1,5 +1,5 @@
 # For a network and data that no other preset knows. pbprior.certify starts from this.
-ks: [0.5]
+ks: null
 headline: network
 data:
   batch_size: 64
@@ -15,6 +15,7 @@ prior:
   min_steps: 500
   variances: [1.0e-8, 3.0e-4]  # To keep a good prior as it is, or to improve a poor one.
 posterior:
+  skip: true
   steps: 300
 bound:
   inequality: catoni

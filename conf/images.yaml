@@ -1,5 +1,5 @@
 # A certified head on a frozen trunk, for a folder of images: --data.source FOLDER. Needs timm.
-ks: [0.5]
+ks: null
 pretrained: true  # The trunk was trained on ImageNet, which must not hold your images.
 headline: network
 data:
@@ -23,6 +23,7 @@ prior:
   min_steps: 40
   variances: [1.0e-8]
 posterior:
+  skip: true
   steps: 100
 bound:
   inequality: catoni

@@ -1,5 +1,5 @@
 # For tables of a few hundred rows or more: --data.source FILE --data.label COLUMN.
-ks: [0.5, 0.7]
+ks: null
 headline: network
 data:
   batch_size: 128
@@ -19,6 +19,7 @@ prior:
   min_steps: 40
   variances: [1.0e-8]
 posterior:
+  skip: true
   steps: 100
   parameters: [last layer]
 bound:

@@ -17,7 +17,7 @@ from pbprior.base import files
 from pbprior.base.errors import TUNING, PBPriorError, collecting, require
 from pbprior.bounds.deployable import Candidate, Deployable
 from pbprior.bounds.inequalities import INEQUALITIES
-from pbprior.bounds.ledger import Accountant
+from pbprior.bounds.ledger import Accountant, DeployableAccountant
 from pbprior.bounds.monte_carlo import Plan
 from pbprior.callbacks import Snapshot, SnapshotCallback
 from pbprior.certificate.issuing import promise, run_certificate, target_message
@@ -36,7 +36,7 @@ from pbprior.run_folder import RunFolder
 from pbprior.training.facts import data_files, facts_of
 from pbprior.training.preparation import prepare, try_recipe
 from pbprior.training.request import Model, Request, from_python
-from pbprior.training.run import Run, train_on_all, train_to
+from pbprior.training.run import Run, train_on_all, train_to, untrained, watch
 from pbprior.training.sgd_run import Trained
 
 Save = Callable[[str, Mapping[str, Tensor]], object]
@@ -47,44 +47,45 @@ def method(run: Run, folder: RunFolder, on_row: Callable[[Row], None]) -> RunRec
     settings, data = run.settings, run.data
 
     # δ is divided before any example is seen.
-    gibbs = Accountant(
-        settings.delta, settings.monte_carlo.share, settings.ks, settings.family_size
-    )
+    gibbs = Accountant(settings.delta, settings.monte_carlo.share, run.ks, settings.family_size)
     singles = single_networks.accountant(run)
 
+    rows: list[Row] = []
+    networks: list[Candidate] = []
     with collecting() as notes:
         # Each prior depends on S_k alone. From here on, the bound set may be looked at.
-        priors, sgd = build_priors(run, settings.ks, folder.save_tensors)
+        priors, sgd = build_priors(run, run.ks, folder.save_tensors)
         check_priors(run, list(priors.values()))
-        sgd = sgd or _full_run(run, folder.save_tensors)
+        if settings.has_posterior and not sgd:
+            sgd = _full_run(run, folder.save_tensors)
 
-        rows: list[Row] = []
-        networks: list[Candidate] = []
         for k, prior in priors.items():
-            bounder = gibbs.bounder(
-                len(data.bound_set(k)),
-                settings.bound.formula,
-                prior.variances,
-                settings.bound.trade_offs,
-                data.distinct(k),
-            )
-            module = FastPosteriorModule.of(run, RowTerms.of(run, k, prior, sgd), bounder)
+            if sgd:
+                # The posterior may depend on everything. Its errors are counted with new draws.
+                bounder = gibbs.bounder(
+                    len(data.bound_set(k)),
+                    settings.bound.formula,
+                    prior.variances,
+                    settings.bound.trade_offs,
+                    data.distinct(k),
+                )
+                module = FastPosteriorModule.of(run, RowTerms.of(run, k, prior, sgd), bounder)
+                _train_posterior(run, module, folder)
+                rows.append(_count_errors(run, module, folder))
+                on_row(rows[-1])
+                networks += _draw(run, module, rows[-1], singles, folder)
 
-            # The posterior may depend on everything. Its errors are then counted with new draws.
-            _train_posterior(run, module, folder)
-            rows.append(_count_errors(run, module, folder))
-            on_row(rows[-1])
-
-            # One draw from the posterior, and the prior's mean, get claims of their own.
-            found = single_networks.candidates(run, module, rows[-1], singles)
-            networks += _stored(found, k, folder)
+            # The prior's own network gets a hold-out bound.
+            if "prior" in singles.origins:
+                sha256 = folder.hashes[files.weights_at(k, "prior")]
+                networks.append(single_networks.of_prior(run, k, prior, singles.part(), sha256))
 
     stored = data_files(data)
     for name, content in stored.items():
         folder.write(name, content)
     facts = facts_of(run, PRIORS.name_of(PRIORS.chosen(settings.prior.kind)), sgd, stored, notes)
     deployable = Deployable(settings.delta, singles.ledger, tuple(networks), settings.named)
-    return run_certificate(facts, gibbs.ledger, rows, deployable)
+    return run_certificate(facts, gibbs.ledger if rows else (), rows, deployable)
 
 
 def build_priors(
@@ -95,18 +96,26 @@ def build_priors(
     There are two routes to w_k. Our own code, or the user's finished loop, has taken every
     snapshot in one run on all of S. But the user's code could remember what it is shown, so it
     trains on S_k alone, and each prior is finished before that code gets a later example.
+    Without a posterior there is no full run to stay close to, so a prior starts from w_0.
     """
-    in_one_run = run.request.snapshots or not run.has_users_code
+    is_coupled = run.settings.has_posterior
+    in_one_run = is_coupled and (run.request.snapshots or not run.has_users_code)
     sgd = _full_run(run, save) if in_one_run else None
     snapshots: dict[float, Snapshot] = {}
     chosen_epochs: dict[float, int] = {}
     priors = {}
-    for k in (k for k in run.settings.ks if k <= max(ks)):
-        snapshots[k] = sgd.snapshots[k] if sgd else train_to(run, k)
-        if k in ks:
+    for k in (k for k in run.ks if k <= max(ks)):
+        if is_coupled:
+            snapshots[k] = sgd.snapshots[k] if sgd else train_to(run, k)
             save(files.weights_at(k, "snapshot"), snapshots[k].weights)
+        else:
+            snapshots[k] = untrained(run)
+            watch(run, run.data.prior_set(k))
+        if k in ks:
             priors[k] = build_prior(run, k, snapshots, chosen_epochs)
             save(files.weights_at(k, "prior"), priors[k].tensors())
+    if run.has_users_code and not is_coupled:
+        run.witness.require_unchanged()
     return priors, sgd
 
 
@@ -147,13 +156,23 @@ def _count_errors(run: Run, module: FastPosteriorModule, folder: RunFolder) -> R
     return row
 
 
-def _stored(found: single_networks.Found, k: float, folder: RunFolder) -> list[Candidate]:
-    """Stores the drawn network, and gives each candidate the hash of its weights."""
-    folder.save_tensors(files.weights_at(k, "drawn"), found.drawn.state_dict())
-    return [
-        replace(candidate, sha256=folder.hashes[files.weights_at(k, candidate.origin)])
-        for candidate in found.candidates
-    ]
+def _draw(
+    run: Run,
+    module: FastPosteriorModule,
+    row: Row,
+    singles: DeployableAccountant,
+    folder: RunFolder,
+) -> list[Candidate]:
+    """One network from the posterior. Even if it gets no claim, it tests the Monte Carlo."""
+    assert module.posterior is not None
+    weights, log_ratio = module.certifier.draw(module.posterior)
+    module.certifier.require_as_loaded(weights)
+    network = module.terms.prior.network_with(weights)
+    sha256 = folder.save_tensors(files.weights_at(row.k, "drawn"), network.state_dict())
+    if "drawn" not in singles.origins:
+        return []
+    delta = singles.part(row.prior_variance.weight)
+    return [single_networks.of_draw(run, row, network, log_ratio, delta, sha256)]
 
 
 def fit(
@@ -191,7 +210,7 @@ def fit(
 
         def on_row(row: Row) -> None:
             if writer:
-                tensorboard.write_row(row, run.settings.ks, run.data.risk.limit, writer)
+                tensorboard.write_row(row, run.ks, run.data.risk.limit, writer)
 
         say(f"{_outline(run)} Writing to {folder.path}.")
         try:
@@ -223,7 +242,7 @@ def _log(record: RunRecord, run: Run, config: dict[str, Any]) -> None:
     for logger in run.trainers.loggers:
         logger.log_hyperparams(resuming.flat_settings(config))
         for row in record.rows:
-            logger.log_metrics(*tensorboard.by_k(row, run.settings.ks, run.data.risk.limit))
+            logger.log_metrics(*tensorboard.by_k(row, run.ks, run.data.risk.limit))
         logger.finalize("success")
 
 
@@ -235,6 +254,9 @@ def publish(
     figures.save(plot, folder.path / "figure")
     preprocessing = {"inputs": run.data.input_spec, **run.data.loaded.preprocessing}
     folder.write(files.REPORT, page.report(record, plot, preprocessing, outline(run.network)))
+    if not record.gibbs_rows:  # Those were written as each was finished.
+        for row in record.rows:
+            tensorboard.write_row(row, run.ks, run.data.risk.limit, writer)
     tensorboard.write(record, plot, writer)
     settings = resuming.flat_settings(config) | {"data": record.data["name"]}
     tensorboard.write_settings(record, settings, writer)
@@ -288,7 +310,8 @@ def certify(
             is built.
         dataset: A DataFrame, a pair (inputs, labels) of arrays, a map-style Dataset, a DataLoader,
             a LightningDataModule, a path or a SplitDataModule.
-        ks: The fractions of the data that the priors see. By default [0.5].
+        ks: The fractions of the data that the priors see. By default one, which follows from
+            the number of examples.
         delta: The probability that the guarantee fails. By default 0.05.
         seed: Drives the initial weights, training and the Monte Carlo. By default 0.
         label: The column of a table that holds the label. For the risk hamming, a list of them.

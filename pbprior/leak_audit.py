@@ -18,7 +18,6 @@ from pbprior.data.module import SplitDataModule
 from pbprior.fit import build_priors
 from pbprior.networks.factory import signature, with_weights
 from pbprior.presets import Given
-from pbprior.settings import Settings
 from pbprior.training.preparation import initial_network, load, prepare, try_recipe
 from pbprior.training.request import Model, Request, from_python
 from pbprior.training.run import Run
@@ -72,10 +71,10 @@ def audit_request(request: Request, train: Loop | None = None) -> str:
     if train is None:
         run = prepare(request)
         try_recipe(run)
-        return require_no_leak(partial(_priors_of_fit, run), run.data, run.settings.ks)
+        return require_no_leak(partial(_priors_of_fit, run), run.data, run.ks)
     given, data = load(request)
-    build = partial(_priors_of_loop, initial_network(request, given, data), request.settings, train)
-    return require_no_leak(build, data, request.settings.ks)
+    build = partial(_priors_of_loop, initial_network(request, given, data), request, train)
+    return require_no_leak(build, data, request.ks)
 
 
 def _priors_of_fit(run: Run, data: SplitDataModule, ks: Sequence[float]) -> Priors:
@@ -84,10 +83,11 @@ def _priors_of_fit(run: Run, data: SplitDataModule, ks: Sequence[float]) -> Prio
 
 
 def _priors_of_loop(
-    network: nn.Module, settings: Settings, train: Loop, data: SplitDataModule, ks: Sequence[float]
+    network: nn.Module, request: Request, train: Loop, data: SplitDataModule, ks: Sequence[float]
 ) -> Priors:
     """The snapshots of a user's own loop, with the state that a `state_dict` leaves out."""
-    callback, priors = SnapshotCallback(settings.ks, pretrained=settings.pretrained), {}
+    settings = request.settings
+    callback, priors = SnapshotCallback(request.ks, pretrained=settings.pretrained), {}
     with seeded(settings.seed):
         train(copy.deepcopy(network), data, callback)
     if callback.untrained is None:

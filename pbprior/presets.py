@@ -25,6 +25,14 @@ _SELDOM_GIVEN = {"split_seed", "limit", "decimal", "encoding", "standardise", "i
 # YAML would read the column No as false, and 2020 as a number.
 TEXT_SETTINGS = ("data.label", "data.group", "data.sheet", "data.time", "target.positive")
 TEXT_LISTS = ("data.ignore", "data.categorical")
+_OF_POSTERIOR = (
+    "posterior.",
+    "bound.",
+    "monte_carlo.",
+    "prior.variances",
+    "prior.grid",
+    "prior.per_tensor",
+)
 _HEADINGS = (*SECTIONS, "trainer")
 
 
@@ -57,7 +65,21 @@ def read_config(name: str) -> dict[str, Any]:
     }
     if isinstance(size := config.get("family_size"), str) and (family := families().get(size)):
         config["family_size"] = size_of(family["ranges"])
-    return migrate.config(config)
+    return with_posterior_if_set(migrate.config(config))
+
+
+def is_of_posterior(key: str) -> bool:
+    """Whether the setting with this dotted key has an effect only if there is a posterior."""
+    return key.startswith(_OF_POSTERIOR) and key != "posterior.skip"
+
+
+def with_posterior_if_set(layer: Values) -> Values:
+    """A layer that changes the posterior wants one, even over a preset that skips it."""
+    sections = {name: values for name, values in layer.items() if isinstance(values, dict)}
+    keys = [f"{name}.{key}" for name, values in sections.items() for key in values]
+    if not any(map(is_of_posterior, keys)) or not isinstance(layer.get("posterior", {}), dict):
+        return layer
+    return layer | {"posterior": {"skip": False} | layer.get("posterior", {})}
 
 
 def families() -> dict[str, Any]:
@@ -102,7 +124,8 @@ def merged(
         for layer in (*defaults, config)
     ]
     sections = {name: _given(v) for name, v in arguments.items() if isinstance(v, dict)}
-    values: Values = reduce(_laid_over, [*layers, _given(arguments | sections)], {})
+    layers.append(_given(arguments | sections))
+    values: Values = reduce(_laid_over, map(with_posterior_if_set, layers), {})
     try:
         return _resolved(
             values, OmegaConf.to_container(OmegaConf.create(plain(values)), resolve=True)

@@ -100,8 +100,12 @@ def finished_run(folder: RunFolder, request: Request, resume: bool) -> RunRecord
 
 
 def _is_same_network(folder: RunFolder, request: Request, network: nn.Module) -> bool:
+    record = folder.certificate()
     try:
-        folder.load_sgd(copy.deepcopy(network))
+        if record.sgd:
+            folder.load_sgd(copy.deepcopy(network))
+        else:
+            folder.load_candidate(record.deployable.best(), copy.deepcopy(network))
     except PBPriorError:
         return False
     has_hash = (folder.path / _GIVEN).exists()
@@ -143,7 +147,7 @@ def require_same_settings(folder: RunFolder, config: Stored) -> None:
 def _comparable(config: Stored) -> dict[str, Any]:
     """Flat settings with all defaults. A stored file's may no longer be valid `Settings`."""
     flat = flat_settings(Settings.of({"trainer": DEFAULTS}).as_config()) | flat_settings(config)
-    flat |= {"ks": set(flat["ks"]), "claims": {"error", *flat["claims"]}}
+    flat |= {"ks": set(flat["ks"] or ()), "claims": {"error", *flat["claims"]}}
     del flat["data.standardise"]  # Where it has an effect, it changes the data's hash.
     path = str(flat["network.class_path"])
     name = path.rpartition(".")[2]

@@ -79,9 +79,11 @@ class RunFolder:
         return self._load_tensors(FINGERPRINTS, self.record.data["fingerprints_sha256"])
 
     def load_sgd(self, network: nn.Module) -> nn.Module:
-        certificate = self.certificate()
-        with_weights(network, self._load_tensors(SGD, certificate.sgd["sha256"]))
-        require_signature(network, self.preprocessing()["inputs"], certificate.sgd["signature"])
+        sgd = self.certificate().sgd
+        if sgd is None:
+            raise PBPriorError("This run did not train on all the data. Fit with --certify all.")
+        with_weights(network, self._load_tensors(SGD, sgd["sha256"]))
+        require_signature(network, self.preprocessing()["inputs"], sgd["signature"])
         return network
 
     def load_candidate(self, candidate: Candidate, network: nn.Module) -> nn.Module:

@@ -38,7 +38,7 @@ class DataSettings:
             npz file; or a folder of images, with one folder for each class, or of IDX files.
         root: Where mnist, fashion-mnist or cifar10 is, or will be downloaded. With null, ./data.
         split_seed: Orders the examples, and so decides which ones fall in S_k.
-        batch_size: Examples in an SGD step.
+        batch_size: Examples in an SGD step. auto is 128, and up to 1,024 for large data.
         limit: Keep only this many examples from the start of the order. Settings tuned on them
             may then certify any k whose S_k holds at least that many, and no smaller k.
         label: The column of a table that holds the label. For risk.kind hamming, a list of them.
@@ -77,7 +77,7 @@ class DataSettings:
     source: str = "sample"
     root: str | None = None
     split_seed: int = 0
-    batch_size: int = 100
+    batch_size: int | Literal["auto"] = 100
     limit: int | None = None
     label: str | list[str] | None = None
     ignore: Sequence[str] | str = ()
@@ -110,7 +110,8 @@ class DataSettings:
         for name, least in (("batch_size", 1), ("limit", 1), ("workers", 0)):
             value = getattr(self, name)
             require(
-                value is None or value >= least, f"data.{name} is {value}. Give at least {least}."
+                value in (None, "auto") or value >= least,
+                f"data.{name} is {value}. Give at least {least}.",
             )
         require(
             self.image_size is None or 1 <= self.image_size <= 2048,
@@ -304,6 +305,8 @@ class PosteriorSettings:
         warm_up: The part of the steps over which the weight of the KL rises from 0 to 1.
         cross_entropy: The part of the steps over which the loss moves from cross-entropy to the
             smoothed 0-1 loss. For a start that is far from a good network.
+        skip: Ship the prior's network, and train neither a posterior nor a run on all the data.
+            Any other setting of the posterior, its bound or its Monte Carlo turns this off.
     """
 
     start: Literal["prior", "sgd", "initial"] = "prior"
@@ -316,6 +319,7 @@ class PosteriorSettings:
     parameters: list[str] | None = Field(default=None, min_length=1)
     warm_up: float = Field(default=0.0, ge=0, lt=1)
     cross_entropy: float = Field(default=0.0, ge=0, lt=1)
+    skip: bool = False
 
 
 @dataclass(frozen=True, config=_STRICT)
@@ -395,7 +399,8 @@ class Settings:
     """The run as a whole.
 
     Args:
-        ks: The fractions of the data that the priors see. Each one costs a part of delta.
+        ks: The fractions of the data that the priors see. Each one costs a part of delta. With
+            null, one k that follows from the number of examples.
         delta: The total probability that the bound is false.
         seed: Drives the initial weights, training and the draws.
         pretrained: Keeps the given weights, or allows a backbone, and declares that none of these
@@ -407,7 +412,8 @@ class Settings:
             fails on it. A preset's mnist:N or fashion-mnist:N says that it was tuned on the first N
             examples of the legacy order, and is noted only if the bound set holds any of them.
         certify: Names the classifier in advance. It gets all of δ, and no other can be exported.
-            With null, the single networks share δ. A target implies prior.
+            With all, the single networks share δ. null means prior if there is a target or no
+            posterior, and otherwise all.
         claims: What is claimed about a single network, under one δ: error, and for each class
             recall and precision. The error is always claimed.
         headline: What the last line and the report lead with: the Gibbs classifier, or the network
@@ -419,12 +425,12 @@ class Settings:
         trainer: Arguments of Lightning's Trainer.
     """
 
-    ks: list[float] = field(default_factory=lambda: [0.0, 0.1, 0.25, 0.5, 0.75])
+    ks: list[float] | None = field(default_factory=lambda: [0.0, 0.1, 0.25, 0.5, 0.75])
     delta: float = 0.05
     seed: int = 0
     pretrained: bool = False
     family_size: int = Field(default=1, ge=1)
-    certify: Literal["gibbs", "prior", "drawn"] | None = None
+    certify: Literal["gibbs", "prior", "drawn", "all"] | None = None
     claims: list[ClaimName] = field(default_factory=lambda: ["error", "recall"])
     headline: Literal["gibbs", "network"] = "gibbs"
     tuning: str | None = None
@@ -462,7 +468,9 @@ class Settings:
 
     @field_validator("ks")
     @staticmethod
-    def _sorted_fractions(ks: list[float]) -> list[float]:
+    def _sorted_fractions(ks: list[float] | None) -> list[float] | None:
+        if ks is None:
+            return None
         require(len(ks) > 0, "ks is empty. Give at least one value.")
         for k in ks:
             require(
@@ -532,8 +540,21 @@ class Settings:
         return risk
 
     @property
+    def has_posterior(self) -> bool:
+        """Whether the whole method runs. It must where the prior's network is hardly trained."""
+        return (
+            not self.posterior.skip
+            or self.certify not in (None, "prior")
+            or self.headline == "gibbs"
+            or self.prior.kind in ("snapshot", "zero")
+            or 0 in (self.ks or ())
+        )
+
+    @property
     def named(self) -> Literal["gibbs", "prior", "drawn"] | None:
-        return "prior" if self.target else self.certify
+        if self.target or not self.has_posterior:
+            return "prior"
+        return None if self.certify == "all" else self.certify
 
     @property
     def leads_with(self) -> Literal["gibbs", "network"]:

@@ -48,12 +48,12 @@ def validate(
 def revalidate(
     run: RunFolder, network: nn.Module, data: SplitDataModule, trainers: Trainers, seed: int
 ) -> RunRecord | None:
-    """The certificate from the new counts. None if its inequality is outside code."""
+    """The certificate from the new counts. None without a posterior and a built-in inequality."""
     stored = run.certificate()
     if fitted := run.preprocessing().get("backbone"):
         require_same_backbone(fitted, data.loaded.preprocessing["backbone"])
     rows = []
-    for row in stored.rows:
+    for row in stored.gibbs_rows:
         require(
             row.budget.distinct == data.distinct(row.k),
             f"At k = {row.k}, the data has other repeats than the certificate. Do not trust it.",

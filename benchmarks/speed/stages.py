@@ -23,7 +23,8 @@ _STAGES = {
     "posteriors": (FastPosteriorModule, "take_steps"),
     "pilots": (RowCertifier, "choose"),
     "Monte Carlo": (FastPosteriorModule, "counted"),
-    "single networks": (single_networks, "candidates"),
+    "drawn networks": (single_networks, "of_draw"),
+    "priors' networks": (single_networks, "of_prior"),
 }
 
 

@@ -60,13 +60,20 @@ def _check_run(run: RunRecord) -> None:
         not run.data["time"] or len(run.data["time"]["since"]) == len(ks),
         "Each row must have the date at which its bound set begins.",
     )
-    _check_ledger(run.ledger, GIBBS_EVENTS, run.delta)
     _check_ledger(run.deployable.ledger, [entry.what for entry in run.accountant.ledger], run.delta)
     for row in run.rows:
-        _check_counts(row, run)
-        _check_choices(row, run)
-    inequalities = {row.budget.inequality for row in run.rows}
-    require(len(inequalities) == 1, "The rows use different inequalities.")
+        n = run.m - math.floor(Fraction(str(row.k)) * run.m)
+        if run.data["time"]:  # The cut moves to where the date changes.
+            n = min(row.n, run.m)
+        require(row.n == n, f"At k = {row.k:.15g}, n must be {n}. The row has {row.n}.")
+    if run.gibbs_rows:
+        _check_posteriors(run)
+    else:
+        require(
+            (run.deployable.named, run.headline, run.sgd, run.random_parameters)
+            == ("prior", "network", None, ()),
+            "A run without a posterior can certify only the prior's network.",
+        )
 
     origins = [origin for origin in run.accountant.origins if origin != "fixed"]
     kinds = " and ".join(f"one {origin}" for origin in origins) or "no"
@@ -80,6 +87,20 @@ def _check_run(run: RunRecord) -> None:
         _check_errors_of_prior(network, run)
 
 
+def _check_posteriors(run: RunRecord) -> None:
+    rows = run.gibbs_rows
+    require(
+        len(rows) == len(run.rows) and bool(run.sgd and run.random_parameters),
+        "A row lacks its posterior, or the run its SGD or its random parameters.",
+    )
+    _check_ledger(run.ledger, GIBBS_EVENTS, run.delta)
+    for row in rows:
+        _check_counts(row, run)
+        _check_choices(row, run)
+    inequalities = {row.budget.inequality for row in rows}
+    require(len(inequalities) == 1, "The rows use different inequalities.")
+
+
 def _check_ledger(ledger: Sequence[LedgerEntry], events: Sequence[str], delta: float) -> None:
     spent = math.fsum(entry.delta for entry in ledger)
     require(spent <= delta, f"The ledger is overspent: {spent:.12g} of δ = {delta:.12g}.")
@@ -90,14 +111,8 @@ def _check_ledger(ledger: Sequence[LedgerEntry], events: Sequence[str], delta: f
 
 
 def _check_counts(row: Row, run: RunRecord) -> None:
-    at = f"At k = {row.k:.15g},"
-    n = run.m - math.floor(Fraction(str(row.k)) * run.m)
-    if run.data["time"]:  # The cut moves to where the date changes.
-        n = min(row.n, run.m)
-    require(
-        row.n == row.counts.n == n,
-        f"{at} n must be {n}. The row has {row.n}, and its counts {row.counts.n}.",
-    )
+    at, n = f"At k = {row.k:.15g},", row.n
+    require(row.counts.n == n, f"{at} n must be {n}, and the counts have {row.counts.n}.")
     require((row.budget.distinct or 0) < n, f"{at} its distinct inputs must be fewer than n.")
     if run.risk["binary"]:
         fits = row.counts.levels == 1 and row.holdout_losses is None
@@ -152,11 +167,11 @@ def _check_on_grid(name: str, chosen: Option, grid: ListGrid | GeometricGrid) ->
 
 def _check_network(network: Candidate, run: RunRecord) -> None:
     name = f"At k = {network.k:.15g}, the {network.origin} network's"
-    row, assessment = run.row_at(network.k), network.assessment
+    row, assessment = next(row for row in run.rows if row.k == network.k), network.assessment
     if network.origin == "drawn":
         require(network.log_density_ratio is not None, f"{name} density ratio is missing.")
         require(
-            network.trade_off in (None, *drawn_betas(row.budget)),
+            network.trade_off in (None, *drawn_betas(run.row_at(network.k).budget)),
             f"{name} β is not on the row's grid.",
         )
         require(not (assessment and assessment.rule), f"{name} claims cannot have a rule.")
@@ -180,7 +195,7 @@ def _check_network(network: Candidate, run: RunRecord) -> None:
 def _check_errors_of_prior(network: Candidate, run: RunRecord) -> None:
     """Without groups or a rule, the row has counted the errors of the prior's network too."""
     assessment = network.assessment
-    if network.origin != "prior" or run.risk["kind"] != "error":
+    if network.origin != "prior" or run.risk["kind"] != "error" or not run.gibbs_rows:
         return
     if run.data["group"] is not None or (assessment and assessment.rule):
         return
@@ -202,7 +217,7 @@ def _check_export(export: ExportRecord) -> None:
         f"The evidence is not that of a network whose origin is {export.origin}.",
     )
     require(not is_fixed or run.data["group"] is None, "A disagreement does not cover groups.")
-    certified = {"drawn": measured.sha256, "sgd": run.sgd["sha256"]}.get(export.origin)
+    certified = {"drawn": measured.sha256, "sgd": run.sgd and run.sgd["sha256"]}.get(export.origin)
     require(certified in (None, export.weights_sha256), "The weights are not those of the run.")
     listed, least = set(export.files), {files.WEIGHTS, files.PREPROCESSING}
     whole = least | {files.NETWORK}

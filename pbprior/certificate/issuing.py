@@ -32,6 +32,7 @@ from pbprior.certificate.records import (
     EvaluationRecord,
     ExportRecord,
     ModelFile,
+    NetworkRow,
     Origin,
     Record,
     Row,
@@ -66,16 +67,20 @@ def run_certificate(
     rows: Sequence[Row],
     networks: Deployable,
 ) -> RunRecord:
-    """`facts` are the fields that no posterior changes. They may omit `format` and `doubts`."""
-    outside = outside_code(facts["prior"], rows[0].budget.inequality, facts["risk"]["kind"])
+    """`facts` are the fields that no posterior changes. They may omit `format` and `doubts`.
+
+    A run without a posterior gives no `ledger` and no `rows`, and gets those of its networks.
+    """
+    inequality = rows[0].budget.inequality if rows else ""
+    outside = outside_code(facts["prior"], inequality, facts["risk"]["kind"])
     fields = {
         "doubts": (),
         **facts,
         **run_headline(rows, networks, facts["risk"]),
         "format": FORMAT,
         "assumptions": _each_once(facts["assumptions"], outside),
-        "ledger": tuple(ledger),
-        "rows": tuple(rows),
+        "ledger": tuple(ledger or networks.ledger),
+        "rows": tuple(rows or map(NetworkRow.of, networks.candidates)),
         "deployable": networks,
     }
     return _with_warnings(RunRecord(**fields))

@@ -4,8 +4,8 @@ from dataclasses import asdict, dataclass
 from json import dumps
 from typing import Annotated, Any, Literal
 
-from annotated_types import MinLen
-from pydantic import ConfigDict, with_config
+from annotated_types import Ge, Le, MinLen
+from pydantic import ConfigDict, Discriminator, Tag, with_config
 from pydantic_core import to_json
 from typing_extensions import TypedDict
 
@@ -192,6 +192,61 @@ class Row:
         return cls(**(described | computed))
 
 
+class NetworkFiles(TypedDict):
+    prior: Sha256
+    posterior: None
+
+
+@dataclass(frozen=True, kw_only=True)
+class NetworkRow:
+    """One k of a run without a posterior. It has a Row's keys, about the prior's network."""
+
+    k: K
+    n: Size
+    bound: Share
+    kl: Annotated[float, Le(0), Ge(0)] = 0.0
+    empirical_risk: Share
+    empirical_risk_upper: Share
+    holdout_bound: Share
+    holdout_errors: Count | None
+    test_error: Share | None
+    distance_to_sgd: None = None
+    prior_distance_to_sgd: None = None
+    prior_variance: None = None
+    tensor_variances: None = None
+    trade_off: None = None
+    estimator: None = None
+    counts: None = None
+    budget: None = None
+    sha256: NetworkFiles
+    holdout_losses: None = None
+
+    @classmethod
+    def of(cls, network: Candidate) -> "NetworkRow":
+        return cls(
+            k=network.k,
+            n=network.n,
+            bound=network.bound,
+            empirical_risk=network.mean_loss,
+            empirical_risk_upper=network.mean_loss,
+            holdout_bound=network.bound,
+            holdout_errors=network.errors,
+            test_error=network.test_error,
+            sha256={"prior": network.sha256, "posterior": None},
+        )
+
+
+def _kind_of_row(row: Any) -> str:
+    has_budget = row.get("budget") if isinstance(row, dict) else getattr(row, "budget", None)
+    return "Row" if has_budget else "NetworkRow"
+
+
+AnyRow = Annotated[
+    Annotated[Row, Tag("Row")] | Annotated[NetworkRow, Tag("NetworkRow")],
+    Discriminator(_kind_of_row),
+]
+
+
 @dataclass(frozen=True)
 class _Record:
     """`bound` is the promise about `classifier`, the one that ships, in the label's units.
@@ -223,17 +278,18 @@ class RunRecord(_Record):
     """With probability 1 − `delta`, the classifier that ships has a risk of at most `bound`.
 
     That is the best of the `deployable` networks, or the Gibbs classifier if there is none. With a
-    δ of their own, the Gibbs risk of every row is at most that row's bound.
+    δ of their own, the Gibbs risk of every row is at most that row's bound. A run without a
+    posterior has no `sgd` and no `random_parameters`, and its rows only repeat its networks.
     """
 
     classifier: Literal["Gibbs", "drawn network", "fixed network"]
     k: K
     ledger: tuple[LedgerEntry, ...]
-    rows: Annotated[tuple[Row, ...], MinLen(1)]
+    rows: Annotated[tuple[AnyRow, ...], MinLen(1)]
     prior: str
-    random_parameters: Annotated[tuple[str, ...], MinLen(1)]
+    random_parameters: tuple[str, ...]
     data: DataFacts
-    sgd: SGDFacts
+    sgd: SGDFacts | None
     seeds: Seeds
     split_order: Literal["hashed", "legacy"]
     versions: dict[str, str]
@@ -244,11 +300,16 @@ class RunRecord(_Record):
     deployable: Deployable
 
     @property
-    def best(self) -> Row:
+    def best(self) -> AnyRow:
         return min(self.rows, key=lambda row: row.bound)
 
+    @property
+    def gibbs_rows(self) -> list[Row]:
+        """All the rows, or none if the run has no posterior."""
+        return [row for row in self.rows if isinstance(row, Row)]
+
     def row_at(self, k: float) -> Row:
-        return next(row for row in self.rows if row.k == k)
+        return next(row for row in self.gibbs_rows if row.k == k)
 
     def network(self, origin: str, k: float) -> Candidate | None:
         return next((c for c in self.deployable.candidates if (c.origin, c.k) == (origin, k)), None)

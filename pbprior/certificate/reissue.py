@@ -42,16 +42,18 @@ def reissued(stored: Record) -> Record:
 
 
 def _run(stored: RunRecord) -> RunRecord:
-    monte_carlo_share = stored.ledger[1].delta / stored.delta
-    ks = [row.k for row in stored.rows]
-    gibbs = Accountant(stored.delta, monte_carlo_share, ks, stored.family_size)
     networks = Deployable(
         delta=stored.delta,
         ledger=stored.accountant.ledger,
         candidates=tuple(_network(network, stored) for network in stored.deployable.candidates),
         named=stored.deployable.named,
     )
-    rows = [_row(row, gibbs) for row in stored.rows]
+    if not stored.gibbs_rows:
+        return issuing.run_certificate(vars(stored), (), (), networks)
+    monte_carlo_share = stored.ledger[1].delta / stored.delta
+    ks = [row.k for row in stored.rows]
+    gibbs = Accountant(stored.delta, monte_carlo_share, ks, stored.family_size)
+    rows = [_row(row, gibbs) for row in stored.gibbs_rows]
     return issuing.run_certificate(vars(stored), gibbs.ledger, rows, networks)
 
 

@@ -68,10 +68,21 @@ def _describe_run(run: RunRecord, findings: Findings) -> None:
     findings.checked += [
         "Each ledger adds up to δ, and each row spends only its part.",
         "Each n follows from m and k, and is the number of examples that were counted.",
+        "The hold-out bounds and the single networks' claims follow from their counts.",
+    ]
+    if run.gibbs_rows:
+        _describe_posteriors(run.gibbs_rows[0].budget.inequality, findings)
+    if run.family_size > 1:
+        findings.checked.append("Every δ is divided by the size of the family of configurations.")
+    if run.data["group"]:
+        findings.trusted.append("The number of groups (m).")
+
+
+def _describe_posteriors(inequality: str, findings: Findings) -> None:
+    findings.checked += [
         "Each λ, τ and β lies on its grid, and each grid's weights sum to at most 1.",
         "The Monte Carlo bounds follow from the counts.",
     ]
-    inequality = run.best.budget.inequality
     if is_outside(inequality):
         findings.unchecked.append(
             f"The Gibbs bounds. They come from {inequality}, which is not part of pbprior, and "
@@ -79,13 +90,6 @@ def _describe_run(run: RunRecord, findings: Findings) -> None:
         )
     else:
         findings.checked.append("Each row's bound follows from its inequality.")
-    findings.checked.append(
-        "The hold-out bounds and the single networks' claims follow from their counts."
-    )
-    if run.family_size > 1:
-        findings.checked.append("Every δ is divided by the size of the family of configurations.")
-    if run.data["group"]:
-        findings.trusted.append("The number of groups (m).")
 
 
 def _describe_export(export: ExportRecord, findings: Findings) -> None:

@@ -82,10 +82,12 @@ def _hashes(record: RunRecord | ExportRecord) -> dict[str, str]:
     hashes = {
         files.PREPROCESSING: record.data["preprocessing_sha256"],
         files.FINGERPRINTS: record.data["fingerprints_sha256"],
-        files.SGD: record.sgd["sha256"],
     }
+    if record.sgd:
+        hashes[files.SGD] = record.sgd["sha256"]
     for row in record.rows:
         hashes[files.weights_at(row.k, "prior")] = row.sha256["prior"]
+    for row in record.gibbs_rows:
         hashes[files.weights_at(row.k, "posterior")] = row.sha256["posterior"]
     for network in record.deployable.candidates:
         if network.origin == "drawn":
@@ -124,7 +126,9 @@ def _check_run(run: RunRecord, folder: Path, findings: Findings) -> None:
         inputs == [run.data["rows"]],
         f"m does not match the number of inputs in {files.FINGERPRINTS}.",
     )
-    for row in run.rows:
+    if not run.gibbs_rows:
+        return findings.checked.append("m follows from the fingerprints.")
+    for row in run.gibbs_rows:
         try:
             with np.errstate(all="ignore"):
                 _check_row(row, run, folder, findings)

@@ -23,7 +23,7 @@ from pbprior.cli import COMMANDS
 from pbprior.cli.options import is_listed, names_in, twice
 from pbprior.deploy.export import Choice, Format, export_from_files
 from pbprior.networks.factory import FROM_DATA
-from pbprior.presets import TEXT_LISTS, presets, read_config
+from pbprior.presets import TEXT_LISTS, is_of_posterior, presets, read_config
 from pbprior.report import text
 from pbprior.report.certificate import shown
 from pbprior.resuming import default_folder, stored_config
@@ -288,6 +288,8 @@ def normalised(args: list[str]) -> list[str]:
         arg = rest.pop(0)
         flag, equals, value = arg.partition("=")
         name = flag.removeprefix("--")
+        if flag != name and is_of_posterior(name) and args[0] in ("fit", "audit"):
+            result.append("--posterior.skip=false")
         is_list = name in _LISTS or (name == "data.label" and is_listed(value or "".join(rest[:1])))
         if not (flag in _CONFIG or (flag != name and is_list)) or not (equals or rest):
             result.append(arg)

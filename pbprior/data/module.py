@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, fields, replace
 from fractions import Fraction
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -69,7 +69,7 @@ class SplitDataModule(LightningDataModule):
         self.given_risk = RiskSettings.of(risk)
         labels = self.given_risk.built().labels
         self.reading = Reading(**asdict(settings), labels=labels, by=by, stored=stored)
-        self.batch_size = settings.batch_size  # Lightning's Tuner may change it.
+        self._batch_size = settings.batch_size
         self.feeding = orders.Feeding(workers=settings.workers)
         self._loaded: Source | None = None
 
@@ -162,6 +162,18 @@ class SplitDataModule(LightningDataModule):
         return self._loaded
 
     @property
+    def batch_size(self) -> int:
+        """With auto, the largest power of two in its range that leaves 128 steps in an epoch."""
+        if self._batch_size == "auto":
+            return min(max(128, 1 << (self.m // 256).bit_length()), 1024)
+        return self._batch_size
+
+    @batch_size.setter
+    def batch_size(self, size: int | Literal["auto"]) -> None:
+        """Lightning's Tuner may set it."""
+        self._batch_size = size
+
+    @property
     def loaded(self) -> Source:
         return self.load()
 
@@ -182,7 +194,7 @@ class SplitDataModule(LightningDataModule):
     def settings(self) -> DataSettings:
         """The settings that would build this DataModule again."""
         given = {field.name: getattr(self.reading, field.name) for field in fields(DataSettings)}
-        return replace(DataSettings(**given), batch_size=self.batch_size)
+        return replace(DataSettings(**given), batch_size=self._batch_size)
 
     @property
     def risk(self) -> Risk:

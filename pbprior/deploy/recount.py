@@ -82,7 +82,7 @@ class Converted(nn.Module):
         claims = before.wanted if before else ("error",)
         beta = None
         if original.log_density_ratio is not None:
-            row = next(row for row in self._run.rows if row.k == original.k)
+            row = self._run.row_at(original.k)
             after, upper = assess_drawn(
                 self, data, row, claims, original.delta, original.log_density_ratio
             )

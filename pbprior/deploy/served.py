@@ -249,5 +249,5 @@ def require_share_of_delta(run: RunRecord, classifier: str) -> None:
     require(
         named is None or (named != "gibbs" and classifier in ("best", named)),
         f"This run gave all of δ to the {named} classifier, so no other can be exported. Run fit "
-        "again without --certify or a target.",
+        "again with --certify all, and without a target.",
     )

@@ -127,11 +127,6 @@ class RowCertifier:
         network = self.prior.network_with(weights)
         require_as_loaded(network, self.originals, self.gibbs, weights, self.bound_set, self.ranks)
 
-    def test_error(self, weights: Tensor) -> float | None:
-        if not self.test_set:
-            return None
-        return tally_losses(self.gibbs, weights, self.test_set, self.ranks).mean
-
     def probe_outputs(self, posterior: Posterior) -> Tensor:
         """A few outputs of Q's mean. They must agree across ranks, whose code may differ."""
         gibbs = self.gibbs

@@ -1,10 +1,10 @@
 """The claims about a row's single networks: one draw from the posterior, and the prior's mean."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
-from torch import Tensor, nn
+from torch import nn
 
 from pbprior.base.errors import PBPriorError
 from pbprior.base.ranks import SOLO, Ranks
@@ -21,65 +21,79 @@ from pbprior.data.module import SplitDataModule
 from pbprior.networks.factory import signature
 from pbprior.networks.forward import precise_log_odds, read_outputs, scored_answers
 from pbprior.posterior.margins import covering_margin, covering_sample, margin_of
-from pbprior.posterior.module import PosteriorModule
+from pbprior.priors.gaussian import Prior
 from pbprior.training.run import Run
+from pbprior.training.sgd_run import mean_loss
 
 _SURE = 100.0
-
-
-@dataclass(frozen=True)
-class Found:
-    """The candidates of one k, which still lack their files' hashes, and its drawn network."""
-
-    candidates: list[Candidate]
-    drawn: nn.Module
 
 
 def accountant(run: Run) -> DeployableAccountant:
     settings, data = run.settings, run.data
     covers_fixed = data.loaded.groups is None and data.risk.kind == "error"
     return DeployableAccountant(
-        settings.delta, len(settings.ks), settings.family_size, settings.named, covers_fixed
+        settings.delta, len(run.ks), settings.family_size, settings.named, covers_fixed
     )
 
 
-def candidates(run: Run, module: PosteriorModule, row: Row, shares: DeployableAccountant) -> Found:
-    assert module.posterior is not None
-    settings, data, certifier, ranks = run.settings, run.data, module.certifier, run.trainers.ranks
-    prior, device = module.terms.prior, run.trainers.device
+def of_prior(run: Run, k: float, prior: Prior, delta: float, sha256: str) -> Candidate:
+    """The prior's mean, which has not seen the bound set."""
+    settings, network = run.settings, prior.network_with(prior.gaussian.mean)
+    assessment = assess_prior(
+        network.to(run.trainers.device),
+        run.data,
+        k,
+        settings.target,
+        settings.claims,
+        delta,
+        run.trainers.ranks,
+    )
+    return _candidate(run, k, network, assessment, delta, sha256)
 
-    def candidate(
-        weights: Tensor, assessment: Assessment, delta: float, drawn: DrawnUpper | None = None
-    ) -> Candidate:
-        has_threshold = assessment.rule and not assessment.rule.covers
-        return Candidate(
-            origin="drawn" if drawn else "prior",
-            k=row.k,
-            n=row.n,
-            errors=assessment.errors,
-            log_density_ratio=drawn.log_ratio if drawn else None,
-            trade_off=drawn.beta if drawn else None,
-            delta=delta,
-            bound=risk_bound(assessment.claims),
-            test_error=None if has_threshold else certifier.test_error(weights),
-            assessment=assessment,
-            sha256="",
-            signature=signature(prior.network_with(weights), data.input_spec),
-        )
 
-    # A network is drawn even if it gets no claim, to test what the Monte Carlo counted.
-    draw, log_ratio = certifier.draw(module.posterior)
-    certifier.require_as_loaded(draw)
-    found = []
-    if "drawn" in shares.origins:
-        network, delta = prior.network_with(draw).to(device), shares.part(row.prior_variance.weight)
-        claims, upper = assess_drawn(network, data, row, settings.claims, delta, log_ratio, ranks)
-        found.append(candidate(draw, claims, delta, upper))
-    if "prior" in shares.origins:
-        network, delta = prior.network_with(prior.gaussian.mean).to(device), shares.part()
-        claims = assess_prior(network, data, row.k, settings.target, settings.claims, delta, ranks)
-        found.append(candidate(prior.gaussian.mean, claims, delta))
-    return Found(found, prior.network_with(draw))
+def of_draw(
+    run: Run, row: Row, network: nn.Module, log_ratio: float, delta: float, sha256: str
+) -> Candidate:
+    """One draw from the row's posterior, with its ln(dQ/dP)."""
+    assessment, upper = assess_drawn(
+        network.to(run.trainers.device),
+        run.data,
+        row,
+        run.settings.claims,
+        delta,
+        log_ratio,
+        run.trainers.ranks,
+    )
+    return _candidate(run, row.k, network, assessment, delta, sha256, upper)
+
+
+def _candidate(
+    run: Run,
+    k: float,
+    network: nn.Module,
+    assessment: Assessment,
+    delta: float,
+    sha256: str,
+    drawn: DrawnUpper | None = None,
+) -> Candidate:
+    data, test_error = run.data, None
+    has_threshold = assessment.rule and not assessment.rule.covers
+    if data.loaded.test and not has_threshold:
+        test_error = mean_loss(network, data.loaded.test, data.risk, run.trainers.ranks)
+    return Candidate(
+        origin="drawn" if drawn else "prior",
+        k=k,
+        n=len(data.bound_set(k)),
+        errors=assessment.errors,
+        log_density_ratio=drawn.log_ratio if drawn else None,
+        trade_off=drawn.beta if drawn else None,
+        delta=delta,
+        bound=risk_bound(assessment.claims),
+        test_error=test_error,
+        assessment=assessment,
+        sha256=sha256,
+        signature=signature(network.cpu(), data.input_spec),
+    )
 
 
 def sample_of(
@@ -160,7 +174,7 @@ def assess_prior(
 
 def require_provable(run: Run) -> None:
     """Refuses, before training, a target that even a classifier that is right and sure misses."""
-    data, target, k = run.data, run.settings.target, min(run.settings.ks)
+    data, target, k = run.data, run.settings.target, min(run.ks)
     if not target:
         return
     classes, labels = data.loaded.classes, data.held_out(k).labels.numpy()

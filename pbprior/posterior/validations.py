@@ -73,7 +73,7 @@ class Validations:
         given = {"ks": [k], "certify": "gibbs", "pretrained": pretrained}
         run = prepare(from_python(snapshots.module, data, {}, config, given, False, snapshots))
         run.data.require_independent()
-        (k,), sgd = run.settings.ks, train_on_all(run)
+        (k,), sgd = run.ks, train_on_all(run)
         prior = build_prior(run, k, sgd.snapshots, {})
         check_priors(run, [prior])
         kind = PRIORS.name_of(PRIORS.chosen(run.settings.prior.kind))

@@ -116,7 +116,7 @@ def build_prior(
     """
     # Similar ks share one choice of length, made on the smallest S_k with half of their examples.
     size = run.data.prior_size
-    first = next(j for j in run.settings.ks if size(k) <= 2 * size(j))
+    first = next(j for j in run.ks if size(k) <= 2 * size(j))
     trial, trial_set = Continuation.of(run, first, snapshots[first]), run.data.prior_set(first)
 
     def epochs() -> int:

@@ -29,13 +29,13 @@ def check_priors(run: Run, priors: Sequence[Prior]) -> None:
         examples=data.examples,
         classes=data.loaded.classes,
         random_parameters=settings.posterior.parameters,
-        checked_examples=len(data.permitted(settings.ks)),
+        checked_examples=len(data.permitted(run.ks)),
         build=rebuilder(run.request, data),
     )
     if run.has_users_code and settings.prior.kind != "zero":
         recipe = run.recipe.fresh(run.network)
         augment = None if recipe.parts.transform is None else recipe.augmented
-        seen = data.prior_set(max(settings.ks))
+        seen = data.prior_set(max(run.ks))
         _note_failed_training(priors[-1].network, run.network, seen, augment, data.risk)
 
 

@@ -15,7 +15,7 @@ from pbprior.bounds.fields import RiskFacts
 from pbprior.bounds.ledger import Bounder
 from pbprior.bounds.monte_carlo import risk_upper_bound
 from pbprior.certificate.gate import doubts
-from pbprior.certificate.records import Row, RunRecord
+from pbprior.certificate.records import AnyRow, Row, RunRecord
 from pbprior.report import figures
 from pbprior.report.numbers import Units, confidence
 
@@ -46,7 +46,7 @@ class Task:
         return next(iter(self.runs.values())).risk
 
 
-def rows_by_k(group: Sequence[RunRecord]) -> list[tuple[Row, ...]]:
+def rows_by_k(group: Sequence[RunRecord]) -> list[tuple[AnyRow, ...]]:
     return list(zip(*(certificate.rows for certificate in group), strict=True))
 
 
@@ -71,7 +71,13 @@ def bound_as_one_of(row: Row, runs: int) -> float:
 
 def _price_of_picking(runs: Mapping[str, RunRecord]) -> str:
     """What the best run guarantees once the choice between runs is paid for."""
-    if any(is_outside(certificate.best.budget.inequality) for certificate in runs.values()):
+    rows = [row for certificate in runs.values() for row in certificate.rows]
+    if not all(row.budget for row in rows):
+        return (
+            f"Each bound holds for its own run. To pick the best of these {len(runs)}, each needs "
+            f"--family_size {len(runs)}."
+        )
+    if any(row.budget and is_outside(row.budget.inequality) for row in rows):
         return (
             f"Each bound holds for its own run. Picking the best needs δ divided by {len(runs)}, "
             "which cannot be computed here for an inequality from outside pbprior."
@@ -79,7 +85,7 @@ def _price_of_picking(runs: Mapping[str, RunRecord]) -> str:
     paid, name, k = min(
         (bound_as_one_of(row, len(runs)), name, row.k)
         for name, certificate in runs.items()
-        for row in certificate.rows
+        for row in certificate.gibbs_rows
     )
     lowest = min(certificate.best.bound for certificate in runs.values())
     cell = Units(runs[name].risk).cell
@@ -137,7 +143,7 @@ class Line:
 
     task: Task
     label: str
-    rows: Sequence[Row]
+    rows: Sequence[AnyRow]
 
     @property
     def bounds(self) -> list[float]:
@@ -156,8 +162,9 @@ class Line:
             "test error": mean(tests) if tests else None,
         }
 
-    def mean(self, name: str) -> float:
-        return mean(getattr(row, name) for row in self.rows)
+    def mean(self, name: str) -> float | None:
+        values = [getattr(row, name) for row in self.rows]
+        return None if None in values else mean(values)
 
     @property
     def cells(self) -> dict[str, str]:
@@ -167,7 +174,8 @@ class Line:
         for name, share in self.shares.items():
             is_bound = name not in ("sd", "test error")
             found[name] = "–" if share is None else one_line(cell(share, is_bound))
-        return found | {"prior to SGD": f"{self.mean('prior_distance_to_sgd'):.2f}"}
+        distance = self.mean("prior_distance_to_sgd")
+        return found | {"prior to SGD": "–" if distance is None else f"{distance:.2f}"}
 
     @property
     def numbers(self) -> dict[str, object]:

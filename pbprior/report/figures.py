@@ -32,12 +32,17 @@ def bound_versus_k(certificate: RunRecord) -> Figure:
     limit = certificate.risk["limit"]
     figure = Figure(figsize=(7, 4.2), layout="constrained")
     axes = figure.subplots()
-    for name, line, colour, label in (
-        ("bound", "o-", BLUE, "PAC-Bayes bound"),
-        ("holdout_bound", "^--", GREY, "hold-out bound of the prior's mean (own δ)"),
-        ("test_error", "s-", ORANGE, f"Gibbs {units.noun} on the test set"),
-        ("empirical_risk", "x:", GREEN, f"Gibbs {units.noun} on the bound set"),
-    ):
+    whose = "Gibbs " if certificate.gibbs_rows else ""
+    curves = [
+        ("bound", "o-", BLUE, "PAC-Bayes bound" if whose else "bound"),
+        ("test_error", "s-", ORANGE, f"{whose}{units.noun} on the test set"),
+        ("empirical_risk", "x:", GREEN, f"{whose}{units.noun} on the bound set"),
+    ]
+    if certificate.gibbs_rows:
+        curves.insert(
+            1, ("holdout_bound", "^--", GREY, "hold-out bound of the prior's mean (own δ)")
+        )
+    for name, line, colour, label in curves:
         if getattr(rows[0], name) is not None:
             axes.plot(ks, [limit * getattr(r, name) for r in rows], line, color=colour, label=label)
     axes.annotate(

@@ -303,6 +303,9 @@ def separate_deltas(certificate: RunRecord | ExportRecord) -> str:
             "further network or set spends that share again, and this bound does not pay for "
             "keeping the best of several."
         )
+    run = certificate.run if isinstance(certificate, ExportRecord) else certificate
+    if not run.gibbs_rows:
+        return "The run gave all of δ to the prior's network."
     return "The networks that a run stores share one δ, and its Gibbs classifier has another."
 
 

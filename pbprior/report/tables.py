@@ -37,6 +37,10 @@ _FILES = {
 # The bounds of a run
 
 
+def by_k(certificate: RunRecord) -> Table:
+    return gibbs(certificate) if certificate.gibbs_rows else networks(certificate)
+
+
 def gibbs(certificate: RunRecord) -> Table:
     units = Units(certificate.risk)
     headers = ["k", "n", "KL", f"Gibbs {units.noun}", "bound", "hold-out bound"]
@@ -52,7 +56,7 @@ def gibbs(certificate: RunRecord) -> Table:
             "–" if row.test_error is None else units.cell(row.test_error),
             f"{row.distance_to_sgd:.2f}",
         ]
-        for row in certificate.rows
+        for row in certificate.gibbs_rows
     ]
 
 

@@ -8,18 +8,18 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from pbprior.certificate.records import Row, RunRecord
+from pbprior.certificate.records import AnyRow, RunRecord
 from pbprior.report import sentences, tables, text
 
 
-def by_k(row: Row, ks: Sequence[float], limit: float) -> tuple[dict[str, float], int]:
+def by_k(row: AnyRow, ks: Sequence[float], limit: float) -> tuple[dict[str, float], int]:
     """The row's metrics, and the step that stands for its k."""
     scale = _steps_per_unit(ks)
     named = {f"by_k_times_{scale}/{name}": value for name, value in _scalars(row, limit).items()}
     return named, round(row.k * scale)
 
 
-def write_row(row: Row, ks: Sequence[float], limit: float, writer: Any) -> None:
+def write_row(row: AnyRow, ks: Sequence[float], limit: float, writer: Any) -> None:
     metrics, step = by_k(row, ks, limit)
     for name, value in metrics.items():
         writer.add_scalar(name, value, step)
@@ -54,8 +54,8 @@ def write(certificate: RunRecord, figure: Figure, writer: Any) -> None:
     writer.add_custom_scalars({"Certificate": charts})
     writer.add_figure("bound_versus_k", figure, close=False)
     paragraphs = [
-        text.markdown_text(sentences.gibbs_guarantee(certificate)),
-        text.markdown_table(*tables.gibbs(certificate)),
+        text.markdown_text(sentences.guarantee(certificate)),
+        text.markdown_table(*tables.by_k(certificate)),
         *map(text.markdown_text, text.run_notes(certificate)),
     ]
     writer.add_text("certificate", "\n\n".join(paragraphs))
@@ -67,7 +67,7 @@ def _steps_per_unit(ks: Sequence[float]) -> int:
     return next((s for s in scales if all(abs(k * s - round(k * s)) < 1e-6 for k in ks)), 10**9)
 
 
-def _scalars(row: Row, limit: float) -> dict[str, float]:
+def _scalars(row: AnyRow, limit: float) -> dict[str, float]:
     """Losses are in the label's units."""
     losses = {
         "bound": row.bound,
@@ -77,16 +77,17 @@ def _scalars(row: Row, limit: float) -> dict[str, float]:
         "holdout_bound": row.holdout_bound,
         "test_error": row.test_error,
     }
-    return {name: limit * share for name, share in losses.items() if share is not None} | {
+    scalars = {name: share and limit * share for name, share in losses.items()} | {
         "kl": row.kl,
         "distance_to_sgd": row.distance_to_sgd,
         "prior_distance_to_sgd": row.prior_distance_to_sgd,
     }
+    return {name: value for name, value in scalars.items() if value is not None}
 
 
 def _charts(certificate: RunRecord) -> dict[str, tuple[str, str, str]]:
     """Each chart's line, and the lower and upper edge of its band."""
-    charts = {"Bound, shaded down to the Gibbs error": ("bound", "empirical_risk", "bound")}
+    charts = {"Bound, shaded down to the measured error": ("bound", "empirical_risk", "bound")}
     if certificate.best.test_error is not None:
         charts["Test error, shaded up to the bound"] = ("test_error", "test_error", "bound")
     return charts

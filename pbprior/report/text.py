@@ -29,7 +29,7 @@ def plain(certificate: Record) -> str:
 def details(certificate: Record) -> list[str]:
     """The lines that go with the guarantee."""
     if isinstance(certificate, RunRecord):
-        return [*_table_lines(*tables.gibbs(certificate)), *run_notes(certificate)]
+        return [*_table_lines(*tables.by_k(certificate)), *run_notes(certificate)]
     lines = []
     if isinstance(certificate, ExportRecord):
         lines += sentences.network_evidence(certificate)
@@ -40,6 +40,8 @@ def details(certificate: Record) -> list[str]:
 
 def run_notes(certificate: RunRecord) -> list[str]:
     """The lines under a run's table."""
+    if certificate.sgd is None:
+        return [one_line(line) for line in (*_claim_lines(certificate), *_conditions(certificate))]
     lines = [sentences.holdout_note(certificate)]
     if certificate.sgd["has_buffers"]:
         lines.append("Distances leave out buffers, such as batch norm's. Those are the prior's.")
@@ -57,6 +59,8 @@ def run_notes(certificate: RunRecord) -> list[str]:
 
 def revalidation(stored: RunRecord, fresh: RunRecord | None) -> str:
     """What `validate` prints. `fresh` is None if the inequality is the user's own."""
+    if not stored.gibbs_rows:
+        return _printable([f"The counts agree. {sentences.guarantee(stored)}"])
     found = "The counts agree. The inequality is outside code, and was not run."
     if fresh:
         found = plain(fresh)

@@ -8,8 +8,7 @@ from typing import Any
 
 from pbprior.base import files
 from pbprior.base.tensors import serialise
-from pbprior.bounds.inequalities import INEQUALITIES
-from pbprior.certificate.issuing import outside_code, recorded_tuning
+from pbprior.certificate.issuing import recorded_tuning
 from pbprior.data.module import SplitDataModule
 from pbprior.data.profile import profile_of
 from pbprior.networks.factory import signature
@@ -37,14 +36,11 @@ def data_files(data: SplitDataModule) -> dict[str, bytes]:
 
 
 def facts_of(
-    run: Run, prior: str, sgd: Trained, stored: dict[str, bytes], notes: Sequence[str] = ()
+    run: Run, prior: str, sgd: Trained | None, stored: dict[str, bytes], notes: Sequence[str] = ()
 ) -> dict[str, Any]:
-    """`prior` names its kind, and `stored` has the `data_files`."""
+    """`prior` names its kind, and `stored` has the `data_files`. A posterior needs `sgd`."""
     settings, data = run.settings, run.data
-    inequality = INEQUALITIES.name_of(settings.bound.formula)
-    outside = outside_code(prior, inequality, data.risk.kind)
     own_code = [_OWN_CODE] if run.has_users_code else []
-    solution = run.network_with(sgd.weights)
     hashes = {
         "preprocessing_sha256": hashlib.sha256(stored[files.PREPROCESSING]).hexdigest(),
         "fingerprints_sha256": hashlib.sha256(stored[files.FINGERPRINTS]).hexdigest(),
@@ -52,19 +48,13 @@ def facts_of(
     return {
         "delta": settings.delta,
         "m": data.m,
-        "assumptions": (*data.assumptions, *outside, *own_code, *run.assumptions),
+        "assumptions": (*data.assumptions, *own_code, *run.assumptions),
         "warnings": tuple(dict.fromkeys([*data.loaded.warnings, *run.notes, *notes])),
         "risk": data.risk.facts,
         "prior": prior,
-        "random_parameters": tuple(run.layout.shapes),
-        "data": data.describe(settings.ks) | hashes,
-        "sgd": {
-            "epochs": sgd.epochs,
-            "training_error": sgd.training_error,
-            "sha256": hashlib.sha256(serialise(sgd.weights)).hexdigest(),
-            "has_buffers": any(True for _ in solution.buffers()),
-            "signature": signature(solution, data.input_spec),
-        },
+        "random_parameters": tuple(run.layout.shapes) if sgd else (),
+        "data": data.describe(run.ks) | hashes,
+        "sgd": sgd and _about_sgd(run, sgd),
         "seeds": {"seed_everything": settings.seed, "split_seed": data.split_seed},
         "split_order": data.split_order,
         "versions": {name: version(name) for name in ("pbprior", "torch", "lightning")},
@@ -75,8 +65,19 @@ def facts_of(
     }
 
 
+def _about_sgd(run: Run, sgd: Trained) -> dict[str, Any]:
+    solution = run.network_with(sgd.weights)
+    return {
+        "epochs": sgd.epochs,
+        "training_error": sgd.training_error,
+        "sha256": hashlib.sha256(serialise(sgd.weights)).hexdigest(),
+        "has_buffers": any(True for _ in solution.buffers()),
+        "signature": signature(solution, run.data.input_spec),
+    }
+
+
 def _tuning(run: Run) -> str | None:
     settings, source = run.settings, run.data.loaded
-    counted = run.data.order.numpy()[run.data.prior_size(settings.ks[0]) :]
+    counted = run.data.order.numpy()[run.data.prior_size(run.ks[0]) :]
     labels = source.train.labels.numpy()
     return recorded_tuning(settings.tuning, settings.family_size, source.name, labels, counted)

@@ -47,7 +47,7 @@ _OWN_LOOP = "in its first epoch, your training loop used no data but the batches
 def prepare(request: Request) -> Run:
     """Refuses what cannot be certified. The user's code gets only the smallest S_k here."""
     given, data = load(request)
-    settings, permitted = request.settings, data.permitted(request.settings.ks)
+    settings, permitted = request.settings, data.permitted(request.ks)
     with collecting() as notes:
         rebuild = rebuilder(request, data)
         require_certifiable(given, permitted, data.loaded.classes, rebuild, data.risk)
@@ -62,7 +62,8 @@ def prepare(request: Request) -> Run:
     )
     network = _copy_with(given, drawn, request)
     run = Run(request, settings, data, given, network, tuple(assumptions), tuple(notes))
-    if run.layout.size > _MANY_RANDOM_WEIGHTS and settings.monte_carlo.block_size == 1:
+    draws_often = settings.has_posterior and settings.monte_carlo.block_size == 1
+    if draws_often and run.layout.size > _MANY_RANDOM_WEIGHTS:
         warnings.warn(
             f"Drawing {run.layout.size:,} weights for each prediction may take hours. To make only "
             "the last layer random, name it in posterior.parameters.",
@@ -130,7 +131,7 @@ def _rebuilt(request: Request, data: SplitDataModule, number: int) -> nn.Module:
 
 def _untrained(callback: SnapshotCallback, request: Request) -> nn.Module:
     """The network with which the user's own loop began."""
-    ks, model = request.settings.ks, request.model
+    ks, model = request.ks, request.model
     require(
         request.trainers.ranks.size == 1,
         "Snapshots of your own loop are certified on one device. Set trainer.devices to 1.",
@@ -162,7 +163,7 @@ def _untrained(callback: SnapshotCallback, request: Request) -> nn.Module:
 def _adapted(model: nn.Module, request: Request, risk: Risk) -> tuple[nn.Module, SplitDataModule]:
     """If no form of the inputs runs, model and data stay as they are, and the checks say why."""
     data, networks = request.data, []
-    inputs = probe(data.permitted(request.settings.ks), 2)
+    inputs = probe(data.permitted(request.ks), 2)
     for spec in input_forms(data.input_spec, model):
         with seeded(request.settings.seed):
             networks.append(prepared(model, spec, risk.facts))
@@ -217,7 +218,7 @@ def _drawn_weights(request: Request, given: nn.Module, data: SplitDataModule) ->
     if request.keeps_weights or request.snapshots or is_ours_and_new:
         return {}
     rebuild = rebuilder(request, data)
-    arrays = read_arrays(given, probe(data.permitted(request.settings.ks)))
+    arrays = read_arrays(given, probe(data.permitted(request.ks)))
     values, faults = drawn_anew(
         given, arrays, request.settings.seed, rebuild and partial(rebuild, 1)
     )
@@ -259,7 +260,7 @@ def _about_weights(request: Request, given: nn.Module, drawn: dict[str, Tensor])
 
 def _about_code(request: Request, given: nn.Module, data: SplitDataModule) -> list[str]:
     assumed = []
-    if needs_unfused(given, probe(data.permitted(request.settings.ks))):
+    if needs_unfused(given, probe(data.permitted(request.ks))):
         assumed.append(_UNFUSED)
     if not signature(copy.deepcopy(given).cpu(), data.input_spec):
         assumed.append(_SAME_CLASS)  # It rejects the made-up inputs that loading tests it on.
@@ -282,7 +283,7 @@ def try_recipe(run: Run) -> None:
     """Runs the first steps of a user's recipe, so that a broken one fails before a run begins."""
     if run.request.snapshots or not run.recipe.is_own:
         return
-    permitted = run.data.permitted(run.settings.ks)
+    permitted = run.data.permitted(run.ks)
     rows = torch.arange(min(len(permitted), 3 * run.data.batch_size))
     with nullcontext() if run.original is None else Uses.of(run.original) as uses:
         lead_in(run, None, Subset(permitted, rows))

@@ -61,19 +61,20 @@ class Recipe:
         settings: Settings,
         network: nn.Module,
         data: SplitDataModule,
+        ks: Sequence[float],
         callbacks: Sequence[Any] = (),
         original: nn.Module | None = None,
     ) -> "Recipe":
         """Builds the recipe. It reads only those examples that every prior may see."""
         sgd, weights, planned = settings.sgd, None, None
         if sgd.class_weight:
-            weights = balanced_weights(data.prior_set(min(settings.ks)).labels)
+            weights = balanced_weights(data.prior_set(min(ks)).labels)
         if data.loaded.groups is not None:  # The sizes of the bound set's groups are data too.
             require(
                 settings.prior.order == "fresh",
                 "With groups, a mirrored order depends on the bound set. Give prior.order fresh.",
             )
-            first_k = next((k for k in settings.ks if data.prior_size(k)), 0.0)
+            first_k = next((k for k in ks if data.prior_size(k)), 0.0)
             planned = max(data.expected_rows(first_k), data.m)
         recipe = cls(
             sgd,

@@ -61,10 +61,20 @@ class Request:
             f"The bound holds only if {settings.data.backbone} was trained without your images. "
             "Declare that with --pretrained true, or pretrained=True.",
         )
+        require(
+            settings.has_posterior or not snapshots,
+            "Snapshots of your own loop are the centre of a prior. Leave out posterior.skip.",
+        )
         trainers = Trainers({**settings.trainer, **(trainer or {})}, settings.data.workers)
         data = data or SplitDataModule(**asdict(settings.data), risk=settings.risk, by=settings.by)
         data.require_labels_of(settings.built_risk())
         return cls(settings, trainers, data, model, snapshots)
+
+    @property
+    def ks(self) -> list[float]:
+        """Those of the settings, or else one. This reads the data."""
+        settings = self.settings
+        return settings.ks or [suited_k(self.data.m, bool(settings.target or settings.by))]
 
     @property
     def keeps_weights(self) -> bool:
@@ -86,6 +96,18 @@ class Request:
         if self.model is None:
             return build_network(self.settings.network, data.input_shape, self.outputs(data), seed)
         return built(self.model, data.input_shape, self.outputs(data), seed)
+
+
+def suited_k(m: int, for_parts: bool) -> float:
+    """The k at which one more example is worth as much to the prior as to the bound.
+
+    If an error of 5% falls as the −0.3rd power of the training set's size, and the slack is two
+    standard errors, that is where n^1.5 = 15·(m − n). Claims `for_parts` of the examples, such as
+    one class or subgroup, get an n that is about 60% larger.
+    """
+    worth = 30 if for_parts else 15
+    ks = [twentieths / 20 for twentieths in range(10, 20)]
+    return min(ks, key=lambda k: abs(((1 - k) * m) ** 1.5 - worth * k * m))
 
 
 def read(data: SplitDataModule, trainers: Trainers) -> None:
@@ -134,7 +156,7 @@ def from_python(
         if batch_size:
             defaults.append({"data": {"batch_size": batch_size}})
     if snapshots:
-        own_loop = {"ks": snapshots.ks, "prior": {"kind": "snapshot"}}
+        own_loop = {"ks": snapshots.ks, "prior": {"kind": "snapshot"}, "posterior": {"skip": False}}
         defaults.append(own_loop | {"pretrained": snapshots.pretrained or None})
     reading = {name: value for name, value in reading.items() if value is not None}
 

@@ -51,6 +51,10 @@ class Run:
         return self.request.trainers
 
     @property
+    def ks(self) -> list[float]:
+        return self.request.ks
+
+    @property
     def original(self) -> nn.Module | None:
         """The user's own instance, to which their optimiser or their loss may refer."""
         model, snapshots = self.request.model, self.request.snapshots
@@ -65,7 +69,7 @@ class Run:
     @cached_property
     def recipe(self) -> Recipe:
         callbacks = self.trainers.options["callbacks"]
-        return Recipe.of(self.settings, self.network, self.data, callbacks, self.original)
+        return Recipe.of(self.settings, self.network, self.data, self.ks, callbacks, self.original)
 
     @cached_property
     def witness(self) -> Witness:
@@ -92,8 +96,8 @@ def train_on_all(run: Run) -> Trained:
         # Our optimiser cannot load the state of the user's.
         snapshots = {k: replace(s, optimizer_state={}) for k, s in theirs.snapshots.items()}
         return Trained(copy_weights(theirs.network), snapshots)
-    _watch(run, run.data.examples)
-    ks = () if run.has_users_code else run.settings.ks
+    watch(run, run.data.examples)
+    ks = () if run.has_users_code else run.ks
     trained = SGDRun(run.network, run.recipe, run.data, ks).train(run.trainers, "SGD", run.sgd_seed)
     if run.has_users_code:
         run.witness.require_unchanged()
@@ -104,9 +108,13 @@ def train_to(run: Run, k: float) -> Snapshot:
     """w_k from S_k alone. It is the same, bit for bit, as if the full run had taken it."""
     prior_set = run.data.prior_set(k)
     if len(prior_set) == 0:
-        return Snapshot(copy_weights(run.network), {}, torch.get_rng_state(), seen=0)
-    _watch(run, prior_set)
+        return untrained(run)
+    watch(run, prior_set)
     return lead_in(run, f"SGD to k={k:.15g}", prior_set)
+
+
+def untrained(run: Run) -> Snapshot:
+    return Snapshot(copy_weights(run.network), {}, torch.get_rng_state(), seen=0)
 
 
 def lead_in(run: Run, name: str | None, examples: Examples) -> Snapshot:
@@ -117,7 +125,8 @@ def lead_in(run: Run, name: str | None, examples: Examples) -> Snapshot:
     return trained.snapshots[0]
 
 
-def _watch(run: Run, examples: Examples) -> None:
+def watch(run: Run, examples: Examples) -> None:
+    """Call it before the user's code trains on these examples."""
     if run.has_users_code:
         with seeded(0):
             run.witness.watching(spread_probe(examples))

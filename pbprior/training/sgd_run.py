@@ -18,6 +18,7 @@ from pbprior.base.devices import full_precision
 from pbprior.base.errors import TUNING, PBPriorError, require
 from pbprior.base.generators import random_state, set_random_state
 from pbprior.base.ranks import Ranks
+from pbprior.bounds.risks import Risk
 from pbprior.callbacks.snapshot import Snapshot, SnapshotTaker, copy_weights, take_snapshot
 from pbprior.data.examples import Examples
 from pbprior.data.module import SplitDataModule
@@ -275,23 +276,17 @@ class SGDRun(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Only now, since a callback may just have replaced the weights by their average.
-        if self.recipe.settings.target_error is None:
+        # No certificate has the training error of a prior's run.
+        if self.recipe.settings.target_error is None and not self.start:
             self._measure_error()
 
     def _measure_error(self) -> float:
-        device, risk = self.module.device, self.recipe.risk
-        errors = Totals(1, self.ranks.size > 1).to(device)
         modes = {module: module.training for module in self.network.modules()}
-        self.network.eval()
         self.ranks.copy_from_first(list(self.network.buffers()))
-        with full_precision(device):
-            for batch in self.examples.in_order(part=self.ranks.share(len(self.examples))):
-                inputs, labels = batch.to(device)
-                errors.update(risk.counted(forward.logits(self.network, inputs), labels).sum())
+        self.training_error = mean_loss(self.network, self.examples, self.recipe.risk, self.ranks)
         self.network.train()
         for module, training in modes.items():
             module.training = training
-        self.training_error = int(errors.compute()) / (len(self.examples) * risk.levels)
         self.status += f", training error {self.training_error:.4f}"
         self._record({"sgd/training_error": self.training_error})
         return self.training_error
@@ -351,6 +346,17 @@ class LeadInRun(SGDRun):
     def _keep(self, trainer: Trainer, seen: int) -> None:
         snapshot = take_snapshot(trainer, self.network, seen)
         self.snapshots[0] = replace(snapshot, weights=self.weights())
+
+
+def mean_loss(network: nn.Module, examples: Examples, risk: Risk, ranks: Ranks) -> float:
+    """As a share of the risk's limit. It leaves the network in eval mode."""
+    device = forward.device_of(network.eval())
+    losses = Totals(1, ranks.size > 1).to(device)
+    with full_precision(device):
+        for batch in examples.in_order(part=ranks.share(len(examples))):
+            inputs, labels = batch.to(device)
+            losses.update(risk.counted(forward.logits(network, inputs), labels).sum())
+    return int(losses.compute()) / (len(examples) * risk.levels)
 
 
 class _Served(LightningDataModule):

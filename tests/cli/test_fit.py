@@ -80,7 +80,7 @@ def test_tensorboard_has_the_settings_and_shows_each_row_at_once(
     settings = HParamsPluginData.FromString(start).session_start_info.hparams
     assert settings["bound.inequality"].string_value == "linear"
     assert events(finished).Scalars("best/bound")[0].value == pytest.approx(gibbs_bound(finished))
-    monkeypatch.setattr(single_networks, "candidates", lambda *_: require(False, "after a row"))
+    monkeypatch.setattr(single_networks, "of_draw", lambda *_: require(False, "after a row"))
     assert cli(*quick, "--run_dir", "run")[0] == 2
     assert [p.step for p in events(tmp_path / "run").Scalars("by_k_times_1000/bound")] == [0]
 
