@@ -20,7 +20,6 @@ from torch import Tensor, nn
 
 from pbprior.base.files import CERTIFICATE
 from pbprior.base.generators import seeded
-from pbprior.certificate.records import Row
 from pbprior.data.examples import Examples, Tensors
 from pbprior.data.module import SplitDataModule
 from pbprior.deploy.export import certify_fixed
@@ -183,7 +182,7 @@ def _read_claims(
     unlabelled: Examples,
 ) -> Iterator[Claim]:
     certificate = run.certificate()
-    row: Row = certificate.best
+    row = certificate.row_at(certificate.best.k)
     posterior = run.load_distributions(row, network)[1].gaussian
     yield Claim("Gibbs", certificate.delta, row.bound, problem.gibbs_risk(posterior))
     inputs, labels = data.bound_set(row.k).batch(torch.arange(row.n))

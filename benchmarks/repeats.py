@@ -37,8 +37,9 @@ def measured(frame: pd.DataFrame, options: dict[str, Any], seed: int) -> list[fl
     (row,), (network,) = run.rows, run.deployable.candidates
     assert network.assessment is not None
     (tally,) = network.assessment.tallies.values()
+    (counted,) = [each.n for each in (network.assessment.distinct or {}).values()] or [row.n]
     declared = run.risk["limit"] * example_upper("", tally, network.delta)
-    return [1 - (row.budget.distinct or row.n) / row.n, declared, run.bound]
+    return [1 - counted / row.n, declared, run.bound]
 
 
 def main() -> None:

@@ -6,10 +6,20 @@ import sys
 import threading
 import warnings
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Any
 
 from pbprior import cli
 from pbprior.base.errors import PBPriorError, one_message
+
+# Each of these commands is a function of its name, in that module of `cli`.
+_WITHOUT_LIGHTNING = {
+    "predict": "predict",
+    "evaluate": "evaluate",
+    "plan": "evaluate",
+    "verify": "checks",
+    "compare": "checks",
+}
 
 
 def main(args: Sequence[str] | None = None) -> int:
@@ -43,14 +53,11 @@ def _run(args: list[str]) -> None:
     command = args[0] if args else ""
     if command not in cli.COMMANDS:
         cli.overview(args)
-    elif command == "predict":
-        from pbprior.cli import predict
+    elif command in _WITHOUT_LIGHTNING:
+        from pbprior.cli.options import Parser
 
-        predict.run(args[1:])
-    elif command in ("verify", "evaluate", "plan", "compare"):
-        from pbprior.cli import light
-
-        light.run(command, args[1:])
+        handler = getattr(import_module(f"pbprior.cli.{_WITHOUT_LIGHTNING[command]}"), command)
+        handler(Parser(prog=f"pbprior {command}", description=cli.COMMANDS[command]), args[1:])
     else:
         # Garbage collection over the libraries' objects costs seconds, at import and at exit.
         is_ours = "torch" not in sys.modules  # False if another program called `main`.

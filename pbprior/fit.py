@@ -46,7 +46,7 @@ def method(run: Run, folder: RunFolder, on_row: Callable[[Row], None]) -> RunRec
     """Trains, counts the errors, and issues the certificate. The weights go into `folder`."""
     settings, data = run.settings, run.data
 
-    # δ is divided before any example is seen.
+    # δ is divided before the bound set is used.
     gibbs = Accountant(settings.delta, settings.monte_carlo.share, run.ks, settings.family_size)
     singles = single_networks.accountant(run)
 
@@ -92,6 +92,8 @@ def build_priors(
     run: Run, ks: Sequence[float], save: Save
 ) -> tuple[dict[float, Prior], Trained | None]:
     """The prior at each of `ks`, and the run on all of S if that has been made for them.
+
+    `ks` are all those of the run, or only one in an audit.
 
     There are two routes to w_k. Our own code, or the user's finished loop, has taken every
     snapshot in one run on all of S. But the user's code could remember what it is shown, so it

@@ -65,21 +65,30 @@ def read_config(name: str) -> dict[str, Any]:
     }
     if isinstance(size := config.get("family_size"), str) and (family := families().get(size)):
         config["family_size"] = size_of(family["ranges"])
-    return with_posterior_if_set(migrate.config(config))
+    config = migrate.config(config)
+    return config if name in known or is_complete(config) else _with_implied(config)
 
 
-def is_of_posterior(key: str) -> bool:
-    """Whether the setting with this dotted key has an effect only if there is a posterior."""
-    return key.startswith(_OF_POSTERIOR) and key != "posterior.skip"
+def implied_by(given: Mapping[str, Any]) -> dict[str, Any]:
+    """What else one file, dict or row of flags sets, where it is silent. Keys are dotted."""
+    implied: dict[str, Any] = {}
+    if any(key.startswith(_OF_POSTERIOR) for key in given):
+        implied["posterior.skip"] = False
+    if "prior.epochs" in given:
+        implied |= {"prior.max_epochs": None, "prior.max_examples": None}
+    elif "trainer.max_epochs" in given:
+        implied["prior.max_epochs"] = given["trainer.max_epochs"]
+    return {key: value for key, value in implied.items() if key not in given}
 
 
-def with_posterior_if_set(layer: Values) -> Values:
-    """A layer that changes the posterior wants one, even over a preset that skips it."""
-    sections = {name: values for name, values in layer.items() if isinstance(values, dict)}
-    keys = [f"{name}.{key}" for name, values in sections.items() for key in values]
-    if not any(map(is_of_posterior, keys)) or not isinstance(layer.get("posterior", {}), dict):
-        return layer
-    return layer | {"posterior": {"skip": False} | layer.get("posterior", {})}
+def _with_implied(layer: Values) -> Values:
+    sections = {name: dict(values) for name, values in layer.items() if isinstance(values, dict)}
+    given = {f"{name}.{key}": v for name, values in sections.items() for key, v in values.items()}
+    for dotted, value in implied_by(given).items():
+        name, key = dotted.split(".")
+        if isinstance(layer.get(name, {}), dict):  # Anything else is refused later.
+            sections.setdefault(name, {})[key] = value
+    return layer | sections
 
 
 def families() -> dict[str, Any]:
@@ -120,12 +129,14 @@ def merged(
     if is_file and (str(config) in presets() or is_complete(read_config(str(config)))):
         defaults = defaults[1:]
     layers = [
-        adapt(read_config(str(layer))) if isinstance(layer, str | Path) else _given(layer or {})
+        adapt(read_config(str(layer)))
+        if isinstance(layer, str | Path)
+        else _with_implied(_given(layer or {}))
         for layer in (*defaults, config)
     ]
     sections = {name: _given(v) for name, v in arguments.items() if isinstance(v, dict)}
-    layers.append(_given(arguments | sections))
-    values: Values = reduce(_laid_over, map(with_posterior_if_set, layers), {})
+    layers.append(_with_implied(_given(arguments | sections)))
+    values: Values = reduce(_laid_over, layers, {})
     try:
         return _resolved(
             values, OmegaConf.to_container(OmegaConf.create(plain(values)), resolve=True)

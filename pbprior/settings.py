@@ -238,6 +238,12 @@ class PriorSettings:
         per_tensor: Give each random tensor a λ of its own. Each pays for the grid.
         epochs: Budget of each continued run. Those of a list are tried in rising order, while
             the last fifth of S_k gains by training longer on the rest of S_k.
+        max_epochs: No continued run is longer, whatever prior.min_steps says. It follows a
+            trainer.max_epochs that is given without prior.epochs.
+        max_examples: A continued run gets no more epochs than show it this many examples, but
+            at least 2. Giving prior.epochs lifts this limit.
+        early_stopping: With one budget, train until a held-out part of S_k stops gaining, and then
+            lower the rate on all of S_k.
         min_steps: Add epochs until the budget has this many steps, for small data sets.
         target_error: Stop a continued run at this error on S_k. With null, use the whole budget.
         learning_rate: Rate of a continued run. With null, sgd.learning_rate.
@@ -252,6 +258,9 @@ class PriorSettings:
     kind: str | dict[str, Any] = "snapshot"
     variances: list[float] | None = Field(default=None, min_length=1)
     epochs: int | list[int] = 20
+    max_epochs: int | None = Field(default=None, ge=1)
+    max_examples: int | None = Field(default=None, ge=1)
+    early_stopping: bool = False
     min_steps: int = Field(default=0, ge=0)
     target_error: float | None = Field(default=None, ge=0, lt=1)
     learning_rate: float | None = Field(default=None, gt=0)
@@ -282,7 +291,15 @@ class PriorSettings:
 
     @property
     def budgets(self) -> list[int]:
-        return [self.epochs] if isinstance(self.epochs, int) else sorted(set(self.epochs))
+        given = [self.epochs] if isinstance(self.epochs, int) else self.epochs
+        return sorted({min(epochs, self.max_epochs or epochs) for epochs in given})
+
+    def length(self, epochs: int, examples: int, steps_per_epoch: int) -> int:
+        """The epochs of a run with this budget, within the other limits."""
+        if self.max_examples:
+            epochs = min(epochs, max(2, self.max_examples // examples))
+        epochs = max(epochs, math.ceil(self.min_steps / steps_per_epoch))
+        return min(epochs, self.max_epochs or epochs)
 
 
 @dataclass(frozen=True, config=_STRICT)

@@ -81,7 +81,7 @@ def cnn(bench: Bench) -> Iterator[Measure]:
     results.measure("mnist-cnn", 0, bench.folder, bench.runs)
     run = RunFolder(bench.runs / "mnist-cnn-0")
     row, network = (
-        run.certificate().best,
+        run.certificate().row_at(run.certificate().best.k),
         stored_network(run.config()["network"], run.preprocessing()),
     )
     prior, posterior = run.load_distributions(row, network)

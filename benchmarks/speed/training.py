@@ -93,7 +93,7 @@ def _sgd_stage(
         recipe = Recipe(SGDSettings(target_error=0))
         with tempfile.TemporaryDirectory() as folder:
             trainers = _trainers(Path(folder), bench.device, precision)
-            SGDRun(untrained, recipe, data, Settings().ks).train(trainers, "SGD", seed=0)
+            SGDRun(untrained, recipe, data, [0.25, 0.5, 0.75]).train(trainers, "SGD", seed=0)
 
     def plain() -> None:
         network = copy.deepcopy(untrained).to(bench.device)

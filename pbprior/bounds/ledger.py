@@ -14,7 +14,9 @@ A run has two guarantees, each with a δ of its own:
                     the first claim | each of the others        `claim_deltas`
 
 `evaluate` has one classifier, so its δ goes straight to the populations. The metric `RiskBound`
-divides its δ between its looks, by `look_delta`.
+divides its δ between its looks, by `look_delta`. Within a claim, `claimer.py` divides its part
+equally between a grid's thresholds, or the two sides of a ratio. Under a user's own Trainer, each
+validation counts as a larger family, by `validation_family`.
 """
 
 import math
@@ -286,3 +288,8 @@ def look_delta(delta: float, looks: int, number: int) -> float:
     if extra > 0:
         return delta * (reserve / (extra * (extra + 1)))
     return delta * ((1 - reserve) / looks)
+
+
+def validation_family(number: int) -> int:
+    """Validation number j gets 1/(j(j + 1)) of its δ. Those parts sum to 1."""
+    return number * (number + 1)

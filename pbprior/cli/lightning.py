@@ -23,7 +23,7 @@ from pbprior.cli import COMMANDS
 from pbprior.cli.options import is_listed, names_in, twice
 from pbprior.deploy.export import Choice, Format, export_from_files
 from pbprior.networks.factory import FROM_DATA
-from pbprior.presets import TEXT_LISTS, is_of_posterior, presets, read_config
+from pbprior.presets import TEXT_LISTS, implied_by, presets, read_config
 from pbprior.report import text
 from pbprior.report.certificate import shown
 from pbprior.resuming import default_folder, stored_config
@@ -288,8 +288,6 @@ def normalised(args: list[str]) -> list[str]:
         arg = rest.pop(0)
         flag, equals, value = arg.partition("=")
         name = flag.removeprefix("--")
-        if flag != name and is_of_posterior(name) and args[0] in ("fit", "audit"):
-            result.append("--posterior.skip=false")
         is_list = name in _LISTS or (name == "data.label" and is_listed(value or "".join(rest[:1])))
         if not (flag in _CONFIG or (flag != name and is_list)) or not (equals or rest):
             result.append(arg)
@@ -301,7 +299,20 @@ def normalised(args: list[str]) -> list[str]:
         while rest and not rest[0].startswith("-"):
             values.append(rest.pop(0))
         result.append(f"{flag}={_as_list(name, values)}")
-    return _without_lost_columns(result)
+    result = _without_lost_columns(result)
+    return _with_implied(result) if args[0] in ("fit", "audit") else result
+
+
+def _with_implied(args: list[str]) -> list[str]:
+    given = {}
+    for arg, following in zip(args, [*args[1:], ""], strict=True):
+        flag, equals, value = arg.partition("=")
+        if flag.startswith("--"):
+            given[flag[2:]] = value if equals else following
+    implied = {
+        key: v if isinstance(v, str) else json.dumps(v) for key, v in implied_by(given).items()
+    }
+    return [*args, *(f"--{key}={value}" for key, value in implied.items())]
 
 
 def _without_lost_columns(args: list[str]) -> list[str]:

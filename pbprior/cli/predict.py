@@ -6,13 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pbprior.base.errors import require
-from pbprior.cli import COMMANDS
 from pbprior.cli.options import Parser, add_table_options, flag, or_null
 from pbprior.settings import OF_NEW_ROWS
 
 
-def run(args: Sequence[str]) -> None:
-    parser = Parser(prog="pbprior predict", description=COMMANDS["predict"])
+def predict(parser: Parser, args: Sequence[str]) -> None:
     add = parser.add_argument
     add("--model_dir", type=Path, required=True, help="What export wrote, or a finished run.")
     add("--input", type=Path, required=True, help="A table, an npz file, an image or a folder.")

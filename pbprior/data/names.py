@@ -9,7 +9,7 @@ from unicodedata import normalize
 import numpy as np
 
 from pbprior.base.errors import PBPriorError, require
-from pbprior.data.tables import cells
+from pbprior.data import cells
 
 NUMBER = re.compile(r"[-+]?\d*[.,]?\d+([eE][-+]?\d+)?")
 # How a spreadsheet or a float writes a long identifier, after its last digits are lost.

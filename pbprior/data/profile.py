@@ -17,8 +17,8 @@ from torch import Tensor
 
 from pbprior.base.files import leaves
 from pbprior.base.tensors import tensors
+from pbprior.data.cells import is_missing
 from pbprior.data.examples import Examples, raw_cells
-from pbprior.data.tables.cells import is_missing
 
 Summary = dict[str, Any]
 """Of one column, as in preprocessing.json, which docs/runs.md describes."""

@@ -28,7 +28,7 @@ from torch import nn
 from pbprior.base.errors import PBPriorError, note
 from pbprior.base.files import leaves
 from pbprior.bounds.rates import ABSTAINED, INVALID, OTHER
-from pbprior.data.tables import cells
+from pbprior.data import cells
 from pbprior.data.tables.columns import Column, respellable
 from pbprior.deploy import program
 from pbprior.deploy.served import Decision, Served, has_image_bytes

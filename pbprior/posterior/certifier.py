@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from pbprior.base.devices import full_precision
 from pbprior.base.errors import TUNING, require
-from pbprior.base.ranks import SOLO, Ranks
+from pbprior.base.ranks import Ranks
 from pbprior.base.seeds import derive, drawn_noise
 from pbprior.bounds.ledger import Bounder
 from pbprior.bounds.monte_carlo import Counts, Plan
@@ -20,7 +20,7 @@ from pbprior.data.examples import resident
 from pbprior.data.module import SplitDataModule
 from pbprior.networks.features import on_cached_features
 from pbprior.posterior.gibbs import GibbsClassifier
-from pbprior.posterior.monte_carlo import GibbsCounter, MonteCarlo, require_as_loaded, tally_losses
+from pbprior.posterior.monte_carlo import MonteCarlo, require_as_loaded, tally_losses
 from pbprior.priors.gaussian import Posterior, Prior
 from pbprior.settings import Settings
 from pbprior.training.run import Run
@@ -34,7 +34,7 @@ class RowTerms:
     """The inputs of one row: its k, its prior and the settings.
 
     Attributes:
-        solution: The parameters of w_T. They serve only for the row's distances.
+        solution: The parameters of w_T. The row's distances are to them, and Q may start there.
         data: The `identity` of the split that the prior was built on.
     """
 
@@ -68,8 +68,8 @@ class RowCertifier:
         data: SplitDataModule,
         settings: Settings,
         device: torch.device,
-        ranks: Ranks = SOLO,
-        show_progress: bool = False,
+        ranks: Ranks,
+        show_progress: bool,
     ) -> None:
         self.k, self.prior, self.ranks, self.originals = k, prior, ranks, data.bound_set(k)
         sets = [self.originals, data.loaded.test] if data.loaded.test else [self.originals]
@@ -104,10 +104,6 @@ class RowCertifier:
                 stacklevel=1,
             )
         return posterior, plan
-
-    def counter(self, posterior: Posterior, passes: int) -> GibbsCounter:
-        self.probe_outputs(posterior)
-        return self.monte_carlo.counter(posterior.gaussian, passes)
 
     def evidence(self, posterior: Posterior, counts: Counts) -> Evidence:
         gaussian, test_set = posterior.gaussian, self.test_set

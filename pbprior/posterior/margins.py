@@ -19,6 +19,8 @@ from pbprior.networks.forward import covering_answers, scored_answers
 
 _PROBES, _FEWEST = 200, 20
 _SAFETY, _LEAST, _UNMEASURED = 8, 1e-4, 0.01
+_USELESS = 1e31
+"""A margin wider than any score, which leaves only trivial claims."""
 
 
 def margin_of(
@@ -31,7 +33,9 @@ def margin_of(
     """
     if len(prior_set) >= _FEWEST:
         return _LEAST + _SAFETY * _movement(network, positive, prior_set)
-    return _UNMEASURED if _SAFETY * _movement(network, positive, held_out) <= _UNMEASURED else 1e31
+    return (
+        _UNMEASURED if _SAFETY * _movement(network, positive, held_out) <= _UNMEASURED else _USELESS
+    )
 
 
 def covering_sample(network: nn.Module, rows: Examples, risk: Risk, **options: Any) -> Sample:

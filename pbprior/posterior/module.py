@@ -47,8 +47,10 @@ class PosteriorModule(LightningModule):
     It minimises price·n·R̂ + KL, where the price is the slope of the inequality being certified.
 
     Attributes:
-        posterior: Q. Validation chooses it, with its `plan`, unless it has been set.
-        looks: Under the user's own Trainer, what pays for each validation.
+        posterior: Q. Validation chooses it with its `plan`, unless both have been set.
+        certifier: What looks at the bound set. `open` makes it.
+        evidence: What the latest validation counted.
+        validations: Under the user's own Trainer, what pays for each validation.
     """
 
     nats: Tensor
@@ -60,10 +62,14 @@ class PosteriorModule(LightningModule):
     """A SplitDataModule then takes this module's loaders, whose inputs may be cached features."""
 
     def __init__(
-        self, terms: RowTerms, bounder: Bounder, start: Tensor, looks: Validations | None = None
+        self,
+        terms: RowTerms,
+        bounder: Bounder,
+        start: Tensor,
+        validations: Validations | None = None,
     ) -> None:
         super().__init__()
-        self.terms, self.bounder, self.looks = terms, bounder, looks
+        self.terms, self.bounder, self.validations = terms, bounder, validations
         self.posterior: Posterior | None = None
         self._issued: tuple[RunRecord, Posterior, bytes] | None = None
         self._whole: GibbsClassifier | None = None
@@ -90,8 +96,8 @@ class PosteriorModule(LightningModule):
         config: Given = None,
     ) -> "PosteriorModule":
         """A posterior whose prior is built from w_k. The other arguments are as in `certify`."""
-        looks, start = Validations.from_snapshot(snapshots, data, k, pretrained, config)
-        return cls(looks.terms, looks.bounder(), start, looks)
+        validations, start = Validations.from_snapshot(snapshots, data, k, pretrained, config)
+        return cls(validations.terms, validations.bounder(), start, validations)
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -102,8 +108,13 @@ class PosteriorModule(LightningModule):
         require(
             "pbprior" in checkpoint, "This is no checkpoint of a PosteriorModule. Check the path."
         )
-        looks = Validations.from_state(checkpoint["pbprior"], network)
-        module = cls(looks.terms, looks.bounder(), looks.terms.prior.gaussian.mean.clone(), looks)
+        validations = Validations.from_state(checkpoint["pbprior"], network)
+        module = cls(
+            validations.terms,
+            validations.bounder(),
+            validations.terms.prior.gaussian.mean.clone(),
+            validations,
+        )
         module.load_state_dict(checkpoint["state_dict"])
         return module.to(map_location or "cpu")
 
@@ -137,14 +148,15 @@ class PosteriorModule(LightningModule):
                 self._whole = GibbsClassifier(prior.network, prior.layout, probe, self.device)
             stream = torch.Generator(self.device).manual_seed(int(torch.randint(2**31, ())))
             passes = self._whole.passes_under(posterior.gaussian, stream)(inputs)
-            return [next(passes) for _ in ("mean", "draw")][1]
+            next(passes)  # The first pass is that of the mean.
+            return next(passes)
 
     def predict_step(self, batch: Any) -> Tensor:
         return self(unpacked(batch)[0])
 
     def setup(self, stage: str) -> None:
         """Opens the bound set under a user's Trainer. pbprior's commands call `open` instead."""
-        if self.looks is None or stage not in ("fit", "validate"):
+        if self.validations is None or stage not in ("fit", "validate"):
             return
         trainer, data = self.trainer, getattr(self.trainer, "datamodule", None)
         trainer_options.require_whole_validation(trainer, stage)
@@ -314,11 +326,12 @@ class PosteriorModule(LightningModule):
             self.trainer.val_dataloaders is getattr(self, "_batches", None),
             "Validation must count the bound set. Do not replace val_dataloader.",
         )
-        if self.looks:
-            self.bounder, seed = self.looks.next_look()
+        if self.validations:
+            self.bounder, seed = self.validations.next_look()
             self.certifier.monte_carlo = replace(self.certifier.monte_carlo, seed=seed)
         posterior = self.current_posterior() or self.choose()[0]
-        self._count = self.certifier.counter(posterior, self.plan.passes)
+        self.certifier.probe_outputs(posterior)  # Refuses ranks whose networks differ.
+        self._count = self.certifier.monte_carlo.counter(posterior.gaussian, self.plan.passes)
 
     @torch.inference_mode(False)
     def validation_step(self, batch: Batch) -> None:
@@ -329,9 +342,9 @@ class PosteriorModule(LightningModule):
         assert self.posterior is not None
         self.evidence = self.certifier.evidence(self.posterior, self._count.compute())
         row = self.row(self.evidence)
-        if self.looks:
+        if self.validations:
             self.certifier.require_as_loaded(self.certifier.draw(self.posterior)[0])
-            certificate = self.looks.certificate(row, self.posterior)
+            certificate = self.validations.certificate(row, self.posterior)
             self._issued = certificate, self.posterior, self._digest()
         limit = self.terms.risk.limit
         found: dict[str, Any] = {
@@ -364,8 +377,8 @@ class PosteriorModule(LightningModule):
         return sum(gap.square().sum().item() for gap in gaps) ** 0.5
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if self.looks:
-            checkpoint["pbprior"] = self.looks.state()
+        if self.validations:
+            checkpoint["pbprior"] = self.validations.state()
 
 
 def _forget_posterior(module: Any, _: Any) -> None:

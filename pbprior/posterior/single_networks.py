@@ -10,7 +10,7 @@ from pbprior.base.errors import PBPriorError
 from pbprior.base.ranks import SOLO, Ranks
 from pbprior.bounds.claims import Assessment, Wanted, risk_bound
 from pbprior.bounds.deployable import Candidate, DrawnUpper
-from pbprior.bounds.ledger import DeployableAccountant, drawn_betas
+from pbprior.bounds.ledger import DeployableAccountant, claim_deltas, drawn_betas
 from pbprior.bounds.rates import ERROR, RISK
 from pbprior.bounds.rules import Score, Target
 from pbprior.bounds.sample import Sample, with_risk
@@ -138,8 +138,8 @@ def assess_drawn(
     # Each β has its own part of δ, so the one that gives the lowest bound may be taken.
     whole, share = sample.populations(delta)[0]
     rate = ERROR if sample.losses is None else RISK
-    tally = whole.claimer(None).measure(rate)
-    share = share if list(claims) == ["error"] else share / 2
+    tally = whole.measure(None)(rate)
+    share = claim_deltas(share, len(claims))[0]
     betas = (None,) if tally.losses else drawn_betas(row.budget)
     uppers = [DrawnUpper(log_ratio, beta) for beta in betas]
     upper = min(uppers, key=lambda upper: upper(rate.name, tally, share))

@@ -14,7 +14,7 @@ from pbprior.base.seeds import derive
 from pbprior.base.tensors import serialise
 from pbprior.bounds.deployable import Deployable
 from pbprior.bounds.grids import VarianceGrid
-from pbprior.bounds.ledger import Accountant, Bounder
+from pbprior.bounds.ledger import Accountant, Bounder, validation_family
 from pbprior.bounds.risks import stored_risk
 from pbprior.callbacks import SnapshotCallback
 from pbprior.certificate import migrate
@@ -47,7 +47,7 @@ class Validations:
 
     Attributes:
         facts: The fields of the certificate that no posterior changes.
-        ks: How many snapshots there are to choose from.
+        k_count: How many snapshots there are to choose from.
         looks: The validations so far at each k. All posteriors of one callback share it.
         distinct: How many of the n examples are no repeats, if some are.
     """
@@ -55,7 +55,7 @@ class Validations:
     terms: RowTerms
     n: int
     facts: dict[str, Any]
-    ks: int
+    k_count: int
     looks: dict[float, int]
     distinct: int | None
 
@@ -81,7 +81,7 @@ class Validations:
             terms=RowTerms.of(run, k, prior, sgd),
             n=len(run.data.bound_set(k)),
             facts=facts_of(run, kind, sgd, data_files(run.data)),
-            ks=len(set(snapshots.ks)),
+            k_count=len(set(snapshots.ks)),
             looks=snapshots.looks,
             distinct=run.data.distinct(k),
         )
@@ -129,7 +129,7 @@ class Validations:
 
     def _accountant(self) -> Accountant:
         settings, look = self.terms.settings, self.looks.get(self.terms.k, 1)
-        family = settings.family_size * self.ks * look * (look + 1)
+        family = settings.family_size * self.k_count * validation_family(look)
         return Accountant(settings.delta, settings.monte_carlo.share, [self.terms.k], family)
 
     def certificate(self, row: Row, posterior: Posterior) -> Certificate:
@@ -148,7 +148,8 @@ class Validations:
     def state(self) -> dict[str, Any]:
         """Tensors and JSON, which `torch.load` takes without running code."""
         terms, prior = self.terms, self.terms.prior
-        described = {name: getattr(self, name) for name in ("n", "facts", "ks", "distinct")} | {
+        described = {name: getattr(self, name) for name in ("n", "facts", "distinct")} | {
+            "ks": self.k_count,
             "k": terms.k,
             "looks": list(self.looks.items()),
             "data": terms.data,

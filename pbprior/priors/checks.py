@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from pbprior.base.errors import note
 from pbprior.base.generators import seeded
 from pbprior.base.tensors import Inputs
-from pbprior.bounds.risks import ERROR_RISK, Risk
+from pbprior.bounds.risks import Risk
 from pbprior.data.examples import Examples
 from pbprior.networks.checks import require_sound_priors
 from pbprior.networks.checks.probes import outputs
@@ -44,7 +44,7 @@ def _note_failed_training(
     untrained: nn.Module,
     examples: Examples,
     augment: Augment | None,
-    risk: Risk = ERROR_RISK,
+    risk: Risk,
 ) -> None:
     """A wrong recipe can run without an error and teach nothing. The bound is then useless."""
     if len(examples) < _FEWEST:

@@ -4,7 +4,6 @@ It has its own budget and stopping rule, because those of the full run depend on
 """
 
 import copy
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -102,7 +101,7 @@ class Continuation:
             examples = resident(examples, self.trainers.device)
         loader = orders.Loader(examples, order, self.batch_size)
         sgd = SGDRun(self.network, recipe, loader, start=self.snapshot, skipped_batches=skipped)
-        epochs = max(epochs, math.ceil(self.settings.min_steps / loader.steps))
+        epochs = self.settings.length(epochs, len(examples), loader.steps)
         return sgd.train(
             self.trainers, name, seed, max_epochs=epochs, min_epochs=None, min_steps=None
         )

@@ -110,7 +110,9 @@ def plot(tasks: Sequence[Task]) -> Figure:
 
 
 def _plot_task(task: Task, part: SubFigure) -> None:
-    bounds, distances = part.subplots(1, 2)
+    has_distances = any(run.gibbs_rows for run in task.runs.values())
+    panels = part.subplots(1, 2 if has_distances else 1, squeeze=False)[0]
+    bounds, distances = panels[0], panels[-1]
     limit = task.risk["limit"]
     legend = {}
     for number, (label, group) in enumerate(task.groups.items()):
@@ -128,7 +130,8 @@ def _plot_task(task: Task, part: SubFigure) -> None:
                 axes.vlines(ks, list(map(min, values)), list(map(max, values)), style["color"])
     all_ks = [row.k for run in task.runs.values() for row in run.rows]
     figures.style(bounds, f"bound on the {Units(task.risk).axis}", all_ks)
-    figures.style(distances, "distance from the prior to SGD", all_ks)
+    if has_distances:
+        figures.style(distances, "distance from the prior to SGD", all_ks)
     bounds.set_title(task.name, loc="left", parse_math=False)
     drawn = part.legend(
         list(legend.values()), list(legend), loc="outside lower center", ncols=2, frameon=False

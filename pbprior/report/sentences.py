@@ -65,9 +65,10 @@ def guarantee(certificate: Record, leading: Promise | None = None) -> str:
         promised += ", with each group weighted equally"
     count = certificate.m + certificate.data["set_aside"]
     sample = f"{count:,} {'groups' if grouped else 'examples'} of {certificate.data['name']}"
+    new = "they" if "new examples" in promised else "new examples"
     text = (
         f"With probability at least {confidence(certificate.delta)}, {subject} {promised}, "
-        f"provided that {'their groups' if grouped else 'they'} and the "
+        f"provided that {'new groups' if grouped else new} and the "
         f"{latest(certificate, leading) or sample} are drawn independently from one distribution"
     )
     text += "." if certificate.tuning else f", and that {tuning(certificate)}."

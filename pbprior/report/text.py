@@ -71,7 +71,7 @@ def revalidation(stored: RunRecord, fresh: RunRecord | None) -> str:
     )
 
 
-def verification(findings: Findings) -> str:
+def verification(findings: Findings, details: bool = True) -> str:
     """What `verify` prints."""
     certificate = findings.certificate
     sections = {

@@ -122,7 +122,7 @@ def lead_in(run: Run, name: str | None, examples: Examples) -> Snapshot:
     rows = max(run.recipe.planned_rows or len(run.data.examples), len(examples) + 1)
     sgd = LeadInRun(run.network, run.recipe, orders.LeadIn(examples, rows, run.data.batch_size))
     trained = sgd.train(run.trainers, name, run.sgd_seed, min_epochs=None, min_steps=None)
-    return trained.snapshots[0]
+    return trained.snapshots[LeadInRun.LAST]
 
 
 def watch(run: Run, examples: Examples) -> None:

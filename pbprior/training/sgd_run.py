@@ -103,8 +103,8 @@ class SGDRun(Callback):
             mine = Trained(self.weights(), self.snapshots, self.epochs, self.training_error)
             return self.ranks.gather(mine)
 
-        found = trainers.checkpoints.once(name, list[Trained], on_all_ranks) if name else None
-        found = found or on_all_ranks()
+        kept = trainers.checkpoints
+        found = kept.once(name, list[Trained], on_all_ranks) if name else on_all_ranks()
         # Each rank keeps its own random state, which a mirrored run takes up.
         own = found[self.ranks.rank].snapshots
         snapshots = {
@@ -309,7 +309,9 @@ class SGDRun(Callback):
 
 
 class LeadInRun(SGDRun):
-    """The start of the full run, on S_k alone. Its one snapshot, under the key 0, is w_k."""
+    """The start of the full run, on S_k alone. Its one snapshot, `LAST`, is w_k."""
+
+    LAST = 1.0
 
     data: LeadIn
 
@@ -325,7 +327,7 @@ class LeadInRun(SGDRun):
         for config in trainer.lr_scheduler_configs:
             if config.reduce_on_plateau and config.interval == "epoch":
                 self._followed["A plateau scheduler"] = config.monitor
-                config.frequency = 2
+                config.frequency = 2  # So it is not due in this one epoch.
         self._last_batch = self.data.served - 1
         self._keep(trainer, seen=0)
 
@@ -345,7 +347,7 @@ class LeadInRun(SGDRun):
 
     def _keep(self, trainer: Trainer, seen: int) -> None:
         snapshot = take_snapshot(trainer, self.network, seen)
-        self.snapshots[0] = replace(snapshot, weights=self.weights())
+        self.snapshots[self.LAST] = replace(snapshot, weights=self.weights())
 
 
 def mean_loss(network: nn.Module, examples: Examples, risk: Risk, ranks: Ranks) -> float:

@@ -132,7 +132,7 @@ def test_a_target_that_cannot_be_proved_says_what_can(table):
         ({}, "--score score --target.recall 0.8", "go together"),
         ({}, "--target.positive yes --target.recall 0.8 --target.answered_error 0.1", "conflict"),
         ({}, "--target.answered_error 0.1", "needs scores"),
-        ({}, "--claims [f1]", "error, recall, precision"),
+        ({}, "--claims [accuracy]", "'error', 'recall'"),
         ({}, "--group whom", "which is missing"),
         ({"who": lambda t: t.who % 11}, "--group who", "11 groups, too few groups"),
         ({"who": lambda t: t.who.where(t.index != 7)}, "--group who", "missing .* row 9"),

@@ -11,10 +11,11 @@ import torch
 
 from pbprior import PBPriorError, SplitDataModule
 from pbprior.certificate.migrate import preprocessing as migrated
+from pbprior.data import cells
 from pbprior.data.readers import new_inputs
 from pbprior.data.reading import Reading
 from pbprior.data.split import Shuffle
-from pbprior.data.tables import cells, shape
+from pbprior.data.tables import shape
 
 
 def clean_frame(rows=200):

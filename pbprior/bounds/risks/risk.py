@@ -24,7 +24,8 @@ _PLOTTED_POINTS = 300
 class Risk(ABC):
     """A loss of one example, between 0 and `limit`. A certificate bounds its mean.
 
-    A subclass defines `loss`, and sets those of these attributes that differ.
+    A subclass defines `loss`, and sets those of these attributes that differ. A network trains
+    on the cross-entropy, or for a number on the absolute miss, unless `training_loss` is replaced.
 
     Attributes:
         labels: What a label is: a "class", a "number", or "flags", which is a row of 0s and 1s.

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from pbprior.base.errors import PBPriorError, require
+from pbprior.data.cells import clean
 from pbprior.data.examples import Examples, Form, Source, with_class_names
 from pbprior.data.groups import Layout, group_numbers, subgroups_of
 from pbprior.data.labels import DECLARED_BY_THE_DATA, columns_of, read_labels
@@ -20,7 +21,6 @@ from pbprior.data.readers import arrays, datasets
 from pbprior.data.readers.datasets import Collate
 from pbprior.data.reading import Reading
 from pbprior.data.split import Shuffle
-from pbprior.data.tables.cells import clean
 from pbprior.settings import NO_TIME
 
 

@@ -16,7 +16,7 @@ from pbprior.bounds.rates import INVALID
 from pbprior.bounds.risks import ERROR_RISK, Risk
 from pbprior.bounds.rules import class_named
 from pbprior.bounds.sample import Sample
-from pbprior.data import independence, names
+from pbprior.data import cells, independence, names
 from pbprior.data.groups import FEWEST_EXAMPLES, group_numbers, subgroups_of
 from pbprior.data.labels import (
     as_typed,
@@ -27,7 +27,7 @@ from pbprior.data.labels import (
     numbered,
     numbers_of,
 )
-from pbprior.data.tables import cells, dependence, files, identifiers, values
+from pbprior.data.tables import dependence, files, identifiers, values
 from pbprior.data.tables.shape import Request, Table
 
 OPTIONS = ("label", "prediction", "score", "group", "by")

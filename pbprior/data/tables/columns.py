@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 
 from pbprior.base.errors import PBPriorError, note, require
-from pbprior.data.tables import cells, dates, values
+from pbprior.data import cells
+from pbprior.data.tables import dates, values
 
 MOST_CATEGORIES = 200
 # Below this share of numbers, a column is text.

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from pbprior.base.errors import PBPriorError, require
-from pbprior.data.tables import cells
+from pbprior.data import cells
 
 _TIME = r"(?:(?:,? |T)\d\d?:\d\d.*)?"
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"

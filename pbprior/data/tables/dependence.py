@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from pbprior.base.errors import note, require
+from pbprior.data.cells import words
 from pbprior.data.groups import (
     FEWEST_GROUPS,
     Identifier,
@@ -21,7 +22,6 @@ from pbprior.data.groups import (
 )
 from pbprior.data.reading import Reading
 from pbprior.data.tables import dates, identifiers, values
-from pbprior.data.tables.cells import words
 from pbprior.data.tables.shape import INDEX, Table
 from pbprior.data.tables.values import PROBED_ROWS
 from pbprior.settings import NO_TIME

@@ -23,8 +23,8 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from pbprior.base.errors import PBPriorError, note, require
+from pbprior.data.cells import clean, from_value, key
 from pbprior.data.tables import dependence, shape
-from pbprior.data.tables.cells import clean, from_value, key
 from pbprior.data.tables.shape import Table
 from pbprior.data.tables.values import TEXT
 

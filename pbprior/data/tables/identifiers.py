@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from pbprior.data.cells import words
 from pbprior.data.groups import Identifier, stem_of
 from pbprior.data.tables import values
-from pbprior.data.tables.cells import words
 from pbprior.data.tables.shape import INDEX
 from pbprior.data.tables.values import PROBED_ROWS
 

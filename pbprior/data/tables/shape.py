@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 
 from pbprior.base.errors import note, require
+from pbprior.data.cells import amount_in, is_missing, key, number
 from pbprior.data.tables import dates
-from pbprior.data.tables.cells import amount_in, is_missing, key, number
 from pbprior.data.tables.values import MARKS, TEXT, numbers
 
 MOST_BYTES, MOST_CELLS, MOST_COLUMNS = 2**30, 100_000_000, 10_000

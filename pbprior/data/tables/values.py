@@ -8,7 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pbprior.base.errors import PBPriorError, require
-from pbprior.data.tables import cells, dates
+from pbprior.data import cells
+from pbprior.data.tables import dates
 
 TEXT = pd.StringDtype("pyarrow")
 PROBED_ROWS = 5000

@@ -1,61 +1,19 @@
-"""The commands that need no Lightning. They have their own parser, which is quick to import."""
+"""`pbprior evaluate` and `pbprior plan`. They start without torch."""
 
 import math
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from pbprior.base.errors import one_line, require
-from pbprior.cli import COMMANDS
-from pbprior.cli.options import Once, Parser, add_table_options, columns, flag, structured
+from pbprior.base.errors import require
+from pbprior.cli.options import Once, add_table_options, columns, flag, structured
 
 _CHANCES = (0.5, 0.8, 0.95)
 
 
-def run(command: str, args: Sequence[str]) -> None:
-    parser = Parser(prog=f"pbprior {command}", description=COMMANDS[command])
-    HANDLERS[command](parser, args)
-
-
-def _verify(parser: ArgumentParser, args: Sequence[str]) -> None:
-    add = partial(parser.add_argument, action=Once)
-    parser.add_argument("path", type=Path, help="A certificate.json, or the folder that holds it.")
-    for name, failure in {
-        "max_error": "the error, or the risk in the label's units, may be higher",
-        "max_subgroup_error": "that may be higher in any subgroup",
-        "min_coverage": "a claimed coverage may be lower",
-    }.items():
-        add(f"--{name}", type=float, help=f"Fail if {failure}.")
-    add("--model", type=Path, help="Fail unless this is the certified file.")
-    add("--risk.kind", dest="kind", help="Fail if it certifies another risk.")
-    add("--min_recall", type=float, help="Fail if a claimed recall may be lower.")
-    add("--max_delta", type=float, help="Fail if δ is higher. By default 0.05.")
-    parser.add_argument(
-        "--strict",
-        type=flag,
-        nargs="?",
-        const=True,
-        default=False,
-        help="Be a gate with no other option. Every gate also fails on a tuning note.",
-    )
-    given = parser.parse_args(args)
-    from pbprior.certificate.gate import Gate
-    from pbprior.certificate.verification import verify
-    from pbprior.report import text
-
-    gate = Gate(**{field.name: getattr(given, field.name) for field in fields(Gate)})
-    findings = verify(given.path.expanduser(), model=given.model and given.model.expanduser())
-    print(text.verification(findings))
-    if given.strict or gate != Gate():
-        print(text.gate_subject(findings.certificate))
-        faults = one_line("; ".join(gate.faults(findings)))
-        require(not faults, f"The certificate promises too little: {faults}.")
-        print("The gate passes.")
-
-
-def _evaluate(parser: ArgumentParser, args: Sequence[str]) -> None:
+def evaluate(parser: ArgumentParser, args: Sequence[str]) -> None:
     add = partial(parser.add_argument, action=Once)
     add("--input", type=Path, required=True, help="A table of the test set.")
     add("--label", type=columns, required=True, help="The column of labels. For hamming, a list.")
@@ -113,7 +71,7 @@ def _evaluate(parser: ArgumentParser, args: Sequence[str]) -> None:
     )
 
 
-def _plan(parser: ArgumentParser, args: Sequence[str]) -> None:
+def plan(parser: ArgumentParser, args: Sequence[str]) -> None:
     parser.add_argument(
         "--error", type=float, required=True, help="The true error that you expect."
     )
@@ -191,23 +149,3 @@ def _under(prefix: str, given: Namespace) -> dict:
         for n, v in vars(given).items()
         if n.startswith(prefix) and v is not None
     }
-
-
-def _compare(parser: ArgumentParser, args: Sequence[str]) -> None:
-    parser.add_argument("runs", type=Path, nargs="+", help="Folders of finished runs.")
-    parser.add_argument(
-        "--output", type=Path, default="comparison", help="A new folder for the figure and table."
-    )
-    given = parser.parse_args(args)
-    from rich.console import Console
-
-    from pbprior.compare import compare
-    from pbprior.report import comparison, text
-
-    output = given.output.expanduser()
-    tasks, notes = compare([run.expanduser() for run in given.runs], output)
-    Console(width=160).print(text.terminal_table(*comparison.plain(tasks)))
-    print(*notes, f"The figure and the tables are in {output}.", sep="\n")
-
-
-HANDLERS = {"verify": _verify, "evaluate": _evaluate, "plan": _plan, "compare": _compare}

@@ -1,0 +1,73 @@
+"""The commands that read stored certificates. They start without torch."""
+
+from argparse import ArgumentParser
+from collections.abc import Sequence
+from dataclasses import fields
+from functools import partial
+from pathlib import Path
+
+from pbprior.base.errors import one_line, require
+from pbprior.cli.options import Once, flag
+
+
+def verify(parser: ArgumentParser, args: Sequence[str]) -> None:
+    add = partial(parser.add_argument, action=Once)
+    parser.add_argument("path", type=Path, help="A certificate.json, or the folder that holds it.")
+    for name, failure in {
+        "max_error": "the error, or the risk in the label's units, may be higher",
+        "max_subgroup_error": "that may be higher in any subgroup",
+        "min_coverage": "a claimed coverage may be lower",
+    }.items():
+        add(f"--{name}", type=float, help=f"Fail if {failure}.")
+    add("--model", type=Path, help="Fail unless this is the certified file.")
+    add("--risk.kind", dest="kind", help="Fail if it certifies another risk.")
+    add("--min_recall", type=float, help="Fail if a claimed recall may be lower.")
+    add("--max_delta", type=float, help="Fail if δ is higher. By default 0.05.")
+    parser.add_argument(
+        "--strict",
+        type=flag,
+        nargs="?",
+        const=True,
+        default=False,
+        help="Be a gate with no other option. Every gate also fails on a tuning note.",
+    )
+    parser.add_argument(
+        "--details",
+        type=flag,
+        nargs="?",
+        const=True,
+        default=False,
+        help="List what was checked, and what is taken on trust.",
+    )
+    given = parser.parse_args(args)
+    from pbprior.certificate import verification
+    from pbprior.certificate.gate import Gate
+    from pbprior.report import text
+
+    gate = Gate(**{field.name: getattr(given, field.name) for field in fields(Gate)})
+    findings = verification.verify(
+        given.path.expanduser(), model=given.model and given.model.expanduser()
+    )
+    print(text.verification(findings, given.details))
+    if given.strict or gate != Gate():
+        print(text.gate_subject(findings.certificate))
+        faults = one_line("; ".join(gate.faults(findings)))
+        require(not faults, f"The certificate promises too little: {faults}.")
+        print("The gate passes.")
+
+
+def compare(parser: ArgumentParser, args: Sequence[str]) -> None:
+    parser.add_argument("runs", type=Path, nargs="+", help="Folders of finished runs.")
+    parser.add_argument(
+        "--output", type=Path, default="comparison", help="A new folder for the figure and table."
+    )
+    given = parser.parse_args(args)
+    from rich.console import Console
+
+    from pbprior.compare import compare as compare_runs
+    from pbprior.report import comparison, text
+
+    output = given.output.expanduser()
+    tasks, notes = compare_runs([run.expanduser() for run in given.runs], output)
+    Console(width=160).print(text.terminal_table(*comparison.plain(tasks)))
+    print(*notes, f"The figure and the tables are in {output}.", sep="\n")
