@@ -66,6 +66,7 @@ class SGDRun(Callback):
         start: The snapshot that this run continues.
         skipped_batches: For a run that mirrors the full one, the batches before the snapshot.
             It then takes up that run's schedule, dropout masks and augmentations where they were.
+        callbacks: Our own. Unlike the user's, they keep the fast steps and the resumption.
     """
 
     def __init__(
@@ -76,7 +77,9 @@ class SGDRun(Callback):
         ks: Sequence[float] = (),
         start: Snapshot | None = None,
         skipped_batches: int | None = None,
+        callbacks: Sequence[Callback] = (),
     ) -> None:
+        self.callbacks = callbacks
         self.data, self.start, self.skipped_batches = data, start, skipped_batches
         self.examples: Examples = data.examples
         self.network = copy.deepcopy(network).train()
@@ -140,7 +143,7 @@ class SGDRun(Callback):
         is_resumed = is_resumable and trainers.checkpoints.has(f"{name} unfinished")
         self._checkpoint = trainers.checkpoints.path(f"{name} unfinished") if is_resumable else None
         self._last_saved = time.monotonic()
-        callbacks = [*(recipe.parts.callbacks or ()), self]
+        callbacks = [*(recipe.parts.callbacks or ()), *self.callbacks, self]
         if self._taker.ks and not is_resumed:
             callbacks.append(self._taker)
         stage = trainers.stage(name, seed, self, callbacks, recipe.is_own, is_resumable, **limits)
