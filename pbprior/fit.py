@@ -30,7 +30,7 @@ from pbprior.presets import Given
 from pbprior.priors.builder import PRIORS, build_prior
 from pbprior.priors.checks import check_priors
 from pbprior.priors.gaussian import Posterior, Prior
-from pbprior.report import figures, page, tensorboard
+from pbprior.report import page, tensorboard
 from pbprior.report.certificate import Certificate
 from pbprior.run_folder import RunFolder
 from pbprior.training.facts import data_files, facts_of
@@ -252,8 +252,12 @@ def publish(
     record: RunRecord, run: Run, config: dict[str, Any], folder: RunFolder, writer: SummaryWriter
 ) -> None:
     """The figure, the report and TensorBoard's page. The certificate, last, marks a whole run."""
-    plot = figures.bound_versus_k(record)
-    figures.save(plot, folder.path / "figure")
+    plot = None
+    if record.gibbs_rows or len(record.rows) > 1:
+        from pbprior.report import figures  # It imports Matplotlib.
+
+        plot = figures.bound_versus_k(record)
+        figures.save(plot, folder.path / "figure")
     preprocessing = {"inputs": run.data.input_spec, **run.data.loaded.preprocessing}
     folder.write(files.REPORT, page.report(record, plot, preprocessing, outline(run.network)))
     if not record.gibbs_rows:  # Those were written as each was finished.

@@ -42,7 +42,7 @@ from pbprior.networks.factory import (
 )
 from pbprior.networks.forward import scored_answers
 from pbprior.networks.preparation import prepared
-from pbprior.report import figures, page
+from pbprior.report import page
 from pbprior.report.certificate import NetworkCertificate
 from pbprior.run_folder import RunFolder, serialise
 from pbprior.settings import IN_MEMORY
@@ -234,7 +234,11 @@ def _export(request: _Request, output: Path) -> ExportRecord:
         unlabelled=found.unlabelled,
         conversion=found.conversion,
     )
-    figure = figures.network_bounds(record)
+    figure = None
+    if len(record.candidates) > 1:
+        from pbprior.report import figures  # It imports Matplotlib.
+
+        figure = figures.network_bounds(record)
     contents[files.REPORT] = page.report(record, figure, preprocessing, outline(found.network))
     contents[files.CERTIFICATE] = record.to_json().encode()
     _write(folder, contents)

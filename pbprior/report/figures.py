@@ -2,12 +2,18 @@
 
 import base64
 import io
+import re
 import textwrap
+import warnings
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.font_manager import findfont, fontManager, get_font
+from matplotlib.text import Text
 from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
 
 from pbprior.base.files import write_whole
@@ -55,7 +61,7 @@ def bound_versus_k(certificate: RunRecord) -> Figure:
         weight="bold",
         parse_math=False,
     )
-    title = f"{certificate.data['name']}, {certificate.prior} prior"
+    title = certificate.data["name"] + (f", {certificate.prior} prior" if whose else "")
     title += f": bounds at {confidence(certificate.delta)} confidence"
     # Matplotlib's own wrapping reads "$" as mathematics, whatever parse_math says.
     axes.set_title(textwrap.fill(title, 70), parse_math=False)
@@ -151,12 +157,35 @@ def style(axes: Axes, label: str, ks: list[float]) -> None:
 
 def save(figure: Figure, stem: Path) -> None:
     for suffix in (".png", ".pdf"):
-        file = io.BytesIO()
-        figure.savefig(file, format=suffix[1:], dpi=150)
-        write_whole(stem.with_suffix(suffix), file.getvalue())
+        write_whole(stem.with_suffix(suffix), _rendered(figure, format=suffix[1:], dpi=150))
 
 
 def as_base64(figure: Figure) -> str:
+    """SVG whose text stays text, so the browser draws any script. An <img> runs no code."""
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "pbprior"}):
+        svg = _rendered(figure, format="svg", metadata={"Creator": None, "Date": None}).decode()
+    allowed_in_xml = re.sub(r"[\0-\x08\x0b-\x1f\ufffe\uffff]", "\ufffd", svg)
+    return base64.b64encode(allowed_in_xml.encode()).decode()
+
+
+def _rendered(figure: Figure, **options: Any) -> bytes:
+    for text in figure.findobj(Text):
+        _add_fonts(text)
     file = io.BytesIO()
-    figure.savefig(file, format="png", dpi=130, metadata={"Software": None})
-    return base64.b64encode(file.getvalue()).decode()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        figure.savefig(file, **options)
+    return file.getvalue()
+
+
+def _add_fonts(text: Text) -> None:
+    """Installed fonts for the letters that Matplotlib's own lacks."""
+    own = get_font(findfont(text.get_fontproperties()))
+    lacking = {c for c in text.get_text() if c.isprintable() and not own.get_char_index(ord(c))}
+    for font in fontManager.ttflist if lacking else ():
+        # Last Resort has a box for every letter.
+        if font.weight == 400 and "Last Resort" not in font.name and Path(font.fname).exists():
+            found = {c for c in lacking if get_font(font.fname).get_char_index(ord(c))}
+            if found and font.name not in text.get_fontfamily():
+                text.set_fontfamily([*text.get_fontfamily(), font.name])
+            lacking -= found

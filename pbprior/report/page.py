@@ -25,17 +25,21 @@ _TEMPLATES.filters |= {"capitalised": sentences.capitalised, "thousands": "{:,}"
 
 def report(
     certificate: RunRecord | ExportRecord,
-    plot: "Figure",
+    plot: "Figure | None",
     preprocessing: dict[str, Any],
     outline: dict[str, Any],
 ) -> bytes:
     """The page of a run or an export. `plot` shows the run's bounds, and `outline` the network."""
-    from pbprior.report import figures
+    curves = None
+    if plot:
+        from pbprior.report import figures
 
+        curves = figures.as_base64(plot)
     return _page(
         "run.html" if isinstance(certificate, RunRecord) else "export.html",
         certificate,
-        png=figures.as_base64(plot),
+        curves=curves,
+        run=certificate if isinstance(certificate, RunRecord) else certificate.run,
         preprocessing=preprocessing,
         outline=outline,
     )

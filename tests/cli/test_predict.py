@@ -64,7 +64,7 @@ def test_the_report_stands_alone_and_keeps_users_text_as_text(table_run, page):
     parser.feed((table_run / page).read_text(encoding="utf-8"))
     for part in ("<b>=1+1", "<i>$5_to_$.csv", "With probability at least 95%", "How to check it"):
         assert part in "".join(shown)
-    assert [link[:14] for link in links] == ["data:image/png"]
+    assert [link[:14] for link in links] == ["data:image/svg"]
 
 
 def test_arrays_and_image_files_get_the_same_predictions(quick, cli, tmp_path):
