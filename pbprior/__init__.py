@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from pbprior.evaluation import evaluate
     from pbprior.fit import certify
     from pbprior.leak_audit import audit
+    from pbprior.monitoring import monitor
     from pbprior.posterior.module import PosteriorModule
     from pbprior.priors.builder import PriorBuilder
     from pbprior.report.certificate import Certificate
@@ -37,6 +38,7 @@ __all__ = [
     "evaluate",
     "export",
     "load",
+    "monitor",
 ]
 
 # Imported on first use, because torch takes seconds and reading a certificate does not need it.
@@ -46,6 +48,7 @@ _HOMES = {
     "evaluate": "pbprior.evaluation",
     "export": "pbprior.deploy.export",
     "load": "pbprior.deploy.predict",
+    "monitor": "pbprior.monitoring",
     "Certificate": "pbprior.report.certificate",
     "Inequality": "pbprior.bounds.inequalities.inequality",
     "PriorBuilder": "pbprior.priors.builder",

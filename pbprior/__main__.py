@@ -19,6 +19,7 @@ _WITHOUT_LIGHTNING = {
     "plan": "evaluate",
     "verify": "checks",
     "compare": "checks",
+    "monitor": "monitor",
 }
 
 
@@ -32,7 +33,7 @@ def main(args: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            _run(args)
+            return _run(args) or 0
     except PBPriorError as error:
         print(one_message(f"error: {error}"), file=sys.stderr)
         return 2
@@ -45,10 +46,10 @@ def main(args: Sequence[str] | None = None) -> int:
         return 130
     finally:
         threading.excepthook = thread_hook
-    return 0
 
 
-def _run(args: list[str]) -> None:
+def _run(args: list[str]) -> int | None:
+    """A command may return its exit status."""
     # Late, because Lightning takes seconds to import and some commands do without it.
     command = args[0] if args else ""
     if command not in cli.COMMANDS:
@@ -57,7 +58,8 @@ def _run(args: list[str]) -> None:
         from pbprior.cli.options import Parser
 
         handler = getattr(import_module(f"pbprior.cli.{_WITHOUT_LIGHTNING[command]}"), command)
-        handler(Parser(prog=f"pbprior {command}", description=cli.COMMANDS[command]), args[1:])
+        parser = Parser(prog=f"pbprior {command}", description=cli.COMMANDS[command])
+        return handler(parser, args[1:])
     else:
         # Garbage collection over the libraries' objects costs seconds, at import and at exit.
         is_ours = "torch" not in sys.modules  # False if another program called `main`.
@@ -69,6 +71,7 @@ def _run(args: list[str]) -> None:
             gc.freeze()
             gc.enable()
         PBPriorCLI(args).run_command()
+    return None
 
 
 def _show_thread_error(failure: threading.ExceptHookArgs) -> None:

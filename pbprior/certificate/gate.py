@@ -1,15 +1,22 @@
 """Whether a valid certificate promises enough about the classifier that ships."""
 
+import operator
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from pbprior.base.errors import require
-from pbprior.bounds.claims import Claim
+from pbprior.base.errors import PBPriorError, require
+from pbprior.bounds.claims import Claim, weakness
 from pbprior.certificate.findings import Findings
 from pbprior.certificate.issuing import Promise, promise
 from pbprior.certificate.records import Record, RunRecord
 
 _MOST_DELTA = 0.05
 _GIVE_SHARES = "Give each limit as a share, such as 0.02."
+_SIGNS = {"<=": operator.le, "<": operator.lt, ">=": operator.ge, ">": operator.gt}
+# Only the end is parsed, since the name of a class or a subgroup may hold any sign.
+_REQUIREMENT = re.compile(r"(.+?)\s*([<>]=?)\s*([-+]?\d*\.?\d+(?:[eE][-+]?\d+)?)")
+_MOST_LISTED = 20
 
 
 def shipped(record: Record) -> Promise:
@@ -22,82 +29,100 @@ def doubts(record: Record) -> list[str]:
     return [*record.doubts, *([record.tuning] if record.tuning else [])]
 
 
+def name_of(claim: Claim) -> str:
+    """As a requirement names it: recall[yes] where sex=F."""
+    label = "" if claim["class"] is None else f"[{claim['class']}]"
+    where = "".join(f" where {by}={name}" for by, name in (claim["where"] or {}).items())
+    return f"{claim['rate']}{label}{where}"
+
+
+def statement(claim: Claim) -> str:
+    sign, value = ("<=", claim["at_most"]) if "at_most" in claim else (">=", claim["at_least"])
+    return f"{name_of(claim)} {sign} {value:.6g}"
+
+
 @dataclass(frozen=True)
-class Gate:
-    """The limits on the risk are in the label's units."""
+class Requirement:
+    """A limit that each claim of this `name` must prove. A risk's is in the label's units."""
 
-    max_error: float | None = None
-    min_recall: float | None = None
-    max_delta: float | None = None
-    min_coverage: float | None = None
-    max_subgroup_error: float | None = None
-    kind: str | None = None
+    name: str
+    sign: str
+    limit: float
 
-    def __post_init__(self) -> None:
-        limits = (self.min_recall, self.max_delta, self.min_coverage)
-        require(
-            all(limit is None or 0 <= limit <= 1 for limit in limits),
-            _GIVE_SHARES,
-        )
+    @classmethod
+    def parse(cls, text: str) -> "Requirement":
+        found = _REQUIREMENT.fullmatch(text.strip().replace("≤", "<=").replace("≥", ">="))
+        if found is None:
+            raise PBPriorError(
+                f"The requirement {text!r} is no claim, sign and number. Write it like "
+                '"recall[yes] >= 0.8" or "error where sex=F <= 0.1", in quotes.'
+            )
+        return cls(text.strip()[: len(found[1])], found[2], float(found[3]))
 
-    def faults(self, findings: Findings) -> list[str]:
-        """Each way in which a verified certificate falls short of the limits."""
-        record = findings.certificate
-        tested = shipped(record)
+    def faults(self, record: Record) -> list[str]:
+        tested, kind = shipped(record), record.risk["kind"]
+        named = [claim for claim in tested.claims if self.name in _spellings(claim, kind)]
+        if not named:
+            return [f"it claims no {self.name}. {_listing(tested.claims)}"]
+        is_upper = self.sign.startswith("<")
+        worst = max(named, key=weakness)
+        if is_upper != ("at_most" in worst):
+            side = "upper" if is_upper else "lower"
+            return [f"it proves no {side} limit on {self.name}. {_listing(tested.claims)}"]
+
+        # A limit of 5 that was meant as 5% would pass every certificate.
+        largest = record.risk["limit"] if worst["rate"] in (kind, "difference") else 1
+        least = -largest if worst["rate"] == "difference" else 0
+        in_units = f"Give each limit in the label's units, from {least:g} to {largest:g}."
+        require(least <= self.limit <= largest, _GIVE_SHARES if largest == 1 else in_units)
+
         faults = []
-        if self.max_error is not None:
-            faults += _above(self.max_error, tested, record, in_subgroups=False)
-        if self.max_subgroup_error is not None:
-            faults += _above(self.max_subgroup_error, tested, record, in_subgroups=True)
-        if self.min_recall is not None:
-            faults += _below(self.min_recall, tested, "recall")
-        if self.min_coverage is not None:
-            faults += _below(self.min_coverage, tested, "coverage")
-        most = _MOST_DELTA if self.max_delta is None else self.max_delta
-        if record.delta > most:
-            faults.append(f"its δ is {record.delta:g}, above {most:g}, the --max_delta")
-        if self.kind not in (None, record.risk["kind"]):
-            faults.append(f"its risk is {record.risk['kind']}, and not {self.kind}")
-        if findings.unchecked and tested.origin == "Gibbs":
-            faults.append("its bound could not be checked")
-        return faults + [f"it warns: {doubt.removesuffix('.')}" for doubt in doubts(record)]
+        flags_one_class = tested.assessment and tested.assessment.positive is not None
+        if worst["rate"] == kind and flags_one_class and len(record.data["classes"]) > 2:
+            faults.append(
+                "it tells one class from the rest, and claims no error over all the classes"
+            )
+        proved = worst["at_most"] if is_upper else worst["at_least"]
+        if not _SIGNS[self.sign](proved, self.limit):
+            side = "equal to" if proved == self.limit else "above" if is_upper else "below"
+            faults.append(f"its bound on {name_of(worst)} is {proved:.6g}, {side} {self.limit:g}")
+        return faults
 
 
-def _above(limit: float, tested: Promise, record: Record, in_subgroups: bool) -> list[str]:
-    """The faults against an upper limit on the risk."""
-    kind, largest = record.risk["kind"], record.risk["limit"]
-    require(
-        0 <= limit <= largest,
-        _GIVE_SHARES
-        if largest == 1
-        else f"Give each limit in the label's units, from 0 to {largest:g}.",
-    )
-    faults = []
-    flags_one_class = tested.assessment and tested.assessment.positive is not None
-    if flags_one_class and len(record.data["classes"]) > 2:
-        faults.append("it tells one class from the rest, and claims no error over all the classes")
-    claims = [c for c in tested.claims if "limit" in c and bool(c["where"]) == in_subgroups]
-    worst = max(claims, key=lambda claim: claim["at_most"], default=None)
-    if worst is None:
-        faults.append("it claims nothing about subgroups")
-    elif worst["at_most"] > limit:
-        faults.append(
-            f"its bound on the {kind}{_whose(worst)} is {worst['at_most']:.6g}, above {limit:g}"
-        )
-    return faults
+def _spellings(claim: Claim, kind: str) -> list[str]:
+    """Without its class, a name covers every class. `risk` is whichever risk is certified."""
+    rates = [claim["rate"], name_of(claim | {"where": None})]
+    if claim["rate"] == kind:
+        rates.append("risk")
+    places = [" everywhere"]
+    if claim["where"] is None:
+        places.append("")
+    for by, name in (claim["where"] or {}).items():
+        places += [f" where {by}={name}", f" where {by} = {name}", " in each subgroup"]
+    return [rate + place for rate in rates for place in places]
 
 
-def _below(limit: float, tested: Promise, rate: str) -> list[str]:
-    """The faults against a lower limit on a rate, which every class and subgroup must meet."""
-    claims = [claim for claim in tested.claims if claim["rate"] == rate]
-    worst = min(claims, key=lambda claim: claim["at_least"], default=None)
-    if worst is None:
-        return [f"it claims no {rate}"]
-    if worst["at_least"] < limit:
-        return [f"it proves a {rate} of {worst['at_least']:.6g}{_whose(worst)}, below {limit:g}"]
-    return []
+def _listing(claims: Sequence[Claim]) -> str:
+    listed = ", ".join(map(statement, claims[:_MOST_LISTED]))
+    more = len(claims) - _MOST_LISTED
+    return f"Its claims are {listed}" + (f", and {more:,} more" if more > 0 else "")
 
 
-def _whose(claim: Claim) -> str:
-    where = "".join(f" where {by} is {name!r}" for by, name in (claim["where"] or {}).items())
-    return where if claim["class"] is None else f" for {claim['class']!r}{where}"
+def faults(
+    findings: Findings,
+    requirements: Sequence[Requirement],
+    max_delta: float | None,
+    kind: str | None,
+) -> list[str]:
+    """Each way in which a verified certificate falls short."""
+    max_delta = _MOST_DELTA if max_delta is None else max_delta
+    require(0 <= max_delta <= 1, _GIVE_SHARES)
+    record = findings.certificate
+    found = [fault for requirement in requirements for fault in requirement.faults(record)]
+    if record.delta > max_delta:
+        found.append(f"its δ is {record.delta:g}, above {max_delta:g}, the --max_delta")
+    if kind not in (None, record.risk["kind"]):
+        found.append(f"its risk is {record.risk['kind']}, and not {kind}")
+    if findings.unchecked and shipped(record).origin == "Gibbs":
+        found.append("its bound could not be checked")
+    return found + [f"it warns: {doubt.removesuffix('.')}" for doubt in doubts(record)]

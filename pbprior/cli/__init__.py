@@ -11,6 +11,8 @@ COMMANDS = {
     "the test set played no part in training or choosing the model.",
     "plan": "Say how many labelled examples a wanted bound needs.",
     "verify": "Redo a certificate's arithmetic, and check any weights beside it. Needs no data.",
+    "monitor": "Say whether a growing log of labelled rows breaks a certificate's promise. It may "
+    "be run after every row. It exits with 2 if so.",
     "validate": "Certify a run's stored posteriors again, with fresh draws.",
     "audit": "Build the priors again with the bound set replaced, and compare. Writes nothing.",
     "compare": "Put several runs in one figure and one table.",

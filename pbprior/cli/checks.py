@@ -2,26 +2,35 @@
 
 from argparse import ArgumentParser
 from collections.abc import Sequence
-from dataclasses import fields
 from functools import partial
 from pathlib import Path
 
 from pbprior.base.errors import one_line, require
 from pbprior.cli.options import Once, flag
 
+_SPELLINGS = {
+    "max_error": "risk <=",
+    "max_subgroup_error": "risk in each subgroup <=",
+    "min_recall": "recall everywhere >=",
+    "min_coverage": "coverage everywhere >=",
+}
+
 
 def verify(parser: ArgumentParser, args: Sequence[str]) -> None:
     add = partial(parser.add_argument, action=Once)
     parser.add_argument("path", type=Path, help="A certificate.json, or the folder that holds it.")
-    for name, failure in {
-        "max_error": "the error, or the risk in the label's units, may be higher",
-        "max_subgroup_error": "that may be higher in any subgroup",
-        "min_coverage": "a claimed coverage may be lower",
-    }.items():
-        add(f"--{name}", type=float, help=f"Fail if {failure}.")
+    parser.add_argument(
+        "--require",
+        action="append",
+        default=[],
+        metavar="CLAIM",
+        help='Fail unless it proves this, such as "recall[yes] >= 0.8", "difference <= 0", '
+        '"error where sex=F <= 0.1" or "f1 in each subgroup >= 0.7". It may be repeated.',
+    )
+    for name, spelling in _SPELLINGS.items():
+        add(f"--{name}", type=float, metavar="X", help=f'Short for --require "{spelling} X".')
     add("--model", type=Path, help="Fail unless this is the certified file.")
     add("--risk.kind", dest="kind", help="Fail if it certifies another risk.")
-    add("--min_recall", type=float, help="Fail if a claimed recall may be lower.")
     add("--max_delta", type=float, help="Fail if δ is higher. By default 0.05.")
     parser.add_argument(
         "--strict",
@@ -40,18 +49,21 @@ def verify(parser: ArgumentParser, args: Sequence[str]) -> None:
         help="List what was checked, and what is taken on trust.",
     )
     given = parser.parse_args(args)
-    from pbprior.certificate import verification
-    from pbprior.certificate.gate import Gate
+    from pbprior.certificate import gate, verification
     from pbprior.report import text
 
-    gate = Gate(**{field.name: getattr(given, field.name) for field in fields(Gate)})
+    limits = {spelling: getattr(given, name) for name, spelling in _SPELLINGS.items()}
+    spelled = [f"{spelling} {limit}" for spelling, limit in limits.items() if limit is not None]
+    requirements = list(map(gate.Requirement.parse, [*given.require, *spelled]))
     findings = verification.verify(
         given.path.expanduser(), model=given.model and given.model.expanduser()
     )
     print(text.verification(findings, given.details))
-    if given.strict or gate != Gate():
+    if given.strict or requirements or (given.max_delta, given.kind) != (None, None):
         print(text.gate_subject(findings.certificate))
-        faults = one_line("; ".join(gate.faults(findings)))
+        faults = one_line(
+            "; ".join(gate.faults(findings, requirements, given.max_delta, given.kind))
+        )
         require(not faults, f"The certificate promises too little: {faults}.")
         print("The gate passes.")
 

@@ -89,7 +89,7 @@ def test_the_gate_fails_a_valid_certificate_that_promises_too_little(table, cli)
     assert cli("verify", "out", "--max_error=0.1", "--min_recall=0.8", "--max_delta=0.05")[0] == 0
     for gate, message in (
         ("--max_error=0.05", "above 0.05"),
-        ("--min_recall=0.91", "'yes'"),
+        ("--min_recall=0.91", "recall[yes]"),
         ("--max_delta=0.01", "above 0.01"),
     ):
         code, _, err = cli("verify", "out", gate)

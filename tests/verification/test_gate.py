@@ -90,3 +90,54 @@ def test_a_fixed_networks_export_says_that_another_spends_delta_again(stored):
 def test_no_error_sends_a_control_character_to_the_terminal(cli, command):
     code, _, err = cli(*command.split())
     assert (code, "\x1b" in err) == (2, False)
+
+
+@pytest.fixture
+def incomes(tmp_path):
+    """All six errors are of the class <=50K, and in the subgroup a [b]."""
+    names = np.array(["<=50K", "> 50K [net]"])
+    answers = np.where(np.arange(200) < 12, 1, LABELS)
+    by = np.where(np.arange(200) < 100, "a [b]", ">= 1")
+    return pbprior.evaluate(names[LABELS], names[answers], by=by, output=tmp_path / "e")
+
+
+@pytest.mark.parametrize(
+    ("name", "places"),
+    [
+        ("error", [0]),
+        ("risk", [0]),
+        ("recall[<=50K]", [1]),
+        ("recall[> 50K [net]]", [2]),
+        ("recall", [1, 2]),
+        ("error where subgroup=>= 1", [3]),
+        ("recall[<=50K] where subgroup = a [b]", [7]),
+        ("recall[> 50K [net]] in each subgroup", [5, 8]),
+        ("recall everywhere", [1, 2, 4, 5, 7, 8]),
+    ],
+)
+def test_a_requirement_tests_the_weakest_claim_that_it_names(incomes, cli, name, places):
+    claims = [incomes.claims[place] for place in places]
+    if "at_most" in claims[0]:
+        sign, limit, step = "<", max(claim["at_most"] for claim in claims), -1e-9
+    else:
+        sign, limit, step = ">", min(claim["at_least"] for claim in claims), 1e-9
+    wanted = f"{name} {sign}= {limit}", f"{name}{sign}={limit + step}", f"{name} {sign} {limit}"
+    assert [cli("verify", "e", "--require", text)[0] for text in wanted] == [0, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("requirement", "message"),
+    [
+        ("auc >= 0.5", "claims no auc. Its claims are error <= 0.0"),
+        ("recall[rich] >= 0", "recall[<=50K] where subgroup=a [b] >= 0."),
+        ("error where subgroup=c <= 1", "Its claims are"),
+        ("error ≥ 0", "no lower limit on error. Its claims are"),
+        ("recall <= 1", "no upper limit on recall. Its claims are"),
+        ("error <= 5", "as a share"),
+        ("error <= 5%", "no claim, sign and number"),
+        ("error", "no claim, sign and number"),
+    ],
+)
+def test_a_requirement_that_no_claim_answers_fails(incomes, cli, requirement, message):
+    code, out, err = cli("verify", "e", "--require", requirement, "--require", "error <= 1")
+    assert (code, message in err, "passes" in out) == (2, True, False)

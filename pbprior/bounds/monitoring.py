@@ -1,0 +1,151 @@
+"""The evidence that a claim has stopped holding, which may be looked at after every row.
+
+For a promised mean loss B and a stake c, a gambler who starts at row t with the sum w_t multiplies
+it by 1 − c + c·x/B at each loss x. The w_t add up to 1. So while each loss's conditional mean is at
+most B, the chance that all gamblers together ever hold 1/δ is at most δ, by Ville's inequality.
+Those who start late lose nothing on a good history, and so they see a late change.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+
+import numpy as np
+
+from pbprior.bounds import rates
+from pbprior.bounds.claims import Claim
+from pbprior.bounds.ledger import claim_deltas, population_deltas
+from pbprior.bounds.rates import Rate
+from pbprior.bounds.rules import Rule
+from pbprior.bounds.sample import Sample
+
+_STAKES = 1 / (1 + 2.0 ** -np.arange(-9, 7))[:, None]
+# With these three no product overflows. The last two can only lower the evidence.
+_BLOCK = 16
+_LEAST_BOUND = 1e-12
+_MOST_NATS = 230.0
+_OF_A_CLASS = {
+    "recall": rates.missed,
+    "precision": rates.imprecise,
+    "false_alarms": rates.false_alarms,
+}
+
+
+def evidence(losses: np.ndarray, bound: float) -> np.ndarray:
+    """After each loss, the mean over the stakes of W_t = (W_(t−1) + w_t)·(1 − c + c·x_t/B).
+
+    The losses are cut into blocks, which take their steps side by side. A first pass finds what
+    each block does to W, and so the W with which each begins.
+    """
+    padded = np.pad(losses / max(bound, _LEAST_BOUND) - 1, (0, -len(losses) % _BLOCK))
+    entries = -np.diff(1 / np.log2(np.arange(len(padded) + 1) + 2))
+    gains, entries = (values.reshape(-1, _BLOCK).T.copy() for values in (padded, entries))
+
+    shape = len(_STAKES), gains.shape[1]
+    growth, added = np.ones(shape), np.zeros(shape)
+    for gain, entry in zip(gains, entries, strict=True):
+        factor = 1 + _STAKES * gain
+        growth *= factor
+        added += entry
+        added *= factor
+    log_growth = np.log(growth).cumsum(1)
+    log_ends = log_growth + np.logaddexp.accumulate(np.log(added) - log_growth, axis=1)
+
+    wealth, means = np.zeros(shape), []
+    wealth[:, 1:] = np.exp(log_ends[:, :-1].clip(max=_MOST_NATS))
+    for gain, entry in zip(gains, entries, strict=True):
+        wealth += entry
+        wealth *= 1 + _STAKES * gain
+        means.append(wealth.mean(0))
+    return np.stack(means, axis=1).reshape(-1)[: len(losses)]
+
+
+@dataclass(frozen=True, eq=False)
+class Watch:
+    """One claim, and the `losses` that bear on it. Their mean should be at most `bound`.
+
+    Attributes:
+        delta: Its part of the chance of a false alarm.
+        rows: Where in the log each loss arose, counted from 1. For a group, that is its last row.
+    """
+
+    claim: Claim
+    delta: float
+    bound: float
+    rows: np.ndarray
+    losses: np.ndarray
+
+    @cached_property
+    def evidence(self) -> np.ndarray:
+        """After each of the `rows`, as a share of what raises the alarm."""
+        return evidence(self.losses, self.bound) * self.delta
+
+    @cached_property
+    def row(self) -> int | None:
+        """The row that raised the alarm. It stays raised, whatever follows."""
+        alarms = self.rows[self.evidence >= 1]
+        return int(alarms[0]) if len(alarms) else None
+
+
+def is_mean(claim: Claim) -> bool:
+    return claim["rate"] != "auc"
+
+
+def with_deltas(claims: Sequence[Claim], delta: float) -> list[tuple[Claim, float]]:
+    """Each claim's part of δ, as in a certificate, or 0 if no losses could break it.
+
+    The log has no say, so every look divides δ alike.
+    """
+    places = [p for p, claim in enumerate(claims) if is_mean(claim) and _bound(claim) < 1]
+    sizes = [len(list(alike)) for _, alike in groupby(places, lambda p: claims[p]["where"])]
+    populations = zip(sizes, population_deltas(delta, len(sizes) - 1), strict=False)
+    parts = (part for size, share in populations for part in claim_deltas(share, size))
+    found = dict(zip(places, parts, strict=True))
+    return [(claim, found.get(place, 0.0)) for place, claim in enumerate(claims)]
+
+
+def watch(
+    claim: Claim, delta: float, sample: Sample, rule: Rule | None, losses: np.ndarray | None
+) -> Watch:
+    """`losses` has one for each row of the log, unless the claim is a rate of the answers."""
+    rows = np.arange(len(sample.labels))
+    if claim["where"] and sample.subgroups:
+        (name,) = claim["where"].values()
+        rows = np.flatnonzero(sample.subgroups.codes == sample.subgroups.names.index(name))
+    met, is_ratio = rows, False
+    if losses is None:
+        rate = _rate(claim, sample.classes, rule.positive if rule else None)
+        is_ratio = rate.conditioned_on_answer
+        if rate.condition:
+            met = rows[rate.condition(sample.answers[rows], sample.labels[rows])]
+        losses = rate.event(sample.answers[met], sample.labels[met])
+    else:
+        losses = losses[rows]
+    bound, groups = _bound(claim), sample.groups
+    if groups is None:
+        return Watch(claim, delta, bound, met + 1, losses.astype(float))
+
+    # With a condition on the answer, the rate is a ratio E[a]/E[b] of means over all of a group's
+    # rows. That is at most B exactly if the mean of B + a − B·b is.
+    sizes = np.bincount(groups[rows if is_ratio else met])
+    counted = np.unique(groups[met])
+    counted = counted[counted < groups[-1]]  # The last group may still grow.
+    excess = np.bincount(groups[met], losses - bound)[counted] / sizes[counted]
+    ends = groups.searchsorted(counted, side="right")
+    return Watch(claim, delta, bound, ends, (bound + excess).clip(0, 1))
+
+
+def _bound(claim: Claim) -> float:
+    """The claim as an upper bound on a mean loss in [0, 1]."""
+    if "at_most" in claim:
+        return claim["at_most"] / claim.get("limit", 1.0)
+    return 1 - claim["at_least"]
+
+
+def _rate(claim: Claim, classes: Sequence[str], positive: int | None) -> Rate:
+    if claim["class"] is not None:
+        return _OF_A_CLASS[claim["rate"]](classes.index(claim["class"]))
+    if claim["rate"] == "error":
+        return rates.ERROR if positive is None else rates.misflagged(positive)
+    return {"answered": rates.UNANSWERED, "answered_error": rates.ANSWERED_ERROR}[claim["rate"]]
