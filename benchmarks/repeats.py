@@ -16,7 +16,6 @@ import pandas as pd
 
 import pbprior
 from benchmarks.unfamiliar import tables
-from pbprior.bounds.tally import example_upper
 from pbprior.report.text import markdown_table
 
 SHORT = {
@@ -38,7 +37,7 @@ def measured(frame: pd.DataFrame, options: dict[str, Any], seed: int) -> list[fl
     assert network.assessment is not None
     (tally,) = network.assessment.tallies.values()
     (counted,) = [each.n for each in (network.assessment.distinct or {}).values()] or [row.n]
-    declared = run.risk["limit"] * example_upper("", tally, network.delta)
+    declared = run.risk["limit"] * tally.upper(network.delta)
     return [1 - counted / row.n, declared, run.bound]
 
 

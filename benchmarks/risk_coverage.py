@@ -162,11 +162,11 @@ def rare_large_misses(random: np.random.Generator) -> Gaps:
 
 
 def _clopper_pearson_on_fractions(random: np.random.Generator) -> Gaps:
-    def counting(histogram: dict[float, int], delta: float) -> float:
-        errors = int(sum(loss * count for loss, count in histogram.items()))
-        return clopper_pearson(errors, sum(histogram.values()), delta)
+    def counting(units: Any, delta: float) -> float:
+        errors = int(sum(loss * count for loss, _, count in units))
+        return clopper_pearson(errors, sum(count for *_, count in units), delta)
 
-    with patch.object(tallies, "betting_upper", counting):
+    with patch.object(tallies, "_ratio_upper", counting):
         return rare_large_misses(random)
 
 

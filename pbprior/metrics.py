@@ -84,7 +84,7 @@ class _Look(NamedTuple):
 class RiskBound(Metric):
     """With probability 1 − `delta`, every bound that `compute` returns holds for new examples.
 
-    For a loss of 0 or 1 it is Clopper and Pearson's exact bound, and otherwise the betting bound.
+    It is the exact bound, which for a loss of 0 or 1 is Clopper and Pearson's.
     It needs what `assumptions` lists.
 
     Args:

@@ -15,7 +15,7 @@ from pbprior.bounds.deployable import Candidate
 from pbprior.bounds.inequalities.kl import KL
 from pbprior.bounds.ledger import Bounder
 from pbprior.bounds.monte_carlo import Counts, Plan, risk_upper_bound
-from pbprior.bounds.tally import Tally, group_upper
+from pbprior.bounds.tally import Tally, betting_on_groups
 from pbprior.certificate.records import Row, RunRecord
 from pbprior.certificate.verification import verify
 from pbprior.data.module import SplitDataModule
@@ -98,7 +98,8 @@ def _recount(candidate: Candidate, network: nn.Module, data: SplitDataModule) ->
     covering = bool(rule and rule.covers)
     sample = sample_of(network, data, candidate.k, positive, score=score, covering=covering)
     # Any δ and bound will do, since only the counts are compared.
-    upper = group_upper if candidate.origin == "drawn" else None
+    bets_on_groups = stored and stored.grouped and stored.method == "betting"
+    upper = betting_on_groups if candidate.origin == "drawn" or bets_on_groups else None
     found = sample.assess(stored.wanted if stored else (), 0.5, rule, upper)
     gaps: list[float] = [abs((found.errors or 0) - (candidate.errors or 0))]
     counts = [(stored.tallies, found.tallies), (stored.distinct, found.distinct)] if stored else []

@@ -9,7 +9,8 @@ The Gibbs classifier's bound:
 One classifier's claims:
     1. `sample.Sample` holds its answers on the held-out rows, and their losses under one of
        the `risks`. For a target, `thresholds` chooses one of the `rules`.
-    2. `Sample.assess` counts each of the `rates` as a `tally.Tally`, which bounds its own mean.
+    2. `Sample.assess` counts each of the `rates` as a `tally.Tally`, which bounds its own mean
+       by the `exact` bound. A drawn network has `betting` instead.
     3. `claimer` says which rates are claimed, and turns their bounds into `claims`.
     `verify` repeats the third step on the stored tallies.
 """

@@ -1,4 +1,4 @@
-"""An upper bound on the mean of a loss in [0, 1], by betting.
+"""An upper bound on a mean loss by betting, for a drawn network and for formats 1 to 3.
 
 Waudby-Smith and Ramdas (2024), https://arxiv.org/abs/2010.09686. For a stake c, the capital
 Π (1 − c + c·(1 − x)/(1 − μ)) has expectation 1 at the true mean, and rises with μ. So by Markov's
@@ -11,31 +11,9 @@ import numpy as np
 
 from pbprior.base.errors import require
 from pbprior.bounds.binomial import check_sample, round_up
-from pbprior.bounds.fields import Share, Size
-
-Histogram = dict[Share, Size]
-"""How often each loss occurs."""
+from pbprior.bounds.histograms import Histogram
 
 _STAKES = 1 / (1 + 2.0 ** -np.arange(-9, 7))
-_BITS = 7
-_OCTAVES = 12
-_STEPS = 1 + np.arange(1, 2 ** (_BITS - 1) + 1) / 2 ** (_BITS - 1)
-GRID = np.concatenate([[0, 2.0**-_OCTAVES], *(_STEPS * 2.0**-j for j in range(_OCTAVES, 0, -1))])
-"""Losses with 7 significant bits. Rounding up to them adds about half a percent."""
-
-
-def histogram_of(losses: np.ndarray, counts: np.ndarray | None = None) -> Histogram:
-    """Exact if few values occur, and otherwise rounded up, which only raises the bound.
-
-    With `counts`, the losses are distinct, and occur so often.
-    """
-    if counts is None:
-        losses, counts = np.unique(losses, return_counts=True)
-    values, counts = losses[counts > 0], counts[counts > 0]
-    if len(values) > 2**_BITS:
-        counts = np.bincount(GRID.searchsorted(values), counts, len(GRID))
-        values, counts = GRID[counts > 0], counts[counts > 0]
-    return dict(zip(values.tolist(), map(int, counts), strict=True))
 
 
 def betting_upper(histogram: Histogram, delta: float, nats: float = 0.0) -> float:

@@ -7,13 +7,13 @@ from functools import partial
 from typing import NamedTuple, cast
 
 from pbprior.bounds import rates
-from pbprior.bounds.binomial import clopper_pearson, round_down, round_up
+from pbprior.bounds.binomial import round_down, round_up
 from pbprior.bounds.claims import Claim, Wanted, in_units
 from pbprior.bounds.fields import ERROR_FACTS, RiskFacts
 from pbprior.bounds.ledger import claim_deltas, population_deltas
 from pbprior.bounds.rates import Rate
 from pbprior.bounds.rules import Rule
-from pbprior.bounds.tally import Tally, Upper, example_upper
+from pbprior.bounds.tally import Tally, Upper, betting_on_rows, exact_upper
 
 # The claims that can be wanted for each class, and the rate that each is one minus.
 _PER_CLASS = {"recall": rates.missed, "precision": rates.imprecise}
@@ -153,11 +153,11 @@ class Claimer:
 
         recall = 0.0
         if positives and misses.events <= max(0, most_misses(positives, rule.target, recall_delta)):
-            recall = min(rule.target, round_down(1 - clopper_pearson(0, positives, recall_delta)))
+            recall = min(rule.target, round_down(1 - Tally(positives, 0).upper(recall_delta)))
         lowest, highest = 0.0, 1.0
         if n:
-            lowest = 1 - clopper_pearson(negatives, n, error_delta / 2)
-            highest = clopper_pearson(positives, n, error_delta / 2)
+            lowest = 1 - Tally(n, negatives).upper(error_delta / 2)
+            highest = Tally(n, positives).upper(error_delta / 2)
         error = max(
             prevalence * (1 - recall) + (1 - prevalence) * alarms
             for prevalence in (lowest, highest)
@@ -187,9 +187,9 @@ class Claimer:
 
     def _bounded(self, rate: Rate, delta: float) -> tuple[float, int]:
         """The upper bound, and the number of units behind it."""
-        if rate.conditioned_on_answer and self.upper is not example_upper:
-            # With groups or a drawn network, the examples that an answer selects are no
-            # independent sample. So the rate is bounded as bad/(bad + good).
+        if rate.conditioned_on_answer and self.upper not in (exact_upper, betting_on_rows):
+            # The groups, or a drawn network's examples, that an answer selects are no independent
+            # sample. Only the exact bound takes such a ratio whole. Others bound its two parts.
             bad_rate, not_good_rate = rate.parts()
             bad, n = self._bounded(bad_rate, delta / 2)
             not_good, _ = self._bounded(not_good_rate, delta / 2)
@@ -222,6 +222,6 @@ def most_misses(positives: int, recall: float, delta: float) -> int:
     """The most misses with which Clopper–Pearson still proves this recall, or −1."""
 
     def fails(misses: int) -> bool:
-        return clopper_pearson(misses, positives, delta) > 1 - recall
+        return Tally(positives, misses).upper(delta) > 1 - recall
 
     return bisect_left(range(positives), True, key=fails) - 1

@@ -24,7 +24,7 @@ from pbprior.bounds.fields import (
 )
 from pbprior.bounds.rates import DOUBTFUL, OTHER, Outcomes, Rate
 from pbprior.bounds.rules import Rule
-from pbprior.bounds.tally import Tally
+from pbprior.bounds.tally import Method, Tally
 
 Wanted = Literal["error", "recall", "precision"]
 Claim = TypedDict(
@@ -114,6 +114,7 @@ class Assessment:
     subgroups: tuple[str, ...] = ()
     summary: Summary | None = None
     distinct: dict[str, Tally] | None = None
+    method: Method = "exact"
 
     @cached_property
     def outcomes(self) -> Outcomes:
@@ -187,7 +188,7 @@ def _observed_failures(assessment: Assessment, rule: Rule) -> float:
         return mean(rates.UNCOVERED)
     if rule.positive is not None:  # Without a grid, the threshold can go below every positive.
         return mean(rates.missed(rule.positive)) if rule.grid_size else 0.0
-    if not assessment.grouped:
+    if rates.ANSWERED_ERROR.name in assessment.tallies:
         return mean(rates.ANSWERED_ERROR)
     bad, not_good = map(mean, rates.ANSWERED_ERROR.parts())
     return bad / max(bad + 1 - not_good, 1e-12)

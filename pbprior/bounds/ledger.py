@@ -31,7 +31,7 @@ from pbprior.bounds.grids import ListGrid, Option, VarianceGrid, equally_weighte
 from pbprior.bounds.inequalities import INEQUALITIES
 from pbprior.bounds.inequalities.catoni import Catoni
 from pbprior.bounds.inequalities.inequality import Inequality
-from pbprior.bounds.tally import Tally
+from pbprior.bounds.tally import Method, Tally, fixed_upper
 
 GIBBS_EVENTS = ("PAC-Bayes inequality", "Monte Carlo estimate")
 _NETWORK_EVENTS = {
@@ -110,12 +110,13 @@ class Budget:
     variances: VarianceGrid
     trade_offs: ListGrid | None
     distinct: Count | None = None
+    holdout_method: Method = "exact"
 
     def holdout_bound(self, tally: Tally) -> float:
         """Any copies are taken to be the examples with the lowest losses."""
         if self.distinct is not None:
             tally = tally.worst(self.distinct)
-        return tally.upper(self.holdout_delta)
+        return fixed_upper(self.holdout_method, grouped=False)("risk", tally, self.holdout_delta)
 
     def as_one_of(self, runs: int) -> "Budget":
         """The budget when this run is picked from several, which then share one δ."""

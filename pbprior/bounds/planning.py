@@ -7,31 +7,23 @@ import numpy as np
 from scipy.special import bdtr, ndtri
 
 from pbprior.base.errors import require
-from pbprior.bounds.betting import histogram_of
+from pbprior.bounds.histograms import histogram_of
 from pbprior.bounds.tally import Tally
 
 _MOST_EXAMPLES = 10**9
 
 
-def chance_of_success(
-    n: int, error: float, bound: float, delta: float, grouped: bool = False
-) -> float:
-    """The chance that n examples prove `bound` for a classifier with this true error.
-
-    Groups are taken to be wholly right or wholly wrong, which makes their means vary the most.
-    """
+def chance_of_success(n: int, error: float, bound: float, delta: float) -> float:
+    """The chance that n examples prove `bound` for a classifier with this true error."""
 
     def fails(errors: int) -> bool:
-        means = histogram_of(np.array([0.0, 1.0]), np.array([n - errors, errors]))
-        return Tally(n, errors, means if grouped else None).upper(delta) > bound
+        return Tally(n, errors).upper(delta) > bound
 
     too_many = bisect_left(range(n + 1), True, key=fails)
     return float(bdtr(too_many - 1, n, error)) if too_many else 0.0
 
 
-def examples_needed(
-    error: float, bound: float, delta: float, chance: float, grouped: bool = False
-) -> int:
+def examples_needed(error: float, bound: float, delta: float, chance: float) -> int:
     """An n with at least that chance, where n − 1 has less. The chance is not monotone in n."""
     require(
         0 <= error < bound < 1,
@@ -41,7 +33,7 @@ def examples_needed(
     require(0 < delta < 1, f"--delta is {delta}. Give a number strictly between 0 and 1.")
     sizes = range(1, _MOST_EXAMPLES)
     place = bisect_left(
-        sizes, True, key=lambda n: chance_of_success(n, error, bound, delta, grouped) >= chance
+        sizes, True, key=lambda n: chance_of_success(n, error, bound, delta) >= chance
     )
     require(place < len(sizes), "That needs over a billion examples. Give a higher --bound.")
     return sizes[place]

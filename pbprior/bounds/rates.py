@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
+from pbprior.bounds.histograms import histogram_of, shares_of
 from pbprior.bounds.tally import Tally
 
 Test = Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -28,8 +29,6 @@ class Rate:
     Attributes:
         conditioned_on_answer: The condition reads the answer, and not only the label.
         label: The rate is the error among the examples of this class, or with this answer.
-            `Outcomes` tallies such rates for all classes in one pass.
-        part: It is one of the `parts` of another rate.
     """
 
     name: str
@@ -37,7 +36,6 @@ class Rate:
     condition: Test | None = None
     conditioned_on_answer: bool = False
     label: int | None = None
-    part: Literal["bad", "not good"] | None = None
 
     def parts(self) -> tuple["Rate", "Rate"]:
         """This rate is bad/(bad + good). Returns the rates of bad and of not good, among all."""
@@ -46,14 +44,10 @@ class Rate:
         bad = Rate(
             f"{self.name}, bad",
             event=lambda answers, labels: condition(answers, labels) & event(answers, labels),
-            label=self.label,
-            part="bad",
         )
         not_good = Rate(
             f"{self.name}, not good",
             event=lambda answers, labels: ~condition(answers, labels) | event(answers, labels),
-            label=self.label,
-            part="not good",
         )
         return bad, not_good
 
@@ -109,11 +103,6 @@ def misflagged(positive: int) -> Rate:
     )
 
 
-_Sums = dict[int, tuple[float, float, float]]
-"""For each class: its rows, the wrong ones and the right ones."""
-_NO_ROWS = (0.0, 0.0, 0.0)
-
-
 @dataclass(frozen=True)
 class Outcomes:
     """Each pair of a label and an answer, `counts` times, and its group if it has one."""
@@ -139,54 +128,43 @@ class Outcomes:
         return tuple(np.rec.fromarrays([self.labels, self.answers, self.counts]).tolist())
 
     def tally(self, rate: Rate) -> Tally:
-        """A rate with a `label` is read from sums for all classes, so it has no histogram."""
-        if rate.label is None:
-            return self.tally_alone(rate)
-        by_answer = rate.conditioned_on_answer or rate.part
-        sums = self._by_answer if by_answer else self._by_label
-        rows, wrong, right = sums.get(rate.label, _NO_ROWS)
-        if rate.part == "bad":
-            return Tally(self._units, wrong)
-        if rate.part == "not good":
-            return Tally(self._units, self._units - right)
-        return Tally(round(rows), wrong)
-
-    def tally_alone(self, rate: Rate) -> Tally:
-        """In a pass of its own, which also gives the histogram of the groups' means."""
-        counted = self.counts
+        rows = self._rows_of(rate)
+        answers, labels, counted = self.answers[rows], self.labels[rows], self.counts[rows]
         if rate.condition:
-            counted = counted * rate.condition(self.answers, self.labels)
-        events = counted * rate.event(self.answers, self.labels)
+            counted = counted * rate.condition(answers, labels)
+        events = counted * rate.event(answers, labels)
         if self.groups is None:
             return Tally(int(counted.sum()), float(events.sum()))
-        return Tally.of(events[counted > 0], self.groups[counted > 0], binary=True)
+        groups, places = np.unique(self.groups[rows][counted > 0], return_inverse=True)
+        bad, met = np.bincount(places, events[counted > 0]), np.bincount(places)
+        means = bad / met
+        if not rate.conditioned_on_answer:
+            return Tally(len(means), float(means.sum()), histogram_of(means))
+        sizes = self._sizes[groups]
+        shares = shares_of(bad / sizes, (met - bad) / sizes)
+        return Tally(len(means), float(means.sum()), shares=shares)
+
+    def _rows_of(self, rate: Rate) -> Any:
+        """The rows that can meet its condition, so that thousands of classes take one pass."""
+        if rate.label is None:
+            return slice(None)
+        order, classes = self._by_answer if rate.conditioned_on_answer else self._by_label
+        return order[slice(*classes.searchsorted([rate.label, rate.label + 1]))]
 
     @cached_property
-    def _units(self) -> int:
-        if self.groups is None:
-            return int(self.counts.sum())
-        return int(np.count_nonzero(np.bincount(self.groups)))
+    def _by_label(self) -> tuple[np.ndarray, np.ndarray]:
+        return _in_order(self.labels)
 
     @cached_property
-    def _by_label(self) -> _Sums:
-        return self._sums(self.labels, within_class=True)
+    def _by_answer(self) -> tuple[np.ndarray, np.ndarray]:
+        return _in_order(self.answers)
 
     @cached_property
-    def _by_answer(self) -> _Sums:
-        return self._sums(self.answers, within_class=False)
+    def _sizes(self) -> np.ndarray:
+        assert self.groups is not None
+        return np.bincount(self.groups)
 
-    def _sums(self, classes: np.ndarray, within_class: bool) -> _Sums:
-        """A group's rows are divided by its size, or by its size `within_class`."""
-        codes = classes.astype(np.int64) - DOUBTFUL
-        rows = self.counts
-        wrong = rows * (self.answers != self.labels)
-        sizes: Any = 1
-        if self.groups is not None:  # Merge the rows that share a group and a class.
-            width = codes.max() + 1
-            pairs, places = np.unique(self.groups * width + codes, return_inverse=True)
-            codes = pairs % width
-            rows = np.bincount(places)
-            wrong = np.bincount(places, wrong)
-            sizes = rows if within_class else np.bincount(self.groups)[pairs // width]
-        sums = [np.bincount(codes, part / sizes).tolist() for part in (rows, wrong, rows - wrong)]
-        return dict(enumerate(zip(*sums, strict=True), start=DOUBTFUL))
+
+def _in_order(classes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    order = classes.argsort(kind="stable")
+    return order, classes[order].astype(np.int64)

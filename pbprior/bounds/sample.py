@@ -14,10 +14,8 @@ from pbprior.bounds.ledger import population_deltas
 from pbprior.bounds.rates import RISK, UNCOVERED, Outcomes, Rate
 from pbprior.bounds.risks.risk import Risk
 from pbprior.bounds.rules import Rule
-from pbprior.bounds.tally import Tally, Upper, fixed_upper, tally_name
+from pbprior.bounds.tally import Tally, Upper, exact_upper, tally_name
 
-# With groups and more classes than this, a pass for each class's histogram would be too slow.
-_FEW_CLASSES = 50
 _BY_ROW = ("labels", "answers", "scores", "groups", "losses", "widths", "class_scores", "repeats")
 
 
@@ -81,6 +79,7 @@ class Sample:
             subgroups=self.subgroups.names if self.subgroups else (),
             summary=self._summary(rule),
             distinct=distinct_tallies,
+            method="betting" if upper else "exact",
         )
         if confusion:  # Fill the cached property, which would make these arrays again.
             vars(assessment)["outcomes"] = confusion
@@ -102,7 +101,7 @@ class Sample:
             measure_and_keep,
             classes=self.classes,
             risk=self.risk,
-            upper=upper or fixed_upper(self.grouped),
+            upper=upper or exact_upper,
             wanted=wanted,
             rule=rule,
             by=self.subgroups.column if self.subgroups else None,
@@ -126,15 +125,13 @@ class Sample:
             if rate is UNCOVERED and rule and self.scores is not None:
                 covered = self.scores - rule.margin >= rule.threshold
                 return Tally.of(~covered, self.groups, binary=True)
-            if self.grouped and len(self.classes) <= _FEW_CLASSES:
-                return outcomes().tally_alone(rate)
             return outcomes().tally(rate)
 
         return tally
 
     def claimer(self, rule: Rule | None) -> Claimer:
         """For a fixed classifier on these rows alone, as when a threshold is tried."""
-        return Claimer(self.classes, self.measure(rule), fixed_upper(self.grouped), self.risk)
+        return Claimer(self.classes, self.measure(rule), exact_upper, self.risk)
 
     def _outcomes(self, rule: Rule | None) -> Outcomes:
         answers = self.answers

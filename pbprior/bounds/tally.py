@@ -4,28 +4,35 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Literal
 
 import numpy as np
 
-from pbprior.bounds.betting import Histogram, betting_upper, histogram_of
-from pbprior.bounds.binomial import clopper_pearson, kl_inverse, round_up
+from pbprior.bounds.betting import betting_upper
+from pbprior.bounds.binomial import kl_inverse, round_up
+from pbprior.bounds.exact import ratio_upper
 from pbprior.bounds.fields import Count, NonNegative
+from pbprior.bounds.histograms import Histogram, Shares, histogram_of
+
+Method = Literal["exact", "betting"]
+"""How losses between 0 and 1 were bounded. A fixed classifier had betting up to format 3."""
 
 # Among thousands of classes, the same counts recur.
-_clopper_pearson = lru_cache(4096)(clopper_pearson)
-_kl_inverse = lru_cache(4096)(kl_inverse)
+_ratio_upper = lru_cache(512)(ratio_upper)
 
 
 @dataclass(frozen=True)
 class Tally:
     """`events` in `n` independent units. A group contributes the mean of its rows.
 
-    A unit's loss may lie between 0 and 1. `losses` then says how often each occurs.
+    A unit's loss may lie between 0 and 1. `losses` then says how often each occurs. Where an
+    answer selects some of a group's rows, the rate is a ratio of two means, which has `shares`.
     """
 
     n: Count
     events: NonNegative
     losses: Histogram | None = None
+    shares: Shares | None = None
 
     @classmethod
     def of(cls, losses: np.ndarray, groups: np.ndarray | None, binary: bool) -> "Tally":
@@ -45,18 +52,19 @@ class Tally:
 
     @property
     def mean(self) -> float:
+        if self.shares:
+            bad, good, counts = np.array(self.shares).T
+            return float(counts @ bad / (counts @ (bad + good)))
         return self.events / self.n
 
     def upper(self, delta: float) -> float:
-        """With probability 1 − δ, at least the true mean loss of a classifier fixed in advance.
-
-        Counts get Clopper and Pearson's bound, and other losses the betting bound.
-        """
+        """With probability 1 − δ, at least the true rate of a classifier fixed in advance."""
         if self.n == 0:
             return 1.0
-        if self.losses:
-            return betting_upper(self.losses, delta)
-        return _clopper_pearson(round(self.events), self.n, delta)
+        errors = round(self.events)
+        losses = self.losses or {0.0: self.n - errors, 1.0: errors}
+        units = self.shares or tuple((loss, 1 - loss, times) for loss, times in losses.items())
+        return _ratio_upper(units, delta)
 
     def worst(self, n: int) -> "Tally":
         """The tally of the n units with the highest losses."""
@@ -71,23 +79,30 @@ class Tally:
 Upper = Callable[[str, Tally, float], float]
 """From a rate's name, its tally and a δ to an upper bound on the rate.
 
-A fixed classifier has `example_upper` or `group_upper`, and a drawn one `deployable.DrawnUpper`.
+A fixed classifier has `exact_upper`, and a drawn one `deployable.DrawnUpper`.
 """
 
 
-def example_upper(rate: str, tally: Tally, delta: float) -> float:
+def exact_upper(rate: str, tally: Tally, delta: float) -> float:
     return tally.upper(delta)
 
 
-def group_upper(rate: str, tally: Tally, delta: float) -> float:
+def fixed_upper(method: Method, grouped: bool) -> Upper:
+    """The bound that a stored assessment of a fixed classifier used."""
+    if method == "exact":
+        return exact_upper
+    return betting_on_groups if grouped else betting_on_rows
+
+
+def betting_on_rows(rate: str, tally: Tally, delta: float) -> float:
+    return betting_upper(tally.losses, delta) if tally.losses else tally.upper(delta)
+
+
+def betting_on_groups(rate: str, tally: Tally, delta: float) -> float:
     """If only the sum of the groups' means was kept, it is no count, and gets Hoeffding's bound."""
     if tally.losses:
-        return tally.upper(delta)
-    return _kl_inverse(min(1.0, round_up(tally.mean)), -math.log(delta) / tally.n)
-
-
-def fixed_upper(grouped: bool) -> Upper:
-    return group_upper if grouped else example_upper
+        return betting_upper(tally.losses, delta)
+    return kl_inverse(min(1.0, round_up(tally.mean)), -math.log(delta) / tally.n)
 
 
 def tally_name(rate: str, population: int) -> str:

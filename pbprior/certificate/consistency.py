@@ -11,7 +11,6 @@ from fractions import Fraction
 from pbprior.base import files
 from pbprior.base.errors import require
 from pbprior.base.plugins import is_outside
-from pbprior.bounds.betting import GRID
 from pbprior.bounds.claims import Assessment
 from pbprior.bounds.deployable import Candidate
 from pbprior.bounds.fields import LedgerEntry, RiskFacts
@@ -352,15 +351,22 @@ class StoredTallies:
         return tally
 
     def _has_its_losses(self, tally: Tally, rate: Rate) -> bool:
-        """Whether a tally has a matching histogram, or needs none, as counts and group sums do."""
+        """Whether a tally has a matching histogram, or needs none, as a count does."""
         grouped = self.assessment.grouped
         is_count = not grouped and (self.risk["binary"] or rate is not RISK)
+        if grouped and rate.conditioned_on_answer:
+            shares = tally.shares or ()
+            total = sum(count * bad / (bad + good) for bad, good, count in shares if bad)
+            is_whole = sum(count for *_, count in shares) == tally.n
+            return is_whole and not tally.losses and tally.events - _SUM_SLACK <= total
+        if tally.shares:
+            return False
         if not tally.losses:
-            return grouped or tally.n == 0 or (is_count and tally.events % 1 == 0)
-        # The histogram rounds each loss up to the next point of a geometric grid.
+            is_sum = grouped and self.assessment.method == "betting"
+            return is_sum or tally.n == 0 or (is_count and tally.events % 1 == 0)
+        # The histogram rounds each loss up, by far less than this on average.
         total = math.fsum(loss * count for loss, count in tally.losses.items())
-        most = 1.02 * tally.events + tally.n * GRID[1]
-        matches = tally.events - _SUM_SLACK <= total <= most + _SUM_SLACK
+        matches = tally.events - _SUM_SLACK <= total <= tally.events + tally.n / 10
         return not is_count and matches and sum(tally.losses.values()) == tally.n
 
     def _fits_confusion(self, tally: Tally, rate: Rate) -> bool:

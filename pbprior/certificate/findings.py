@@ -30,7 +30,7 @@ ALWAYS_TRUSTED: Table = {
     "Each prior saw only S_k. With the data, pbprior audit tests that": "prior pretrained",
     "No look at the counted examples chose these, unless the guarantee's last words say so": (
         "delta wanted target ordered named family_size tuning seeds estimator inequality "
-        "variances trade_offs"
+        "variances trade_offs method holdout_method"
     ),
     "The description of the data. The examples are independent, and new ones are like them": (
         "data.name data.label data.group data.rows data.sha256 set_aside repeated_share "

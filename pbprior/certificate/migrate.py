@@ -276,6 +276,7 @@ def _tuning_of_2(run: Json) -> str | None:
 
 def _from_3(stored: Json) -> Json:
     """Format 3's `bound` was a share of the limit, and a run's was the Gibbs classifier's."""
+    stored = _with_betting(stored)
     now = _facts_from_3(stored)
     now["bound"] = in_units(stored["bound"], stored["risk"]["limit"])["at_most"]
     if _kind(stored) == "run":
@@ -294,6 +295,19 @@ def _from_3(stored: Json) -> Json:
         for key in ("warnings", "doubts"):
             now[key] = [*now[key], *added]
     return now
+
+
+def _with_betting(part: Any) -> Any:
+    """Before the exact bound, losses between 0 and 1 had the betting bound."""
+    if isinstance(part, list):
+        return list(map(_with_betting, part))
+    if not isinstance(part, dict):
+        return part
+    if "tallies" in part:  # An assessment.
+        return part | {"method": "betting"}
+    if "holdout_delta" in part:  # A row's budget.
+        return part | {"holdout_method": "betting"}
+    return {key: _with_betting(value) for key, value in part.items()}
 
 
 def _headline_of_3(run: Json) -> Json:

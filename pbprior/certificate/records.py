@@ -10,7 +10,6 @@ from pydantic_core import to_json
 from typing_extensions import TypedDict
 
 from pbprior.base.errors import require
-from pbprior.bounds.betting import Histogram
 from pbprior.bounds.claims import Assessment, Claim
 from pbprior.bounds.deployable import Candidate, Deployable, Disagreement
 from pbprior.bounds.fields import (
@@ -25,6 +24,7 @@ from pbprior.bounds.fields import (
     Size,
 )
 from pbprior.bounds.grids import Option
+from pbprior.bounds.histograms import Histogram
 from pbprior.bounds.ledger import Bounder, Budget, DeployableAccountant
 from pbprior.bounds.monte_carlo import Counts, Estimator, risk_upper_bound
 from pbprior.bounds.rules import Rule

@@ -66,6 +66,7 @@ def _row(stored: Row, gibbs: Accountant) -> Row:
         inequality=name,
         trade_offs=stored.budget.trade_offs,
         distinct=stored.budget.distinct,
+        holdout_method=stored.budget.holdout_method,
     )
     row = Row.from_evidence(Bounder(inequality, budget), stored.evidence, **vars(stored))
     if is_outside(name):
@@ -77,7 +78,8 @@ def _network(stored: Candidate, run: RunRecord) -> Candidate:
     upper: Upper
     if stored.log_density_ratio is None:
         delta = run.accountant.part()
-        upper = fixed_upper(grouped=run.data["group"] is not None)
+        method = stored.assessment.method if stored.assessment else "exact"
+        upper = fixed_upper(method, grouped=run.data["group"] is not None)
     else:
         delta = run.accountant.part(run.row_at(stored.k).prior_variance.weight)
         upper = DrawnUpper(stored.log_density_ratio, stored.trade_off)
@@ -116,7 +118,7 @@ def _export(stored: ExportRecord) -> ExportRecord:
 
 
 def _evaluation(stored: EvaluationRecord) -> EvaluationRecord:
-    upper = fixed_upper(stored.assessment.grouped)
+    upper = fixed_upper(stored.assessment.method, stored.assessment.grouped)
     return issuing.evaluation_certificate(
         _assessment(stored.assessment, stored, stored.m, stored.delta, upper),
         delta=stored.delta,

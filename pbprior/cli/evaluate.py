@@ -109,14 +109,12 @@ def plan(parser: ArgumentParser, args: Sequence[str]) -> None:
     print(
         f"chance of success  test examples  {f'at k = {given.k:g}':>13}", *lines.values(), sep="\n"
     )
-    groups = "{:,}, {:,} or {:,}".format(*(examples_needed(*terms, c, True) for c in _CHANCES))
     print(
         f"That many prove an error of at most {given.bound:g} for a model whose true error is "
         f'{given.error:g}, with --claims "[error]". The test examples are for evaluate. The last '
         "column is the total for fit --certify prior with that one k, and a table needs up to 11% "
-        "more for its preprocessing. With the default claims, plan with half the δ. Groups get a "
-        f"looser bound: if the rows of each err together, a chance of 50%, 80% or 95% takes "
-        f"{groups} held-out groups."
+        "more for its preprocessing. With the default claims, plan with half the δ. Groups whose "
+        "rows err together count as one example each."
     )
 
 

@@ -10,6 +10,7 @@ from pbprior.bounds.planning import chance_of_success, examples_needed
 from pbprior.bounds.rules import Rule, Target
 from pbprior.bounds.sample import Sample
 from pbprior.bounds.thresholds import Scale, aimed, log_odds_grid
+from tests.bounds.test_exact import tail
 from tests.support import slow_for
 
 ALL = ["error", "recall", "precision"]
@@ -44,23 +45,12 @@ def test_a_drawn_networks_recall_pays_its_density_ratio_on_that_class_alone():
     assert 0.3 < claims["precision", "a"] < beta.ppf(0.01, 90, 21)
 
 
-def capital(losses, mean):
-    """Of the betting bound, as its definition reads."""
-    stakes = [1 / (1 + 2.0**-j) for j in range(-9, 7)]
-    return np.mean(
-        [
-            math.prod((1 - c + c * (1 - x) / (1 - mean)) ** n for x, n in losses.items())
-            for c in stakes
-        ]
-    )
-
-
 def test_a_group_counts_once_by_its_mean_however_many_rows_it_has():
     groups = np.repeat(np.arange(51), [1000] + [2] * 50)
     answers = np.concatenate([np.ones(1000, int), np.tile([0, 1, 0, 0], 25)])
     (claim,) = Sample("ab", 0 * answers, answers, None, groups).assess(["error"], 0.05).claims
     assert claim["n"] == 51
-    assert capital({1: 1, 0.5: 25, 0: 25}, claim["at_most"]) == pytest.approx(20)
+    assert tail({1: 1, 0.5: 25, 0: 25}, claim["at_most"]) == pytest.approx(0.05)
 
 
 @pytest.mark.parametrize("positives", [17, 71, 400])
@@ -105,22 +95,14 @@ def test_the_planned_size_succeeds_as_often_as_it_says():
     assert 0.8 < succeeded == pytest.approx(chance_of_success(n, 0.01, 0.02, 0.05), abs=0.01)
 
 
-def test_the_planned_number_of_groups_succeeds_as_often_as_it_says():
-    n = examples_needed(0.01, 0.02, 0.05, 0.8, grouped=True)
-    errors = np.random.default_rng(0).binomial(n, 0.01, 5000)
-    assert 0.78 < np.mean([capital({1: e, 0: n - e}, 0.02) >= 20 for e in errors]) < 0.85
-
-
 def test_with_groups_the_recall_pays_nothing_for_the_grid_and_the_false_alarms_do():
     labels, scores = np.repeat([1, 0], [300, 200]), np.r_[np.arange(300.0), np.arange(200.0) - 150]
     sample = Sample("ab", labels, labels, scores, np.arange(500))
     found = aimed(sample, Target("b", 0.8), ALL, 0.06, Scale(range(100)))
     misses, (recall, alarms) = found.rule.threshold, found.claims[:2]
-    reached = [capital({1: m, 0: 300 - m}, 0.2) for m in (misses, misses + 1)]
-    assert reached[0] >= 1 / 0.03 > reached[1]
+    assert binom.cdf(misses, 300, 0.2) <= 0.03 < binom.cdf(misses + 1, 300, 0.2)
     assert recall["at_least"] == 0.8
-    seen = {1: 50 - misses, 0: 150 + misses}
-    assert capital(seen, alarms["at_most"]) == pytest.approx(100 / 0.01)
+    assert binom.cdf(max(0, 50 - misses), 200, alarms["at_most"]) == pytest.approx(0.01 / 100)
 
 
 def test_rows_within_the_margin_count_against_every_claim():

@@ -21,7 +21,7 @@ def test_the_one_pass_over_all_classes_gives_each_rates_own_tally(grouped):
     outcomes = Outcomes.of(labels, answers, groups)
     outcomes = outcomes if grouped else outcomes.pooled()
     for label in range(7):
-        for rate in [missed(label), *imprecise(label).parts(), imprecise(label)][: 4 - grouped]:
+        for rate in [missed(label), *imprecise(label).parts(), imprecise(label)]:
             met = rate.condition(answers, labels) if rate.condition else slice(None)
             means = pd.Series(rate.event(answers, labels)[met]).groupby(groups[met]).mean()
             tally = outcomes.tally(rate)

@@ -5,8 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks import risk_coverage
-from pbprior.bounds.betting import betting_upper, histogram_of
+from pbprior.bounds.betting import betting_upper
+from pbprior.bounds.histograms import histogram_of
 from pbprior.bounds.planning import examples_for_mean
+from pbprior.bounds.tally import Tally
 
 
 def capital(histogram, mean):
@@ -48,15 +50,16 @@ def test_a_histogram_rounds_each_loss_up_by_little():
     losses = np.sort(np.random.default_rng(0).random(5000) ** 3)
     histogram = histogram_of(losses)
     rounded = np.repeat(list(histogram), list(histogram.values()))
-    assert len(histogram) < 800
+    assert len(histogram) <= 16 * 70
     assert (losses <= rounded).all()
-    assert rounded.mean() < 1.01 * losses.mean()
+    assert rounded.mean() < 1.003 * losses.mean()
 
 
+@pytest.mark.slow
 def test_the_planned_size_for_a_mean_succeeds_about_as_often_as_it_says():
     n, random = examples_for_mean(0.05, 0.05, 0.056, 0.05, 0.8), np.random.default_rng(0)
-    samples = (histogram_of(random.exponential(0.05, n).clip(max=1)) for _ in range(100))
-    assert 0.6 < np.mean([betting_upper(sample, 0.05) <= 0.056 for sample in samples]) < 0.92
+    samples = (Tally.of(random.exponential(0.05, n).clip(max=1), None, False) for _ in range(100))
+    assert 0.6 < np.mean([sample.upper(0.05) <= 0.056 for sample in samples]) < 0.92
 
 
 def test_the_closed_form_of_a_clipped_miss():

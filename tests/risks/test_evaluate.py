@@ -13,7 +13,7 @@ from scipy.stats import beta, binom
 import pbprior
 from pbprior import PBPriorError
 from pbprior.metrics import RiskBound
-from tests.risks.test_betting import capital
+from tests.bounds.test_exact import tail
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 RANDOM = np.random.default_rng(0)
@@ -86,7 +86,7 @@ def test_each_risk_gets_the_bound_for_its_losses_in_evaluate_and_as_a_metric(kin
         assert claim["at_most"] == pytest.approx(beta.ppf(0.95, 101, 300))
     else:
         shares = {loss / limit: count for loss, count in losses.items()}
-        assert capital(shares, certificate.bound / limit) == pytest.approx(20)
+        assert tail(shares, certificate.bound / limit) == pytest.approx(0.05)
     assert pbprior.Certificate.from_json(certificate.to_json()).claims == certificate.claims
     metric = RiskBound(risk=risk)
     for part in (slice(150), slice(150, None)):

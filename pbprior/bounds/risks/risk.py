@@ -30,7 +30,7 @@ class Risk(ABC):
     Attributes:
         labels: What a label is: a "class", a "number", or "flags", which is a row of 0s and 1s.
         limit: The largest loss, in the user's units.
-        binary: The loss is 0 or `limit` by its definition, which allows an exact bound.
+        binary: The loss is 0 or `limit` by its definition, so a count describes it.
         classes: The names of the classes or of the flags. pbprior fills them in.
         unit: Is printed with each amount, as in $ or kg.
 
