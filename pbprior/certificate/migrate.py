@@ -162,7 +162,8 @@ def _reason(error: Exception) -> str:
     if not isinstance(error, ValidationError):
         return repr(error)
     first = error.errors()[0]
-    return f"at {'.'.join(map(str, first['loc'][1:]))!r}: {first['msg'][:200]!r}"
+    keys = [str(key) for key in first["loc"][1:] if key not in ("Row", "NetworkRow")]
+    return f"at {'.'.join(keys)!r}: {first['msg'][:200]!r}"
 
 
 def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> Json:
