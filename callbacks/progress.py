@@ -20,8 +20,19 @@ class StageProgress(Callback):
         self._bar.start()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._bar.begin(self.title, sum(trainer.num_val_batches))
-        self._bar.start()
+        if trainer.state.fn != "fit":  # Validation between epochs is not shown.
+            self._bar.begin(self.title, sum(trainer.num_val_batches))
+            self._bar.start()
+
+    def on_validation_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, *_: Any
+    ) -> None:  # type: ignore[override]
+        if trainer.state.fn != "fit":
+            self.on_train_batch_end(trainer, pl_module)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn != "fit":
+            self.on_train_end(trainer, pl_module)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self._bar.proceed(1, self.source.status)
@@ -31,8 +42,6 @@ class StageProgress(Callback):
         task = self._bar.tasks[-1]
         self._bar.update(task.id, total=task.completed, status=self.source.status)
         self._bar.stop()
-
-    on_validation_batch_end, on_validation_end = on_train_batch_end, on_train_end  # type: ignore[assignment]
 
     def on_exception(self, *_: Any) -> None:
         self._bar.stop()

@@ -11,7 +11,7 @@ sgd:
   target_error: null
 prior:
   kind: continued
-  epochs: 20
+  epochs: null  # 20, or the trainer.max_epochs that you give.
   min_steps: 500
   variances: [1.0e-8, 3.0e-4]  # To keep a good prior as it is, or to improve a poor one.
 posterior:

@@ -34,6 +34,7 @@ from pbprior.report import page, tensorboard
 from pbprior.report.certificate import Certificate
 from pbprior.run_folder import RunFolder
 from pbprior.training.facts import data_files, facts_of
+from pbprior.training.loggers import StageLogger
 from pbprior.training.preparation import prepare, try_recipe
 from pbprior.training.request import Model, Request, from_python
 from pbprior.training.run import Run, train_on_all, train_to, untrained, watch
@@ -201,7 +202,7 @@ def fit(
         run = prepare(request)
         run.data.require_independent()
         single_networks.require_provable(run)
-        try_recipe(run)
+        run = try_recipe(run)
         config = resuming.stored_config(request, run.given)
         checkpoints = held.enter_context(resuming.reserved(folder, run, config, resume))
         writer = None
@@ -241,11 +242,9 @@ def _outline(run: Run) -> str:
 
 def _log(record: RunRecord, run: Run, config: dict[str, Any]) -> None:
     """To the user's own loggers."""
+    rows = [tensorboard.by_k(row, run.ks, run.data.risk.limit) for row in record.rows]
     for logger in run.trainers.loggers:
-        logger.log_hyperparams(resuming.flat_settings(config))
-        for row in record.rows:
-            logger.log_metrics(*tensorboard.by_k(row, run.ks, run.data.risk.limit))
-        logger.finalize("success")
+        StageLogger(logger, None).finish(resuming.flat_settings(config), rows)
 
 
 def publish(

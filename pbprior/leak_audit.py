@@ -69,8 +69,7 @@ def audit(
 def audit_request(request: Request, train: Loop | None = None) -> str:
     """`train` is the user's own loop, whose snapshots are then compared."""
     if train is None:
-        run = prepare(request)
-        try_recipe(run)
+        run = try_recipe(prepare(request))
         return require_no_leak(partial(_priors_of_fit, run), run.data, run.ks)
     given, data = load(request)
     build = partial(_priors_of_loop, initial_network(request, given, data), request, train)
@@ -143,6 +142,7 @@ class _Replaced(Examples):
         self._examples, self._sources, self._stretches = examples, sources, stretches
         self.labels = examples.labels[sources]
         self.lengths = None if examples.lengths is None else examples.lengths[sources]
+        self.augmented = examples.augmented and _Replaced(examples.augmented, sources, stretches)
         floats = (t for x, _ in examples.in_order() for t in tensors(x) if t.is_floating_point())
         self._beyond = 1 + max((float(tensor.abs().max()) for tensor in floats), default=0)
 

@@ -237,7 +237,8 @@ class PriorSettings:
             from 3e-8 to 1, which cost 2.8 nats.
         per_tensor: Give each random tensor a λ of its own. Each pays for the grid.
         epochs: Budget of each continued run. Those of a list are tried in rising order, while
-            the last fifth of S_k gains by training longer on the rest of S_k.
+            the last fifth of S_k gains by training longer on the rest of S_k. With null,
+            prior.max_epochs, or else 20.
         max_epochs: No continued run is longer, whatever prior.min_steps says. It follows a
             trainer.max_epochs that is given without prior.epochs.
         max_examples: A continued run gets no more epochs than show it this many examples, but
@@ -257,7 +258,7 @@ class PriorSettings:
 
     kind: str | dict[str, Any] = "snapshot"
     variances: list[float] | None = Field(default=None, min_length=1)
-    epochs: int | list[int] = 20
+    epochs: int | list[int] | None = 20
     max_epochs: int | None = Field(default=None, ge=1)
     max_examples: int | None = Field(default=None, ge=1)
     early_stopping: bool = False
@@ -291,6 +292,8 @@ class PriorSettings:
 
     @property
     def budgets(self) -> list[int]:
+        if self.epochs is None:
+            return [self.max_epochs or 20]
         given = [self.epochs] if isinstance(self.epochs, int) else self.epochs
         return sorted({min(epochs, self.max_epochs or epochs) for epochs in given})
 

@@ -13,6 +13,7 @@ from pbprior.training.recipe import Recipe, balanced_weights
 from pbprior.training.run import Run, lead_in, train_on_all, train_to
 from pbprior.training.sgd_run import SGDRun
 from pbprior.training.trainers import Trainers
+from pbprior.training.validation import Validation
 
 _LEAK = "training/test_priors.py::test_the_prior_ignores_the_bound_set"
 _WORK = "api/test_order_of_work.py::"
@@ -69,6 +70,27 @@ def _(real: Real, run: Run, name: str | None, examples: Examples) -> Any:
     whole = run.data.examples
     rows = torch.arange(len(whole))[: len(examples) + run.data.batch_size]
     return real(run, name, Subset(whole, rows))
+
+
+@fault(
+    "A prior's run validates on the bound set",
+    Validation.split,
+    "api/test_validation.py::test_the_prior_ignores_the_bound_set[best checkpoint]",
+)
+def _(real: Real, validation: Validation, examples: Any) -> Any:
+    whole = examples._examples
+    if len(whole) == len(examples):  # The run on all the data.
+        return real(validation, examples)
+    return examples, Subset(whole, torch.arange(len(examples), len(whole)))
+
+
+@fault(
+    "The user's validation set is taken though it overlaps the training set",
+    Validation.of,
+    "api/test_validation.py::test_an_own_set_is_taken_only_if_it_shares_nothing[overlapping]",
+)
+def _(real: Real, kind: type, data: Any, permitted: int) -> Any:
+    return kind(data.units.starts[:-1], data.loaded.validation)
 
 
 skipped(

@@ -17,16 +17,29 @@ def generator(seed: int, *labels: object) -> torch.Generator:
 @contextmanager
 def seeded(seed: int, cpu_only: bool = False) -> Iterator[None]:
     """Seed the global generators of torch, NumPy and Python, and restore them afterwards."""
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    with torch.random.fork_rng(devices=() if cpu_only else gpus):
-        python, numpy = random.getstate(), np.random.get_state()
-        (torch.default_generator if cpu_only else torch).manual_seed(seed)
-        seed_others(seed)
-        try:
-            yield
-        finally:
-            random.setstate(python)
-            np.random.set_state(numpy)
+    gpus = [] if cpu_only else _gpus_in_use()
+    states = {device: random_state(device) for device in (torch.device("cpu"), *gpus)}
+    python, numpy = random.getstate(), np.random.get_state()
+    (torch.default_generator.manual_seed if cpu_only else seed_torch)(seed)
+    seed_others(seed)
+    try:
+        yield
+    finally:
+        for device, state in states.items():
+            set_random_state(device, state)
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def seed_torch(seed: int) -> None:
+    """`torch.manual_seed` would also replace the user's seed of a GPU that has not started yet."""
+    (torch if _gpus_in_use() else torch.default_generator).manual_seed(seed)
+
+
+def _gpus_in_use() -> list[torch.device]:
+    if torch.cuda.is_initialized():
+        return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    return [torch.device("mps")] if torch.backends.mps.is_available() else []
 
 
 def seed_others(seed: int) -> None:

@@ -4,7 +4,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
+from PIL.Image import Image
 from torch import Tensor
 from torch.nn import functional
 
@@ -71,25 +73,13 @@ class Transform:
         stacked = map(torch.stack, zip(*map(tensors, changed), strict=True))
         return each(lambda _: next(stacked), inputs), labels
 
-    def repeatably(self, inputs: Inputs, labels: Tensor, seed: int) -> tuple[Inputs, Tensor]:
-        """Transforms under `seed` on one thread, so that a worker process gives the same bits."""
-        threads = torch.get_num_threads()
-        torch.set_num_threads(1)
-        try:
-            with seeded(seed, cpu_only=True):
-                return self(inputs, labels)
-        finally:
-            torch.set_num_threads(threads)
-
     def _form_for(self, example: Any) -> Conversion:
         """Some transforms take only bytes, and some only PIL images."""
-        from torchvision.transforms import functional
-
-        forms: list[Conversion] = [lambda x: x]
+        forms: list[Conversion] = [_as_given]  # No lambdas, since a spawned worker is sent one.
         if isinstance(example, Tensor) and example.dtype == torch.uint8:
-            forms += [functional.to_pil_image]
+            forms += [_as_picture]
         elif _in_unit_range(example):
-            forms += [_as_bytes, lambda x: functional.to_pil_image(_as_bytes(x))]
+            forms += [_as_bytes, _as_picture]
         errors = []
         for form in forms:
             try:
@@ -126,10 +116,28 @@ def _as_bytes(image: Tensor) -> Tensor:
     return image.mul(255).round().clamp(0, 255).byte()
 
 
+def _as_given(example: Any) -> Any:
+    return example
+
+
+def _as_picture(image: Tensor) -> Any:
+    from torchvision.transforms import functional
+
+    return functional.to_pil_image(image if image.dtype == torch.uint8 else _as_bytes(image))
+
+
 def _like(batch: Tensor, changed: Any) -> Tensor:
     from torchvision.transforms import functional
 
-    changed = changed if isinstance(changed, Tensor) else functional.pil_to_tensor(changed)
+    if isinstance(changed, np.ndarray):
+        changed = torch.from_numpy(changed.copy())  # A flipped view has negative strides.
+    elif isinstance(changed, Image):
+        changed = functional.pil_to_tensor(changed)
+    require(
+        isinstance(changed, Tensor),
+        f"The augmentation returns a {type(changed).__name__}. Let augment return a tensor, an "
+        "array or a PIL image.",
+    )
     if batch.dtype == torch.uint8 and _in_unit_range(changed):  # As after ToTensor.
         changed = _as_bytes(changed)
     scaled = changed / 255 if changed.dtype == torch.uint8 != batch.dtype else changed

@@ -108,6 +108,8 @@ class Examples(ABC):
     """Class numbers, or numbers in float64, or rows of flags in float32."""
     lengths: Tensor | None = None
     """The size of each example, if a `collate_fn` pads each batch to its own shape."""
+    augmented: "Examples | None" = None
+    """The inputs under their Dataset's random transforms. Only SGD reads them."""
 
     @abstractmethod
     def inputs(self, positions: Tensor) -> Inputs:
@@ -177,6 +179,7 @@ class Subset(Examples):
         self._examples, self._positions = examples, positions
         self.labels = examples.labels[positions]
         self.lengths = None if examples.lengths is None else examples.lengths[positions]
+        self.augmented = examples.augmented and Subset(examples.augmented, positions)
 
     def inputs(self, positions: Tensor) -> Inputs:
         return self._examples.inputs(self._positions[positions])
@@ -203,6 +206,7 @@ class Source:
         subgroups: Each training row's, if claims are made by a column.
         layout: What a table's columns say about its rows.
         risk: What is certified, once it has been fitted to this data and a network.
+        validation: The user's own validation set, prepared as `train` is.
     """
 
     name: str
@@ -222,6 +226,7 @@ class Source:
     subgroups: Subgroups | None = None
     layout: Layout = field(default_factory=Layout)
     risk: Risk = ERROR_RISK
+    validation: Examples | None = None
 
 
 def conformed(source: Source, spec: dict[str, Any], classes: Sequence[str]) -> Source:
@@ -234,7 +239,8 @@ def conformed(source: Source, spec: dict[str, Any], classes: Sequence[str]) -> S
         return source
     if source.train.labels.is_floating_point():  # Numbers or flags need no renumbering.
         test = source.test and Conformed(source.test, spec)
-        return replace(source, train=Conformed(source.train, spec), test=test)
+        held = source.validation and Conformed(source.validation, spec)
+        return replace(source, train=Conformed(source.train, spec), test=test, validation=held)
     numbers = torch.tensor([classes.index(c) if c in classes else -1 for c in source.classes])
     train = Conformed(source.train, spec, numbers)
     test = source.test and Conformed(source.test, spec, numbers)
@@ -245,7 +251,11 @@ def conformed(source: Source, spec: dict[str, Any], classes: Sequence[str]) -> S
     )
     given = source.form.labels
     form = replace(source.form, labels=None if given is None else given[numbers >= 0])
-    return replace(source, train=train, test=test, classes=tuple(classes), form=form)
+    held = source.validation and Conformed(source.validation, spec, numbers)
+    held = held if held and int(held.labels.min()) >= 0 else None
+    return replace(
+        source, train=train, test=test, validation=held, classes=tuple(classes), form=form
+    )
 
 
 def with_class_names(source: Source, names: list[str] | None) -> Source:
@@ -278,6 +288,7 @@ class Conformed(Examples):
     ) -> None:
         self._examples, self._spec, self.lengths = examples, spec, examples.lengths
         self.labels = examples.labels if numbers is None else numbers[examples.labels]
+        self.augmented = examples.augmented and Conformed(examples.augmented, spec)
 
     def inputs(self, positions: Tensor) -> Inputs:
         return conform(self._examples.inputs(positions), self._spec)
@@ -294,7 +305,7 @@ def resident(examples: Examples, device: torch.device) -> Examples:
     """A copy on `device` if it is a GPU with room, so that a step copies nothing to it."""
     if device.type != "cuda" or examples.labels.is_cuda or len(examples) == 0:
         return examples
-    if examples.lengths is not None:
+    if examples.lengths is not None or examples.augmented:
         return examples
     each_takes = sum(tensor.nbytes for tensor in tensors(examples.inputs(torch.tensor([0]))))
     if each_takes * len(examples) > _SHARE_OF_FREE_MEMORY * torch.cuda.mem_get_info(device)[0]:
@@ -330,5 +341,6 @@ def with_random_labels(source: Source, seed: int) -> Source:
         name=f"{source.name} with random labels",
         train=parts["train"],
         test=parts.get("test"),
+        validation=None,
         assumptions=(*source.assumptions, _RANDOM_LABELS),
     )

@@ -70,7 +70,7 @@ class SplitDataModule(LightningDataModule):
         labels = self.given_risk.built().labels
         self.reading = Reading(**asdict(settings), labels=labels, by=by, stored=stored)
         self._batch_size = settings.batch_size
-        self.feeding = orders.Feeding(workers=settings.workers)
+        self.feeding = orders.Feeding(workers=settings.workers, augments=True)
         self._loaded: Source | None = None
 
     @classmethod
@@ -86,13 +86,14 @@ class SplitDataModule(LightningDataModule):
         *,
         collate_fn: Collate | None = None,
         by: Any = None,
+        validation: Any = None,
         **options: Any,
     ) -> "SplitDataModule":
         """For data in memory. `options` are the constructor's, such as a DataFrame's `label`.
 
         By default a batch has 100 examples, or as many as a LightningDataModule gives it.
         """
-        dataset, test, their_batch_size = loaders_of(dataset, test)
+        dataset, test, their_validation, their_batch_size = loaders_of(dataset, test)
         if batch_size is None:
             batch_size = their_batch_size or 100
         # Each of `group` and `by` is a column's name, or has a value for each example.
@@ -111,6 +112,7 @@ class SplitDataModule(LightningDataModule):
                 dataset,
                 module.reading,
                 test=test,
+                validation=their_validation if validation is None else validation,
                 groups=None if isinstance(group, str) else group,
                 by=None if isinstance(by, str) else by,
                 collate=collate_fn,

@@ -6,22 +6,19 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice, pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
 
-from pbprior.base.errors import collecting, note
-from pbprior.base.generators import generator
+from pbprior.base.generators import generator, seeded
 from pbprior.base.ranks import SOLO, Ranks
 from pbprior.base.seeds import derive
 from pbprior.base.tensors import Inputs
 from pbprior.data.augmentation import Transform
 from pbprior.data.examples import Batch, Examples
+from pbprior.data.workers import Workers
 
-Task = TypeVar("Task")
-Result = TypeVar("Result")
 Order = Callable[[int], Tensor]
 """From an epoch's number to the positions that it visits."""
 
@@ -56,7 +53,9 @@ def repeated(size: int, length: int, seed: int) -> Order:
 
     def order(epoch: int) -> Tensor:
         stream = generator(seed, "repeated", epoch)
-        shuffles = [torch.randperm(size, generator=stream) for _ in range(math.ceil(length / size))]
+        shuffles = [
+            torch.randperm(size, generator=stream) for _ in range(math.ceil(length / size) or 1)
+        ]
         return torch.cat(shuffles)[:length]
 
     return order
@@ -71,6 +70,7 @@ class Feeding:
         at_once: Above 1, a Lightning step gets this many batches, as `Steps`.
         pauses: Example counts at which a snapshot is due. A group of batches never runs past one.
         transform: The user's augmentation. Each batch has its own seed, which comes from `seed`.
+        augments: A Dataset's own random transforms are applied, under the same seed.
         skipped: For a mirrored run, the batches of the full run's first epoch that came before it.
     """
 
@@ -81,6 +81,7 @@ class Feeding:
     drop_last: bool = False
     workers: int = 0
     transform: Transform | None = None
+    augments: bool = False
     seed: int = 0
     skipped: int = 0
 
@@ -107,6 +108,11 @@ class Loader:
         self.epoch = 0
         self.sampler = self  # Lightning announces each epoch to `loader.sampler`.
         self.latest: Batch | Steps | None = None
+        self._workers: Workers | None = None
+
+    def close(self) -> None:
+        """Ends the worker processes."""
+        self._workers = None
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
@@ -145,8 +151,11 @@ class Loader:
             share = rows if ranks.size == 1 else rows[ranks.share(len(rows))]
             tasks.append((share, (feeding.seed, self.epoch, number, ranks.rank)))
             weights.append(len(share) * ranks.size / len(rows))
-        workers = feeding.workers if self.examples.labels.is_cpu else 0
-        read = mapped(partial(_transformed, self.examples, feeding.transform), tasks, workers)
+        if self._workers is None:
+            count = feeding.workers if self.examples.labels.is_cpu else 0
+            task = partial(_transformed, self.examples, feeding.augments, feeding.transform)
+            self._workers = Workers(task, count)
+        read = self._workers(tasks)
         for (inputs, labels), positions, weight in zip(read, batches, weights, strict=False):
             yield Batch(inputs, labels, positions, weight)
 
@@ -166,11 +175,25 @@ class Loader:
 
 
 def _transformed(
-    examples: Examples, transform: Transform | None, task: tuple[Tensor, tuple[int, ...]]
+    examples: Examples,
+    augments: bool,
+    transform: Transform | None,
+    task: tuple[Tensor, tuple[int, ...]],
 ) -> tuple[Inputs, Tensor]:
     rows, place = task
-    inputs, labels = examples.batch(rows)
-    return transform.repeatably(inputs, labels, derive(*place)) if transform else (inputs, labels)
+    source = (augments and examples.augmented) or examples
+    if source is examples and transform is None:
+        inputs, labels = examples.batch(rows)
+        return inputs, labels
+    # Under a seed and on one thread, so that a worker process gives the same bits.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with seeded(derive(*place), cpu_only=True):
+            inputs, labels = source.inputs(rows), examples.labels[rows]
+            return transform(inputs, labels) if transform else (inputs, labels)
+    finally:
+        torch.set_num_threads(threads)
 
 
 class LeadIn(Loader):
@@ -200,16 +223,17 @@ class OnePass:
     examples: Examples
     batch_size: int
     part: slice = field(default_factory=lambda: slice(None))
+    present: Callable[[Batch], Any] = lambda batch: batch
 
     def __len__(self) -> int:
         # A rank with no batch would skip Lightning's loop, so it gets an empty one.
         return max(1, math.ceil(len(self.examples.labels[self.part]) / self.batch_size))
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[Any]:
         nothing = self.examples.labels[self.part]
         if len(nothing) == 0:
             return iter([Batch(nothing, nothing, nothing)])
-        return self.examples.in_order(self.batch_size, self.part)
+        return map(self.present, self.examples.in_order(self.batch_size, self.part))
 
 
 class NoValidation(list):
@@ -217,34 +241,3 @@ class NoValidation(list):
 
     def __init__(self) -> None:
         warnings.filterwarnings("ignore", "Total length of `NoValidation`")
-
-
-def mapped(read: Callable[[Task], Result], tasks: Sequence[Task], workers: int) -> Iterator[Result]:
-    """Like `map`, in the worker processes of a DataLoader, and with the same result as without.
-
-    The workers run ahead, but never past `tasks`, and they end with them.
-    """
-    # The first task runs here, so that each worker inherits what it sets up.
-    here = 1 if workers else len(tasks)
-    yield from map(read, tasks[:here])
-    if rest := tasks[here:]:
-        loader: Any = DataLoader(
-            rest,  # type: ignore[arg-type]
-            batch_size=None,
-            num_workers=min(workers, len(rest)),
-            collate_fn=partial(_attempt, read),
-            generator=torch.Generator(),  # Leaves training's random stream untouched.
-        )
-        for task, (result, notes) in zip(rest, loader, strict=True):
-            for message in notes:
-                note(message)
-            # A task that failed is repeated here, which raises its own exception and traceback.
-            yield read(task) if result is None else result
-
-
-def _attempt(read: Callable[[Any], Any], task: Any) -> tuple[Any, list[str]]:
-    with collecting() as notes:
-        try:
-            return read(task), notes
-        except Exception:  # The user's own code, so anything can be raised.
-            return None, []

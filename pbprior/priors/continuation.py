@@ -26,6 +26,7 @@ from pbprior.training.recipe import Recipe
 from pbprior.training.run import Run
 from pbprior.training.sgd_run import SGDRun, Trained
 from pbprior.training.trainers import Trainers
+from pbprior.training.validation import Validation
 
 FIFTHS, _CLEAR_GAIN = 5, 0.08
 
@@ -43,6 +44,7 @@ class Continuation:
     full_run: orders.Order
     batch_size: int
     seed: int
+    validation: Validation | None = None
 
     @classmethod
     def of(cls, run: Run, k: float, snapshot: Snapshot) -> "Continuation":
@@ -57,6 +59,7 @@ class Continuation:
             full_run=orders.coupled(len(run.data.examples), run.sgd_seed),
             batch_size=run.data.batch_size,
             seed=run.settings.seed,
+            validation=run.validation,
         )
 
     def run(self, prior_set: Examples, epochs: int, runs: int = 1) -> list[dict[str, Tensor]]:
@@ -91,6 +94,7 @@ class Continuation:
         self, name: str, examples: Examples, epochs: int, member: int = 0, mirrored: bool = False
     ) -> Trained:
         seed = derive(self.seed, "prior", len(examples), member)
+        examples, held = self.validation.split(examples) if self.validation else (examples, None)
         if mirrored:
             order = orders.mirrored(self.full_run, self.snapshot.seen, len(examples), seed)
             skipped = self.snapshot.seen // self.batch_size
@@ -100,7 +104,14 @@ class Continuation:
         if recipe.parts.transform is None:  # A user's transform needs the data on the CPU.
             examples = resident(examples, self.trainers.device)
         loader = orders.Loader(examples, order, self.batch_size)
-        sgd = SGDRun(self.network, recipe, loader, start=self.snapshot, skipped_batches=skipped)
+        sgd = SGDRun(
+            self.network,
+            recipe,
+            loader,
+            start=self.snapshot,
+            skipped_batches=skipped,
+            validation=held,
+        )
         epochs = self.settings.length(epochs, len(examples), loader.steps)
         return sgd.train(
             self.trainers, name, seed, max_epochs=epochs, min_epochs=None, min_steps=None

@@ -20,10 +20,6 @@ from pbprior.settings import SGDSettings
 
 _FOR_EACH_STEP = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)
 _LENGTHS = ("total_steps", "num_training_steps")  # As torch and transformers name it.
-NEEDS_VALIDATION = (
-    "{} follows {}, which training does not log. No validation runs, because the bound set could "
-    "reach the prior through it. Leave that part out, or monitor a metric of training_step."
-)
 
 
 @dataclass(frozen=True)
@@ -139,10 +135,8 @@ def scheduled(given: Any, optimizer: Optimizer, steps: int) -> dict[str, Any]:
     warms_up = "num_warmup_steps" in getattr(getattr(made, "lr_lambdas", [0])[0], "keywords", ())
     interval = "step" if warms_up or isinstance(made, _FOR_EACH_STEP) else "epoch"
     config = dict(_as_dict(made)) or {"scheduler": made, "interval": interval}
-    require(
-        not isinstance(config.get("scheduler"), lr_scheduler.ReduceLROnPlateau),
-        NEEDS_VALIDATION.format("A plateau scheduler", "a validation metric"),
-    )
+    if isinstance(plateau := config.get("scheduler"), lr_scheduler.ReduceLROnPlateau):
+        config.setdefault("monitor", "val_loss" if plateau.mode == "min" else "val_accuracy")
     return config
 
 

@@ -30,7 +30,8 @@ from pbprior.networks.tracing import Uses
 from pbprior.settings import LAST_LAYER
 from pbprior.training.recipe import has_own_steps
 from pbprior.training.request import Request, read
-from pbprior.training.run import Run, lead_in
+from pbprior.training.run import Run, needs_validation
+from pbprior.training.validation import OWN_SET, Validation
 
 _MANY_RANDOM_WEIGHTS = 5_000_000
 _PRETRAINED = "the pretrained weights{} were trained and chosen without any of these examples."
@@ -279,17 +280,25 @@ def _require_no_late_code(run: Run) -> None:
     )
 
 
-def try_recipe(run: Run) -> None:
-    """Runs the first steps of a user's recipe, so that a broken one fails before a run begins."""
+def try_recipe(run: Run) -> Run:
+    """Runs the first steps of a user's recipe, so that a broken one fails before a run begins.
+
+    If they show that it needs validation, the run that is returned has it.
+    """
     if run.request.snapshots or not run.recipe.is_own:
-        return
+        return run
     permitted = run.data.permitted(run.ks)
     rows = torch.arange(min(len(permitted), 3 * run.data.batch_size))
     with nullcontext() if run.original is None else Uses.of(run.original) as uses:
-        lead_in(run, None, Subset(permitted, rows))
+        validates = needs_validation(run, Subset(permitted, rows))
     require(
         not (uses and uses.found),
         "pbprior trains a copy of your model, and your recipe still computes with the "
         "parameters of the original. Replace its lambdas and closures with methods or objects, "
         "which are copied with the model.",
     )
+    if not validates:
+        return run
+    validation = Validation.of(run.data, len(permitted))
+    assumed = () if validation.own is None else (OWN_SET,)
+    return replace(run, validation=validation, assumptions=run.assumptions + assumed)

@@ -40,6 +40,7 @@ class Recipe:
         original: The user's own instance of the network, which their parts may refer to.
         seed: The run's, from which the loader seeds the user's transform.
         loader_transforms: The batches come with that transform applied.
+        dataset_transforms: The user's Dataset has random transforms of its own.
     """
 
     settings: SGDSettings
@@ -53,6 +54,7 @@ class Recipe:
     original: nn.Module | None = None
     seed: int = 0
     loader_transforms: bool = False
+    dataset_transforms: bool = False
     risk: Risk = ERROR_RISK
 
     @classmethod
@@ -86,6 +88,7 @@ class Recipe:
             planned_rows=planned,
             original=original,
             seed=settings.seed,
+            dataset_transforms=data.loaded.train.augmented is not None,
             risk=data.risk,
         )
         recipe.continuing(settings.prior)  # Refuses prior settings that would go unused.
@@ -114,11 +117,12 @@ class Recipe:
     @property
     def is_own(self) -> bool:
         """Does the recipe run any of the user's code?"""
-        return self.own_steps or bool(self.parts) or is_outside(self.risk.kind)
+        has_parts = bool(self.parts) or self.dataset_transforms
+        return self.own_steps or has_parts or is_outside(self.risk.kind)
 
     def fresh(self, network: nn.Module) -> "Recipe":
         """A copy for one run on this network, so that no state passes between runs."""
-        return replace(self, parts=self.parts.copied_for(network, self.original))
+        return replace(self, parts=self.parts.copied_for(network, self.original), original=None)
 
     def to(self, device: torch.device) -> "Recipe":
         loss, weights = self.parts.loss, self.class_weights
@@ -138,13 +142,16 @@ class Recipe:
             inputs, labels = self.transform(inputs, labels)
         return augment(inputs, self.settings.augment), labels
 
-    def present(self, batch: Batch) -> Any:
-        """The batch in the layout that the user's own `training_step` expects."""
-        inputs, labels = self.augmented(batch.inputs, batch.labels)
+    def present(self, batch: Batch, augments: bool = True) -> Any:
+        """The batch in the layout that the user's own steps expect."""
+        inputs, labels = self.augmented(*batch) if augments else batch
         return self.form.batch(inputs, labels if labels.dim() > 1 else self.form.given(labels))
 
     def loss(self, network: nn.Module, inputs: Inputs, labels: Tensor) -> Tensor:
-        inputs, labels = self.augmented(inputs, labels)
+        return self.plain_loss(network, *self.augmented(inputs, labels))
+
+    def plain_loss(self, network: nn.Module, inputs: Inputs, labels: Tensor) -> Tensor:
+        """The loss with no augmentation."""
         if self.parts.loss is not None:
             return self._own_loss(forward.scores_in(forward.output(network, inputs)), labels)
         if type(network) is not Tabular:

@@ -152,7 +152,8 @@ def from_python(
         if not risk:
             defaults.append({"risk": dict(vars(dataset.given_risk))})
     else:
-        dataset, reading["test"], batch_size = loaders_of(dataset, reading.get("test"))
+        dataset, test, validation, batch_size = loaders_of(dataset, reading.get("test"))
+        reading |= {"test": test, "validation": validation}
         if batch_size:
             defaults.append({"data": {"batch_size": batch_size}})
     if snapshots:

@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
+from pbprior.base.errors import PBPriorError
 from pbprior.base.generators import seeded
 from pbprior.base.seeds import derive
 from pbprior.callbacks.snapshot import Snapshot, copy_weights
@@ -23,6 +24,7 @@ from pbprior.training.recipe import Recipe
 from pbprior.training.request import Request
 from pbprior.training.sgd_run import LeadInRun, SGDRun, Trained
 from pbprior.training.trainers import Trainers
+from pbprior.training.validation import Validation
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Run:
         network: A copy at the initial weights. Each stage trains a copy of its own.
         assumptions: What the certificate must assume of the user's model.
         notes: What the checks have told the user.
+        validation: What the user's recipe validates on, if it needs to.
     """
 
     request: Request
@@ -45,6 +48,7 @@ class Run:
     network: nn.Module
     assumptions: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    validation: Validation | None = None
 
     @property
     def trainers(self) -> Trainers:
@@ -98,10 +102,20 @@ def train_on_all(run: Run) -> Trained:
         return Trained(copy_weights(theirs.network), snapshots)
     watch(run, run.data.examples)
     ks = () if run.has_users_code else run.ks
-    trained = SGDRun(run.network, run.recipe, run.data, ks).train(run.trainers, "SGD", run.sgd_seed)
+    data, held = _validated(run, run.validation) if run.validation else (run.data, None)
+    sgd = SGDRun(run.network, run.recipe, data, ks, validation=held)
+    trained = sgd.train(run.trainers, "SGD", run.sgd_seed)
     if run.has_users_code:
         run.witness.require_unchanged()
     return trained
+
+
+def _validated(run: Run, validation: Validation) -> tuple[orders.Loader, Examples]:
+    """Others stand in for the examples that are held out, so the order and the schedule stay."""
+    examples, seed = run.data.examples, run.sgd_seed
+    training, held = validation.split(examples)
+    order = orders.mirrored(orders.coupled(len(examples), seed), 0, len(training), seed)
+    return orders.Loader(examples, order, run.data.batch_size), held
 
 
 def train_to(run: Run, k: float) -> Snapshot:
@@ -119,10 +133,31 @@ def untrained(run: Run) -> Snapshot:
 
 def lead_in(run: Run, name: str | None, examples: Examples) -> Snapshot:
     """The full run, as far as it stays within these first examples of S."""
+    return _led_in(run, name, examples)[1].snapshots[LeadInRun.LAST]
+
+
+def _led_in(
+    run: Run, name: str | None, examples: Examples, validation: Examples | None = None
+) -> tuple[LeadInRun, Trained]:
     rows = max(run.recipe.planned_rows or len(run.data.examples), len(examples) + 1)
-    sgd = LeadInRun(run.network, run.recipe, orders.LeadIn(examples, rows, run.data.batch_size))
-    trained = sgd.train(run.trainers, name, run.sgd_seed, min_epochs=None, min_steps=None)
-    return trained.snapshots[LeadInRun.LAST]
+    loader = orders.LeadIn(examples, rows, run.data.batch_size)
+    sgd = LeadInRun(run.network, run.recipe, loader, validation=validation)
+    return sgd, sgd.train(run.trainers, name, run.sgd_seed, min_epochs=None, min_steps=None)
+
+
+def needs_validation(run: Run, examples: Examples) -> bool:
+    """Tries the recipe on a few examples. Does it wait for a metric that only validation logs?"""
+    trial, _ = _led_in(run, None, examples)
+    if not (trial.waiting or trial.steps_a_plateau):
+        return False
+    if trial.data.served:
+        trial, _ = _led_in(run, None, examples, validation=examples)
+        for part, metric in trial.waiting:
+            raise PBPriorError(
+                f"{part} follows {metric}, which neither training nor validation logs. Log it, or "
+                f"monitor one of those that are logged: {', '.join(trial.logged) or 'none'}."
+            )
+    return True
 
 
 def watch(run: Run, examples: Examples) -> None:

@@ -77,10 +77,10 @@ class SGDModule(LightningModule):
         return loss if weight == 1 else loss * weight
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
-        self._log_error("val", *unpacked(batch))
+        self._log_scores("val", *unpacked(batch))
 
     def test_step(self, batch: Any, batch_idx: int) -> None:
-        self._log_error("test", *unpacked(batch))
+        self._log_scores("test", *unpacked(batch))
 
     def predict_step(self, batch: Any, batch_idx: int) -> Tensor:
         return self(unpacked(batch)[0])
@@ -100,7 +100,7 @@ class SGDModule(LightningModule):
     def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
         if hasattr(scheduler, "step_update"):  # timm's schedulers are told the epoch.
             return scheduler.step(self.current_epoch + 1)
-        return scheduler.step()
+        return scheduler.step() if metric is None else scheduler.step(metric)
 
     def total_steps(self) -> Any:
         trainer: Any = self.trainer
@@ -110,15 +110,16 @@ class SGDModule(LightningModule):
         batches = math.ceil(rows / trainer.train_dataloader.batch_size)
         return math.ceil(batches / trainer.accumulate_grad_batches) * trainer.max_epochs
 
-    def _log_error(self, name: str, inputs: Inputs, labels: Tensor) -> None:
-        """Logs the error. Numbers and flags log their loss, since their risk may need the split."""
-        outputs, risk = self(inputs), self.recipe.risk
-        if risk.labels == "class":
-            classes = labels.argmax(1) if labels.numel() > len(labels) else labels.flatten()
-            name, value = f"{name}_error", (ERROR_RISK.predict(outputs) != classes).float().mean()
-        else:
-            name, value = f"{name}_loss", risk.training_loss(outputs, labels)
-        self.log(name, value, batch_size=len(labels), sync_dist=True)
+    def _log_scores(self, stage: str, inputs: Inputs, labels: Tensor) -> None:
+        """Numbers and flags log only their loss, since their risk may need the split."""
+        scores = {}
+        if self.recipe.risk.labels == "class":
+            labels = labels.argmax(1) if labels.numel() > len(labels) else labels.flatten().long()
+            error = (ERROR_RISK.predict(self(inputs)) != labels).float().mean()
+            scores = {"error": error, "accuracy": 1 - error}
+        scores["loss"] = self.recipe.to(self.device).plain_loss(self.network, inputs, labels)
+        named = {f"{stage}_{name}": value for name, value in scores.items()}
+        self.log_dict(named, batch_size=len(labels), sync_dist=True)
 
 
 class FastSGDModule(SGDModule):

@@ -7,12 +7,15 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, distributed, nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from pbprior.base.devices import full_precision
 from pbprior.base.errors import TUNING, PBPriorError, require
@@ -22,10 +25,9 @@ from pbprior.bounds.risks import Risk
 from pbprior.callbacks.snapshot import Snapshot, SnapshotTaker, copy_weights, take_snapshot
 from pbprior.data.examples import Examples
 from pbprior.data.module import SplitDataModule
-from pbprior.data.orders import Feeding, LeadIn, Loader
+from pbprior.data.orders import Feeding, LeadIn, Loader, OnePass
 from pbprior.metrics import Totals
 from pbprior.networks import forward
-from pbprior.training.parts import NEEDS_VALIDATION
 from pbprior.training.recipe import Recipe, as_lightning_module
 from pbprior.training.sgd import FastSGDModule, SGDModule
 from pbprior.training.trainer_options import are_plain
@@ -67,6 +69,7 @@ class SGDRun(Callback):
         skipped_batches: For a run that mirrors the full one, the batches before the snapshot.
             It then takes up that run's schedule, dropout masks and augmentations where they were.
         callbacks: Our own. Unlike the user's, they keep the fast steps and the resumption.
+        validation: The examples of the module's `validation_step`. With None, it does not run.
     """
 
     def __init__(
@@ -78,8 +81,9 @@ class SGDRun(Callback):
         start: Snapshot | None = None,
         skipped_batches: int | None = None,
         callbacks: Sequence[Callback] = (),
+        validation: Examples | None = None,
     ) -> None:
-        self.callbacks = callbacks
+        self.callbacks, self.validation = callbacks, validation
         self.data, self.start, self.skipped_batches = data, start, skipped_batches
         self.examples: Examples = data.examples
         self.network = copy.deepcopy(network).train()
@@ -118,16 +122,24 @@ class SGDRun(Callback):
 
     def _fit(self, trainers: Trainers, name: str | None, seed: int, limits: dict[str, Any]) -> None:
         recipe, data = self.recipe, self.data
-        served = _Served(data) if isinstance(data, Loader) else data
-        # Validation data could steer a prior.
-        limits = limits | {"limit_val_batches": 0, "num_sanity_val_steps": 0}
+        held = self.validation and OnePass(self.validation, data.batch_size)
+        served = _Served(data, held) if isinstance(data, Loader) else data
+        limits = limits | {"num_sanity_val_steps": 0}
+        limits |= self._when_to_validate(trainers.options) if held else {"limit_val_batches": 0}
         feeding = self._feeding(trainers, seed)
         self.module: Any
         if recipe.own_steps:
             self.module, feeding = self.network, replace(feeding, present=recipe.present)
             for hook in ("train", "val", "test", "predict"):  # Its loaders may hold the bound set.
                 vars(self.module)[f"{hook}_dataloader"] = lambda: served.train_dataloader()
-        elif not recipe.is_own and self.ranks.size == 1 and are_plain(trainers.options | limits):
+            if held:
+                held.present = partial(recipe.present, augments=False)
+                vars(self.module)["val_dataloader"] = lambda: held
+        elif (
+            not (recipe.is_own or held)
+            and self.ranks.size == 1
+            and are_plain(trainers.options | limits)
+        ):
             self.module = FastSGDModule(self.network, config=recipe)
             self.module.mixed = str(trainers.options["precision"]).startswith("bf16")
             limits["precision"] = "32-true"
@@ -154,6 +166,12 @@ class SGDRun(Callback):
                 trainer.fit(self.module, served, ckpt_path=self._checkpoint if is_resumed else None)
             finally:
                 data.feeding = earlier
+                if isinstance(trainer.train_dataloader, Loader):
+                    trainer.train_dataloader.close()
+
+    def _when_to_validate(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """As in the user's own Trainer, where these two also hold back early stopping."""
+        return {name: options[name] for name in ("val_check_interval", "min_epochs", "min_steps")}
 
     def _feeding(self, trainers: Trainers, seed: int) -> Feeding:
         recipe = self.recipe
@@ -163,6 +181,7 @@ class SGDRun(Callback):
             drop_last=recipe.is_own and recipe.form.drop_last,
             workers=trainers.workers,
             transform=recipe.transform,
+            augments=True,
             seed=recipe.seed if mirrors_full_run else seed,
             skipped=self.skipped_batches or 0,
         )
@@ -213,8 +232,13 @@ class SGDRun(Callback):
             f"Lightning would start this stage from the checkpoint {trainer.ckpt_path}, which may "
             "have seen the bound set. Remove the callback or the plug-in that asks for it.",
         )
+        # A folder of this run alone, so that no file reaches another run, or replaces the user's.
+        for number, callback in enumerate(_checkpointers(trainer)):
+            callback.dirpath = str(Path(trainer.default_root_dir, f"checkpoints {number}"))
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_start(self, trainer: Any, pl_module: LightningModule) -> None:
+        if self.recipe.own_steps:  # Lightning has put those of configure_callbacks after this one.
+            trainer.callbacks = sorted(trainer.callbacks, key=lambda callback: callback is self)
         if self._random_state is not None:
             return set_random_state(pl_module.device, self._random_state)
         self._restore_first_weights()
@@ -248,7 +272,7 @@ class SGDRun(Callback):
                 with warnings.catch_warnings():
                     warnings.simplefilter("ignore")  # It warns that no step was taken yet.
                     for _ in range(steps):
-                        config.scheduler.step()  # type: ignore[call-arg]
+                        self.module.lr_scheduler_step(config.scheduler, None)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any
@@ -263,6 +287,10 @@ class SGDRun(Callback):
             end = getattr(config.scheduler, "total_steps", None)
             if end is not None and config.scheduler.last_epoch >= end:
                 trainer.should_stop = True
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Each rank validates on all the examples, and must find the same values.
+        self.ranks.copy_from_first(list(self.network.buffers()))
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._require_finite(list(self.network.parameters()))
@@ -280,8 +308,24 @@ class SGDRun(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Only now, since a callback may just have replaced the weights by their average.
         # No certificate has the training error of a prior's run.
-        if self.recipe.settings.target_error is None and not self.start:
+        has_changed, target = self._load_best_checkpoint(trainer), self.recipe.settings.target_error
+        if (not self.start) if target is None else has_changed:
             self._measure_error()
+
+    def _load_best_checkpoint(self, trainer: Trainer) -> bool:
+        """That of the first ModelCheckpoint with a monitor, if it has saved one in this run."""
+        first = next((c for c in _checkpointers(trainer) if c.monitor), None)
+        if not self.ranks.first(
+            first and Path(first.dirpath) in Path(first.best_model_path).parents
+        ):
+            return False
+        if first and self.ranks.is_first:
+            # This process has just written it, into a folder that only it knows.
+            best = torch.load(first.best_model_path, "cpu", weights_only=False)
+            self.module.on_load_checkpoint(best)
+            self.module.load_state_dict(best["state_dict"], self.module.strict_loading)
+        self.ranks.copy_from_first([*self.network.parameters(), *self.network.buffers()])
+        return True
 
     def _measure_error(self) -> float:
         modes = {module: module.training for module in self.network.modules()}
@@ -312,25 +356,36 @@ class SGDRun(Callback):
 
 
 class LeadInRun(SGDRun):
-    """The start of the full run, on S_k alone. Its one snapshot, `LAST`, is w_k."""
+    """The start of the full run, on S_k alone. Its one snapshot, `LAST`, is w_k.
+
+    It also finds which parts of the recipe wait for a metric that it has not `logged`.
+    """
 
     LAST = 1.0
 
     data: LeadIn
+    steps_a_plateau = False
 
     def _pauses(self) -> list[int]:
         return [self.data.rows_served]
+
+    def _when_to_validate(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        return {"val_check_interval": self.data.served, "check_val_every_n_epoch": 1}
 
     def on_train_start(self, trainer: Any, pl_module: LightningModule) -> None:
         self._restore_first_weights()
         # These act at the end of an epoch, after w_k. Lightning would fail on a missing metric.
         monitors = [c for c in trainer.callbacks if getattr(c, "monitor", None)]
         trainer.callbacks = [c for c in trainer.callbacks if c not in monitors]
-        self._followed = {type(c).__name__: c.monitor for c in monitors}
+        self._followed = [(type(c).__name__, c.monitor) for c in monitors]
         for config in trainer.lr_scheduler_configs:
-            if config.reduce_on_plateau and config.interval == "epoch":
-                self._followed["A plateau scheduler"] = config.monitor
-                config.frequency = 2  # So it is not due in this one epoch.
+            if config.reduce_on_plateau and config.monitor:
+                self._followed.append(("A plateau scheduler", config.monitor))
+                config.strict = False
+            elif isinstance(config.scheduler, ReduceLROnPlateau) and not self.validation:
+                # The module steps it by hand, perhaps in this hook, and names no metric.
+                self.steps_a_plateau = is_overridden("validation_step", pl_module)
+                vars(pl_module)["on_train_epoch_end"] = lambda: None
         self._last_batch = self.data.served - 1
         self._keep(trainer, seen=0)
 
@@ -344,9 +399,8 @@ class LeadInRun(SGDRun):
         trainer.should_stop = True
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._last_batch >= 0:
-            for part, metric in self._followed.items():
-                require(metric in trainer.callback_metrics, NEEDS_VALIDATION.format(part, metric))
+        self.logged = sorted(trainer.callback_metrics)
+        self.waiting = [pair for pair in self._followed if pair[1] not in self.logged]
 
     def _keep(self, trainer: Trainer, seen: int) -> None:
         snapshot = take_snapshot(trainer, self.network, seen)
@@ -367,12 +421,21 @@ def mean_loss(network: nn.Module, examples: Examples, risk: Risk, ranks: Ranks) 
 class _Served(LightningDataModule):
     """A DataModule that holds nothing but the examples of one run."""
 
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: Loader, validation: OnePass | None) -> None:
         super().__init__()
+        self.validation = validation
         self.loader, self.examples, self.batch_size = loader, loader.examples, loader.batch_size
 
     def train_dataloader(self) -> Loader:
         return self.loader
+
+    def val_dataloader(self) -> OnePass | None:
+        return self.validation
+
+
+def _checkpointers(trainer: Any) -> list[Any]:
+    """The ModelCheckpoints, of either lightning or pytorch_lightning."""
+    return [callback for callback in trainer.callbacks if hasattr(callback, "best_model_path")]
 
 
 def _loss_in(outputs: Any) -> Tensor | None:

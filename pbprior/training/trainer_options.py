@@ -18,7 +18,6 @@ DEFAULTS = {name: p.default for name, p in inspect.signature(Trainer).parameters
 
 _DROPS_DATA = "it drops examples, so the priors and n would not be what the certificate says"
 _ENDS_EARLY = "it can end the first epoch early; set the budget with trainer.max_epochs"
-_VALIDATES = "no validation loop runs, because it could let the bound set steer the prior"
 
 # Each of these must keep Lightning's default, or one of the equivalent values listed.
 _FIXED: dict[str, tuple[str, tuple[Any, ...]]] = {
@@ -33,10 +32,8 @@ _FIXED: dict[str, tuple[str, tuple[Any, ...]]] = {
     "sync_batchnorm": ("it replaces the network's layers", ()),
     "max_steps": (_ENDS_EARLY, ()),
     "max_time": (_ENDS_EARLY, ()),
-    "val_check_interval": (_VALIDATES, (1.0,)),
     "plugins": ("a plugin can change the weights or their precision", ()),
     "barebones": ("it switches off the logs of the run folder", ()),
-    "enable_checkpointing": ("the run folder already stores the weights", (False,)),
     "model_registry": ("the run folder already stores the weights", ()),
     "default_root_dir": ("everything is written under --run_dir", ()),
 }

@@ -1,7 +1,6 @@
 """Runs each stage in a Trainer of its own, with its own seed, callbacks and log."""
 
 import logging
-import re
 import signal
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,12 +18,13 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from pbprior.base.errors import PBPriorError
-from pbprior.base.generators import seed_others, seeded
+from pbprior.base.generators import seed_others, seed_torch, seeded
 from pbprior.base.seeds import derive
 from pbprior.callbacks.progress import StageProgress
 from pbprior.training import trainer_options
 from pbprior.training.checkpoints import Checkpoints
 from pbprior.training.launch import launch, require_usable
+from pbprior.training.loggers import StageLogger
 
 
 class Trainers:
@@ -99,7 +99,7 @@ class Trainers:
                 raise SIGTERMException
 
     def _loggers_for(self, stage: str | None) -> list[Logger]:
-        loggers: list[Logger] = [_StageLogger(logger, stage) for logger in self.loggers]
+        loggers: list[Logger] = [StageLogger(logger, stage) for logger in self.loggers]
         if stage and self.log_dir and self.options["logger"] is not False:
             folder = stage.replace(" ", "_")
             loggers.append(TensorBoardLogger(self.log_dir, folder, "", default_hp_metric=False))
@@ -120,36 +120,8 @@ class Trainers:
             "use_distributed_sampler": False,
             "strategy": DDPStrategy(**ddp) if self.ranks.size > 1 else "auto",
         }
-        return Trainer(**(self.options | dict(overrides) | fixed))
-
-
-class _StageLogger(Logger):
-    """Puts the stage's name before each metric, and leaves the logger open for the next stage.
-
-    With no `stage`, it logs nothing.
-    """
-
-    def __init__(self, logger: Logger, stage: str | None) -> None:
-        super().__init__()
-        self.logger, self.prefix = logger, stage and re.sub(r"[^\w.]", "_", stage.replace("=", ""))
-
-    name = property(lambda self: self.logger.name)
-    version = property(lambda self: self.logger.version)
-    save_dir = property(lambda self: self.logger.save_dir)
-    log_dir = property(lambda self: self.logger.log_dir)
-
-    def log_metrics(self, metrics: dict[str, float], step: int | None = None) -> None:
-        if self.prefix:
-            self.logger.log_metrics({f"{self.prefix}/{n}": v for n, v in metrics.items()}, step)
-
-    def log_hyperparams(self, *_: Any, **__: Any) -> None:
-        """The run logs its settings once."""
-
-    def __getattr__(self, name: str) -> Any:
-        """Such as `experiment`, which a user's `training_step` may call."""
-        if name == "logger":  # While it is being copied.
-            raise AttributeError(name)
-        return getattr(self.logger, name)
+        # Only a run that validates the user's recipe takes their interval.
+        return Trainer(**(self.options | {"val_check_interval": None} | dict(overrides) | fixed))
 
 
 class _Seeding(Callback):
@@ -159,11 +131,11 @@ class _Seeding(Callback):
         self.seed = seed
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        torch.manual_seed(self.seed)  # DDP has just reset the seed to that of `seed_everything`.
+        seed_torch(self.seed)  # DDP has just reset the seed to that of `seed_everything`.
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.global_rank:
-            torch.manual_seed(derive(self.seed, "rank", trainer.global_rank))
+            seed_torch(derive(self.seed, "rank", trainer.global_rank))
             seed_others(derive(self.seed, "rank", trainer.global_rank))
 
 

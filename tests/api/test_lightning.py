@@ -1,6 +1,7 @@
 """The two modules under a stock Trainer, and a user's loggers and callbacks under ours."""
 
 import copy
+import re
 import runpy
 from pathlib import Path
 
@@ -195,6 +196,33 @@ def test_any_logger_gets_the_curves_and_the_bound_against_k(certify, tmp_path):
     assert list((tmp_path / "run/tensorboard/SGD").glob("events*"))
 
 
+class Unreachable(Recording):
+    """Its server is down until the end, and then takes only the names that MLflow takes."""
+
+    @property
+    def version(self):
+        raise ConnectionError
+
+    def log_metrics(self, metrics, step=None):
+        raise ConnectionError
+
+    def log_hyperparams(self, params):
+        self.settings = [re.fullmatch(r"[A-Za-z0-9_\-. /]+", name)[0] for name in params]
+
+
+@pytest.mark.slow
+def test_no_error_of_a_logger_loses_the_certificate(certify, tmp_path):
+    logger, (inputs, labels) = Unreachable(), arrays()
+    names, risk = ["<5", ">5", "=5"], {"kind": "cost", "costs": {"<5": 1, ">5": 2, "=5": 3}}
+    config = QUICK | {"trainer": QUICK["trainer"] | {"logger": logger}}
+    data = inputs, [names[label] for label in labels]
+    with pytest.warns(UserWarning, match="Your Unreachable fails"):
+        certify(nn.Linear(4, 3), data, risk=risk, config=config, run_dir=tmp_path)
+    assert (tmp_path / "certificate.json").exists()
+    assert len({name for name in logger.settings if name.startswith("risk.costs.")}) == 3
+    assert logger.events == ["success"]
+
+
 class Halves(Callback):
     runs = 0
 
@@ -218,8 +246,10 @@ def test_each_run_gets_its_own_copy_of_a_callback_which_shapes_the_prior(certify
 
 
 @pytest.mark.parametrize("kind", [callbacks.EarlyStopping, callbacks.ModelCheckpoint])
-def test_a_callback_that_needs_validation_is_refused_before_training(certify, tmp_path, kind):
-    config = QUICK | {"trainer": QUICK["trainer"] | {"callbacks": [kind(monitor="val_loss")]}}
-    with pytest.raises(PBPriorError, match=f"{kind.__name__} follows val_loss"):
+def test_a_callback_that_follows_an_unknown_metric_is_refused_before_training(
+    certify, tmp_path, kind
+):
+    config = QUICK | {"trainer": QUICK["trainer"] | {"callbacks": [kind(monitor="val_los")]}}
+    with pytest.raises(PBPriorError, match=f"{kind.__name__} follows val_los, .* val_loss"):
         certify(nn.Linear(4, 3), arrays(), config=config, run_dir=tmp_path / "run")
     assert not (tmp_path / "run").exists()

@@ -162,6 +162,9 @@ def test_a_training_step_gets_batches_as_its_own_loader_gave_them(certify):
 class Plateau(Weighted):
     monitor = "val_loss"
 
+    def validation_step(self, batch, batch_idx):
+        self.log("val_other", 0.0)
+
     def configure_optimizers(self):
         optimizer = torch.optim.Adam(self.parameters())
         plateau = {"scheduler": lr_scheduler.ReduceLROnPlateau(optimizer), "monitor": self.monitor}
@@ -169,10 +172,12 @@ class Plateau(Weighted):
 
 
 class PlateauInTraining(Plateau):
-    monitor = "train_loss"
+    monitor, validation_step = "train_loss", Weighted.validation_step
 
 
 class Selects(Weighted):
+    validation_step = Plateau.validation_step
+
     def configure_callbacks(self):
         return [lightning.pytorch.callbacks.EarlyStopping("val_loss")]
 
@@ -192,10 +197,9 @@ class RunningLoss:
 @pytest.mark.parametrize(
     ("model", "parts", "message"),
     [
-        (Plateau, {}, "plateau scheduler"),
-        (Selects, {}, "EarlyStopping follows val_loss"),
+        (Plateau, {}, "plateau scheduler follows val_loss, which neither"),
+        (Selects, {}, "EarlyStopping follows val_loss, .* logged: train_loss"),
         (Weighted, {"loss": nn.CrossEntropyLoss()}, "would go unused"),
-        (None, {"scheduler": lr_scheduler.ReduceLROnPlateau}, "plateau scheduler"),
         (None, {"loss": nn.MSELoss()}, "recipe fails: RuntimeError"),
         (None, {"optimizer": torch.optim.SGD(nn.Linear(1, 1).parameters())}, "not this model's"),
     ],

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -16,8 +17,8 @@ from pbprior.base.errors import PBPriorError, note, require
 from pbprior.base.generators import seeded
 from pbprior.base.tensors import Inputs, each, tensors
 from pbprior.data.examples import LABEL_KEYS, Examples, Form, Tensors, label_key
-from pbprior.data.orders import mapped
 from pbprior.data.readers.arrays import as_inputs, is_frame, require_finite
+from pbprior.data.workers import Workers
 
 # A Dataset up to this size is read once and kept. A larger one is read for each batch.
 KEPT_BYTES = 2**30
@@ -42,37 +43,30 @@ def read(
 
     Items that need no label come with the spec of their inputs, as `unlabelled`.
     """
-    if isinstance(dataset, data.DataLoader):
-        examples, given, form = read(
-            _unwrapped(dataset), collate or dataset.collate_fn, unlabelled, workers
-        )
-        return examples, given, replace(form, drop_last=dataset.drop_last)
+    lazy = Items.of(dataset, collate, unlabelled)
     require(
-        hasattr(dataset, "__getitem__")
-        and hasattr(dataset, "__len__")
-        and not isinstance(dataset, data.IterableDataset | str | np.ndarray | Tensor | Mapping)
-        and not is_frame(dataset)
-        and len(dataset) > 0,
-        f"The data is a {type(dataset).__name__}, or is empty. Give a map-style Dataset, a "
-        "DataLoader, a DataFrame, or a pair (inputs, labels) of arrays.",
+        lazy.is_repeatable(),
+        "The Dataset returns different inputs each time, so the bound would be for augmented data. "
+        "Keep the random steps in its attribute transform, and give a test or validation set of "
+        "the same class with plain ones. Or give it plain transforms, and pass the random ones as "
+        "augment=, which changes training alone.",
     )
-    lazy = _Items(dataset, None if collate is data.default_collate else collate, unlabelled)
-    _require_repeatable(lazy)
+    form = replace(lazy.form, drop_last=isinstance(dataset, DataLoader) and dataset.drop_last)
     if lazy.collate:
-        return lazy, lazy.survey(), lazy.form
-    size = len(dataset) * sum(tensor.nbytes for tensor in tensors(lazy.inputs(torch.tensor([0]))))
+        return lazy, lazy.survey(), form
+    size = len(lazy) * sum(tensor.nbytes for tensor in tensors(lazy.inputs(torch.tensor([0]))))
     kept, found = [], []
-    for inputs, labels in mapped(lazy.read, torch.arange(len(dataset)).split(256), workers):
+    for inputs, labels in Workers(lazy.read, workers)(torch.arange(len(lazy)).split(256)):
         found += labels
         if size <= KEPT_BYTES:
             kept.append(each(Tensor.clone, inputs))  # Shared memory holds a file open.
     if not kept:
-        return lazy, _stacked(found), lazy.form
+        return lazy, _stacked(found), form
     try:
         joined = iter([torch.cat(parts) for parts in zip(*map(tensors, kept), strict=True)])
     except (RuntimeError, ValueError) as error:
         raise _uneven(error) from error
-    return Tensors(each(lambda _: next(joined), kept[0]), lazy.labels), _stacked(found), lazy.form
+    return Tensors(each(lambda _: next(joined), kept[0]), lazy.labels), _stacked(found), form
 
 
 def class_names(dataset: Any) -> list[str] | None:
@@ -132,16 +126,42 @@ def _stacked(labels: list[np.ndarray]) -> np.ndarray:
     return np.array(labels)
 
 
-class _Items(Examples):
+class Items(Examples):
     """A Dataset that is read anew for each batch. Every label is 0."""
 
-    def __init__(self, dataset: Any, collate: Collate | None, unlabelled: dict | None) -> None:
+    def __init__(
+        self, dataset: Any, collate: Collate | None, unlabelled: dict | None = None
+    ) -> None:
         self.dataset, self.collate = dataset, collate
         self.labelled = unlabelled is None
         self._unlabelled_parts = len((unlabelled or {}).get("tuple", ()))
         self.labels = torch.zeros(len(dataset), dtype=torch.long)
         self.form = Form()
         self._texts: set[str] = set()
+
+    @classmethod
+    def of(cls, given: Any, collate: Collate | None, unlabelled: dict | None = None) -> "Items":
+        """From a Dataset or a DataLoader."""
+        if isinstance(given, DataLoader):
+            given, collate = _unwrapped(given), collate or given.collate_fn
+        require(
+            hasattr(given, "__getitem__")
+            and hasattr(given, "__len__")
+            and not isinstance(given, data.IterableDataset | str | np.ndarray | Tensor | Mapping)
+            and not is_frame(given)
+            and len(given) > 0,
+            f"The data is a {type(given).__name__}, or is empty. Give a map-style Dataset, a "
+            "DataLoader, a DataFrame, or a pair (inputs, labels) of arrays.",
+        )
+        return cls(given, None if collate is data.default_collate else collate, unlabelled)
+
+    def first(self, seed: int = 0) -> tuple[Inputs, list[np.ndarray]]:
+        """The first few items, as they are under this seed."""
+        with seeded(seed):
+            return self.read(torch.arange(min(64, len(self))))
+
+    def is_repeatable(self) -> bool:
+        return are_equal(self.first(0)[0], self.first(1)[0])
 
     def inputs(self, positions: Tensor) -> Inputs:
         return self.read(positions)[0]
@@ -246,29 +266,19 @@ def _is_text(value: Any) -> bool:
     return isinstance(value[0] if isinstance(value, list | tuple) and value else value, str)
 
 
-def _require_repeatable(examples: _Items) -> None:
-    positions = torch.arange(min(64, len(examples)))
-    readings = []
-    for seed in (0, 1):
-        with seeded(seed):
-            readings.append(tensors(examples.inputs(positions)))
-    require(
-        all(torch.equal(first, second) for first, second in zip(*readings, strict=True)),
-        "The Dataset returns different inputs each time, so the bound would be for augmented data. "
-        "Give it the transforms of your test set, and pass the random ones as augment=, which "
-        "changes training alone.",
-    )
+def are_equal(first: Inputs, second: Inputs) -> bool:
+    return all(torch.equal(*pair) for pair in zip(tensors(first), tensors(second), strict=True))
 
 
-def loaders_of(given: Any, test: Any) -> tuple[Any, Any, int | None]:
-    """The training data, the test data and the batch size. Any other data passes through.
+def loaders_of(given: Any, test: Any) -> tuple[Any, Any, Any, int | None]:
+    """The training, test and validation data, and the batch size. Other data passes through.
 
     Of a LightningDataModule only the loaders are kept, since it holds the bound set too.
     """
     # The packages lightning and pytorch_lightning each have their own class.
     base = next((c for c in type(given).__mro__[::-1] if c.__name__ == "LightningDataModule"), None)
     if base is None:
-        return given, test, None
+        return given, test, None, None
 
     def defines(hook: str) -> bool:
         return getattr(getattr(given, hook), "__func__", None) is not getattr(base, hook)
@@ -284,8 +294,10 @@ def loaders_of(given: Any, test: Any) -> tuple[Any, Any, int | None]:
             test = given.test_dataloader() if has_test else test
     except Exception as error:  # The user's own code, so anything can be raised.
         raise PBPriorError(f"Your {type(given).__name__} fails: {error!r}. Mend it.") from error
-    train = _only(train, "train")
-    return train, _only(test, "test") if has_test else test, train.batch_size
+    train, validation = _only(train, "train"), None
+    with suppress(Exception), seeded(0):  # A run can do without it.
+        validation = _only(given.val_dataloader(), "val")
+    return train, _only(test, "test") if has_test else test, validation, train.batch_size
 
 
 def require_no_transfer_hooks(owner: Any) -> None:

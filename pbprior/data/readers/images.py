@@ -22,10 +22,10 @@ from pbprior.base.progress import tracking
 from pbprior.data.examples import Examples, Source, Tensors
 from pbprior.data.groups import Identifier, Layout, group_numbers, require_enough, stem_of
 from pbprior.data.labels import DECLARED_BY_THE_DATA, classes_to_learn, numbered
-from pbprior.data.orders import mapped
 from pbprior.data.readers.backbone import Backbone, FeatureCache
 from pbprior.data.reading import Reading
 from pbprior.data.split import Shuffle
+from pbprior.data.workers import Workers
 
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp"}
 SUFFIXES |= {".tif", ".tiff", ".pgm", ".ppm"}
@@ -110,7 +110,7 @@ class ImageFiles(Examples):
     images: Sequence[Path] | np.ndarray
     labels: Tensor
     size: int = _DEFAULT_SIZE
-    _kept: list[Tensor] = field(default_factory=list, init=False)
+    _kept: Tensor | None = field(default=None, init=False)
 
     def resized(self, size: int) -> "ImageFiles":
         return ImageFiles(self.images, self.labels, size)
@@ -124,18 +124,19 @@ class ImageFiles(Examples):
     def decoded(self, workers: int, keep: bool = False) -> Iterator[Tensor]:
         """All inputs, in batches. With `keep`, they stay in memory as bytes, if those fit."""
         keep = keep and len(self) * 3 * self.size**2 <= KEPT_BYTES
-        kept: list[Tensor] = []
-        for pixels in mapped(self._pixels, torch.arange(len(self)).split(_BATCH_SIZE), workers):
+        kept = torch.empty(len(self) * keep, 3, self.size, self.size, dtype=torch.uint8)
+        batches = torch.arange(len(self)).split(_BATCH_SIZE)
+        for positions, pixels in zip(batches, Workers(self._pixels, workers)(batches), strict=True):
             if keep:
-                kept += pixels.clone().unbind()  # A worker's shared memory holds a file open.
+                kept[positions] = pixels
             yield pixels.float().div_(255)
-        self._kept = kept
+        self._kept = kept if keep else None
 
     def _pixels(self, positions: Tensor) -> Tensor:
-        kept, size = self._kept, (self.size, self.size)
-        return torch.stack(
-            [kept[n] if kept else decode(self.images[n], size) for n in positions.tolist()]
-        )
+        if self._kept is not None:
+            return self._kept[positions]
+        size = self.size, self.size
+        return torch.stack([decode(self.images[n], size) for n in positions.tolist()])
 
     def identity(self, positions: Tensor) -> Tensor:
         """Hashes of the files, since decoders differ in their last bits."""

@@ -3,6 +3,7 @@
 Only a table is preprocessed. Arrays and Datasets from Python reach the network as they are.
 """
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from pbprior.data.examples import Examples, Form, Source, with_class_names
 from pbprior.data.groups import Layout, group_numbers, subgroups_of
 from pbprior.data.labels import DECLARED_BY_THE_DATA, columns_of, read_labels
 from pbprior.data.names import aligned, as_array, one_each
-from pbprior.data.readers import arrays, datasets
+from pbprior.data.readers import arrays, datasets, transforms
 from pbprior.data.readers.datasets import Collate
 from pbprior.data.reading import Reading
 from pbprior.data.split import Shuffle
@@ -37,12 +38,14 @@ def load(
     reading: Reading,
     *,
     test: Any = None,
+    validation: Any = None,
     groups: Any = None,
     by: Any = None,
     collate: Collate | None = None,
 ) -> Source:
     """`dataset` and `test` are DataFrames, pairs (inputs, labels), Datasets or DataLoaders.
 
+    `validation` is a DataModule's DataLoader.
     `groups` and `by` have a value for each example. Without them, `reading` may name columns.
     """
     if _is_pair(dataset):
@@ -74,6 +77,13 @@ def load(
         by = dataset[0][reading.by]
 
     preprocessing: dict[str, Any] = {"kind": "arrays", "pixels": False}
+    views = transforms.Views(dataset)
+    if not _is_pair(dataset):
+        others = {"test": test, "validation": validation}
+        views = transforms.views_of(
+            dataset, {n: v for n, v in others.items() if v is not None}, collate
+        )
+        dataset = views.counted
     if frame is not None:
         frame, layout, groups = _numeric_inputs(frame, reading, groups)
         preprocessing["names"] = list(map(str, frame.columns))
@@ -85,12 +95,19 @@ def load(
         if groups is not None:
             groups = group_numbers(groups, len(train.examples), reading.spelling)
         layout, groups = _layout_of_items(dataset, train.examples, reading, groups)
+    train.examples.augmented = views.augmented
     if train.examples.lengths is not None:
         preprocessing["collated"] = True
     if test is not None:
         test = _part(test, collate or getattr(dataset, "collate_fn", None), reading.workers)
 
     source = _labelled("the data set", train, test, reading, preprocessing, layout, groups, by)
+    source = replace(source, assumptions=(*source.assumptions, *views.assumptions))
+    # Under other transforms, a copy of a training example could not be recognised.
+    if validation is not None and transforms.are_prepared_alike(dataset, validation, collate):
+        with suppress(Exception):  # The user's own code. A run can validate on a part of S_k.
+            part = _part(validation, collate, reading.workers)
+            source = replace(source, validation=_with_labels(part, reading, source.classes))
     if reading.labels == "flags" and _is_pair(dataset):
         return replace(source, classes=tuple(columns_of(dataset[1])))
     if reading.labels == "class" and "text_labels" not in source.preprocessing:
@@ -158,9 +175,6 @@ def _labelled(
     rows, kind, spelling = len(train.examples), reading.labels, reading.spelling
     labels, classes = read_labels(train.labels, kind, "The label", spelling)
     train.examples.labels = torch.from_numpy(labels)
-    if test:
-        test_labels, _ = read_labels(test.labels, kind, "The test set", spelling, classes=classes)
-        test.examples.labels = torch.from_numpy(test_labels)
     subgroups = None if by is None else subgroups_of(by, rows, spelling, reading.by or "subgroup")
 
     form, preprocessing = train.form, preprocessing | layout.record
@@ -177,7 +191,7 @@ def _labelled(
     return Source(
         name=name,
         train=train.examples,
-        test=test.examples if test else None,
+        test=_with_labels(test, reading, classes) if test else None,
         classes=classes,
         preprocessing=preprocessing,
         set_aside=set_aside,
@@ -187,6 +201,14 @@ def _labelled(
         subgroups=subgroups,
         layout=layout,
     )
+
+
+def _with_labels(part: _Part, reading: Reading, classes: tuple[str, ...]) -> Examples:
+    """A test or validation set, with its classes numbered as the training set's are."""
+    kind, spelling = reading.labels, reading.spelling
+    labels, _ = read_labels(part.labels, kind, "The test set", spelling, classes=classes)
+    part.examples.labels = torch.from_numpy(labels)
+    return part.examples
 
 
 def _as_given(given: np.ndarray, numbers: np.ndarray, classes: int) -> Tensor:
