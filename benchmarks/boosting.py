@@ -1,6 +1,6 @@
 """The `table` preset's exported bound, beside gradient boosting's from `evaluate`.
 
-Boosting trains on 70% of the rows, which is the preset's larger k. Both make the default claims at
+Boosting trains on 70% of the rows. The preset takes its own k. Both make the default claims at
 δ = 0.05, and take the rows as independent. It needs scikit-learn.
 
 python -m benchmarks.boosting --data data

@@ -2,10 +2,12 @@
 ks: null
 headline: network
 data:
-  batch_size: 128
+  batch_size: auto
   standardise: true
 network:
   class_path: pbprior.networks.Tabular
+  init_args:
+    members: 8
 sgd:
   optimizer: adamw
   learning_rate: 0.015
@@ -15,7 +17,9 @@ sgd:
   target_error: null
 prior:
   kind: continued
-  epochs: [5, 12, 40]  # Noisy labels want few and clean ones many. S_k alone decides.
+  epochs: 80
+  early_stopping: true  # Noisy labels want few epochs, and clean ones many. S_k alone decides.
+  max_examples: 500000
   min_steps: 40
   variances: [1.0e-8]
 posterior:

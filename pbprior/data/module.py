@@ -165,9 +165,9 @@ class SplitDataModule(LightningDataModule):
 
     @property
     def batch_size(self) -> int:
-        """With auto, the largest power of two in its range that leaves 128 steps in an epoch."""
+        """With auto, a power of two from 128 to 1,024, which leaves about 100 steps in an epoch."""
         if self._batch_size == "auto":
-            return min(max(128, 1 << (self.m // 256).bit_length()), 1024)
+            return min(max(128, 1 << (self.m // 128).bit_length()), 1024)
         return self._batch_size
 
     @batch_size.setter

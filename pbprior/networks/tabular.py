@@ -4,6 +4,7 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +23,7 @@ _MOST_UNCENTRED = 128  # With more columns, each embedding is shifted so that 0 
 _FREQUENCY = 0.4  # The standard deviation of the initial frequencies.
 _SPARSITY = 1e-3  # The L1 penalty on the columns' scales.
 _DROPOUT = 0.15
+_PAIRS_IN_A_STEP = 1024  # Of an example and a member.
 _PACE = 3.0  # The scales and the frequencies learn this many times faster than the other weights.
 
 
@@ -68,13 +70,19 @@ class Tabular(BuiltIn):
 
     def forward(self, inputs: Tensor) -> Tensor:
         """The mean of the members' outputs."""
-        return self.head(self._features(inputs, regression=False).flatten(1))
+        return self.head(self._features(inputs, self.signs, regression=False).flatten(1))
 
     def member_outputs(self, inputs: Tensor, regression: bool) -> Tensor:
-        """Examples × members × outputs. pbprior's recipe trains each member by its own loss."""
+        """Examples × members × outputs. pbprior's recipe trains each member by its own loss.
+
+        A large batch trains only a few members, since the layers that they share learn as much.
+        """
         members = len(self.signs)
-        weights = members * self.head.weight.unflatten(1, (members, -1))
-        features = self._features(inputs, regression)
+        chosen: Any = slice(None)
+        if self.training and (count := max(2, _PAIRS_IN_A_STEP // len(inputs))) < members:
+            chosen = torch.randperm(members)[:count].to(inputs.device)
+        weights = members * self.head.weight.unflatten(1, (members, -1))[:, chosen]
+        features = self._features(inputs, self.signs[chosen], regression)
         return torch.einsum("bmh,cmh->bmc", features, weights) + self.head.bias
 
     def penalty(self) -> Tensor:
@@ -96,13 +104,24 @@ class Tabular(BuiltIn):
         embedded = torch.cat([columns, torch.einsum("bcw,cwf->bcf", waves, self.mixing)], dim=2)
         return (self._scales() * embedded).flatten(1)
 
-    def _features(self, inputs: Tensor, regression: bool) -> Tensor:
-        hidden = self._embedded(inputs).unsqueeze(1) * self.signs
+    def _first_layer(self, embedded: Tensor, signs: Tensor) -> Tensor:
+        layer: Any = self.body[0]
+        if not self.training:
+            return layer(embedded.unsqueeze(1) * signs)
+        # The same, but signing the weights saves a copy of the batch for each member.
+        weights = (signs.unsqueeze(1) * layer.weight).flatten(0, 1)
+        return (embedded @ weights.T).unflatten(1, (len(signs), -1)) + layer.bias
+
+    def _features(self, inputs: Tensor, signs: Tensor, regression: bool) -> Tensor:
+        embedded = self._embedded(inputs)
+        if not self.body:
+            return embedded.unsqueeze(1) * signs
         rate = self.dropout
         if rate is None:
             rate = 0.0 if regression else _DROPOUT
-        for layer in self.body:
-            hidden = layer(hidden).relu()
+        hidden = self._first_layer(embedded, signs)
+        for place, layer in enumerate(self.body):
+            hidden = (layer(hidden) if place else hidden).relu()
             if self.training and rate:  # One mask for an example's members, since drawing is slow.
                 hidden = hidden * nn.functional.dropout(torch.ones_like(hidden[:, :1]), rate)
         return hidden

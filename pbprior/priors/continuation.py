@@ -4,12 +4,14 @@ It has its own budget and stopping rule, because those of the full run depend on
 """
 
 import copy
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 
 import torch
+from lightning import Callback
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -21,6 +23,7 @@ from pbprior.data import orders
 from pbprior.data.examples import Examples, Subset, resident
 from pbprior.networks import forward
 from pbprior.networks.factory import with_weights
+from pbprior.priors.early_stopping import BestAverage
 from pbprior.settings import PriorSettings
 from pbprior.training.recipe import Recipe
 from pbprior.training.run import Run
@@ -29,6 +32,8 @@ from pbprior.training.trainers import Trainers
 from pbprior.training.validation import Validation
 
 FIFTHS, _CLEAR_GAIN = 5, 0.08
+_MOST_HELD = 5000
+_WORTH_STOPPING = 6
 
 
 @dataclass(frozen=True)
@@ -67,7 +72,10 @@ class Continuation:
         ends, mirrored = [], self.settings.order == "mirrored"
         for member in range(runs):
             name = self.name if runs == 1 else f"{self.name} run {member + 1}"
-            end = self._train(name, prior_set, epochs, member, mirrored)
+            if self._stops_early(prior_set, epochs):
+                end = self._train_while_gaining(name, prior_set, epochs, member)
+            else:
+                end = self._train(name, prior_set, epochs, member, mirrored)
             end.require_error_at_most(
                 self.settings.target_error, f"The run for the {name}", "prior"
             )
@@ -86,12 +94,54 @@ class Continuation:
         weights = self.snapshot.weights
         if epochs:
             weights = self._train(f"{self.name} try {epochs}", training, epochs).weights
-        network = with_weights(copy.deepcopy(self.network), weights)
-        found = held_out_score(network, held, self.recipe.risk, self.trainers.device)
+        return self._score(with_weights(copy.deepcopy(self.network), weights), held)
+
+    def _length(self, examples: Examples, epochs: int) -> int:
+        steps = math.ceil(len(examples) / self.batch_size)
+        return self.settings.length(epochs, len(examples), steps)
+
+    def _stops_early(self, prior_set: Examples, epochs: int) -> bool:
+        """A short budget is simply used up. A user's own schedule or steps are left alone."""
+        return (
+            self.settings.early_stopping
+            and len(self.settings.budgets) == 1
+            and len(prior_set) >= FIFTHS
+            and self._length(prior_set, epochs) >= _WORTH_STOPPING
+            and self.settings.order == "fresh"
+            and not self.recipe.is_own
+        )
+
+    def _train_while_gaining(
+        self, name: str, prior_set: Examples, epochs: int, member: int
+    ) -> Trained:
+        """At a constant rate while a held-out part gains, then one short cycle on all of S_k."""
+        training, held = with_last_fifth_held(prior_set, _MOST_HELD)
+        stopping = BestAverage(
+            self.network,
+            partial(self._score, examples=held),
+            steps_per_epoch=math.ceil(len(training) / self.batch_size),
+        )
+        constant = replace(self.settings, schedule="constant", min_steps=0, target_error=None)
+        longest = self._length(prior_set, epochs) * 3 // 4
+        best = replace(self, settings=constant)._train(
+            f"{name} search", training, longest, member, callbacks=[stopping]
+        )
+        start = replace(self.snapshot, weights=best.weights, optimizer_state={})
+        cycle = replace(self, snapshot=start, settings=replace(self.settings, schedule="one-cycle"))
+        return cycle._train(name, prior_set, max(1, (best.epochs or 0) // 3), member)
+
+    def _score(self, network: nn.Module, examples: Examples) -> float:
+        found = held_out_score(network, examples, self.recipe.risk, self.trainers.device)
         return self.trainers.ranks.first(found)
 
     def _train(
-        self, name: str, examples: Examples, epochs: int, member: int = 0, mirrored: bool = False
+        self,
+        name: str,
+        examples: Examples,
+        epochs: int,
+        member: int = 0,
+        mirrored: bool = False,
+        callbacks: Sequence[Callback] = (),
     ) -> Trained:
         seed = derive(self.seed, "prior", len(examples), member)
         examples, held = self.validation.split(examples) if self.validation else (examples, None)
@@ -111,6 +161,7 @@ class Continuation:
             start=self.snapshot,
             skipped_batches=skipped,
             validation=held,
+            callbacks=callbacks,
         )
         epochs = self.settings.length(epochs, len(examples), loader.steps)
         return sgd.train(
@@ -118,8 +169,9 @@ class Continuation:
         )
 
 
-def with_last_fifth_held(examples: Examples) -> tuple[Examples, Examples]:
-    positions, cut = torch.arange(len(examples)), len(examples) * 4 // FIFTHS
+def with_last_fifth_held(examples: Examples, most: float = math.inf) -> tuple[Examples, Examples]:
+    positions = torch.arange(len(examples))
+    cut = int(max(len(examples) * 4 // FIFTHS, len(examples) - most))
     return Subset(examples, positions[:cut]), Subset(examples, positions[cut:])
 
 

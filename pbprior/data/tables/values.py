@@ -49,7 +49,8 @@ def _plain_numbers(column: pd.Series, decimal: str) -> tuple[np.ndarray, np.ndar
     plain = pc.match_substring_regex(texts, _PLAIN[decimal])
     texts = pc.if_else(plain, texts, "nan")
     texts = pc.replace_substring(texts, ",", ".") if decimal == "comma" else texts
-    return np.array(pc.cast(texts, pa.float64())), np.array(plain)
+    # Copied, since a column in one chunk would be a read-only view.
+    return np.array(pc.cast(texts, pa.float64())).copy(), np.array(plain)
 
 
 def decimal_mark(
