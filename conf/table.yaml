@@ -7,7 +7,7 @@ data:
 network:
   class_path: pbprior.networks.Tabular
   init_args:
-    members: 8
+    members: null
 sgd:
   optimizer: adamw
   learning_rate: 0.015
@@ -19,7 +19,7 @@ prior:
   kind: continued
   epochs: 80
   early_stopping: true  # Noisy labels want few epochs, and clean ones many. S_k alone decides.
-  max_examples: 500000
+  max_examples: 600000
   min_steps: 40
   variances: [1.0e-8]
 posterior:

@@ -28,13 +28,13 @@ from pbprior.networks import forward
 from pbprior.networks.architectures import init_args
 from pbprior.networks.preparation import copied, prepared
 
-FROM_DATA = ("input_shape", "classes")
+FROM_DATA = ("input_shape", "classes", "examples")
 GIVE_MODEL = "Give an nn.Module, or a function that returns one."
 _OURS = "pbprior.networks."
 
 
 def build_network(
-    spec: Mapping[str, Any], input_shape: Sequence[int], classes: int, seed: int = 0
+    spec: Mapping[str, Any], input_shape: Sequence[int], classes: int, examples: int, seed: int = 0
 ) -> nn.Module:
     """From a spec that the user gave. Arguments named in FROM_DATA are filled in."""
     path = spec["class_path"]
@@ -42,6 +42,8 @@ def build_network(
         path = _OURS + _class_name(path)
     arguments = (spec.get("init_args") or {}) | (spec.get("dict_kwargs") or {})
     network_class = import_class(path, nn.Module)
+    if is_ours(path) and "examples" in inspect.signature(network_class).parameters:
+        arguments = {"examples": examples} | arguments
     return built(network_class, input_shape, classes, seed, arguments, by_position=False)
 
 
@@ -104,7 +106,8 @@ def stored_network(
         network = built(given, input_shape, outputs, arguments=arguments)
     else:
         chosen = given or _OURS + _class_name(path)
-        network = build_network({**spec, "class_path": chosen}, input_shape, outputs)
+        examples = preprocessing.get("profile", {}).get("units", 1)
+        network = build_network({**spec, "class_path": chosen}, input_shape, outputs, examples)
     if given is None and risk["labels"] != "number":  # A built-in classifier needs no preparing.
         return network
     with seeded(0):

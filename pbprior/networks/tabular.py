@@ -23,7 +23,6 @@ _MOST_UNCENTRED = 128  # With more columns, each embedding is shifted so that 0 
 _FREQUENCY = 0.4  # The standard deviation of the initial frequencies.
 _SPARSITY = 1e-3  # The L1 penalty on the columns' scales.
 _DROPOUT = 0.15
-_PAIRS_IN_A_STEP = 1024  # Of an example and a member.
 _PACE = 3.0  # The scales and the frequencies learn this many times faster than the other weights.
 
 
@@ -39,7 +38,9 @@ class Tabular(BuiltIn):
         hidden: Width of each shared hidden layer.
         dropout: Dropout after each hidden layer, in training. With null, 0.15, and none for a
             regression, whose intervals would follow its noise.
-        members: Each has its own signs for the inputs, and its own part of the head.
+        members: Each has its own signs for the inputs, and its own part of the head. With null,
+            8 for a small table, and down to 1 for a large one, which gains more from further steps.
+        examples: How many there are in the data.
     """
 
     def __init__(
@@ -48,10 +49,13 @@ class Tabular(BuiltIn):
         classes: int,
         hidden: Sequence[int] = (128, 128),
         dropout: float | None = None,
-        members: int = 4,
+        members: int | None = 4,
+        examples: int = 1,
     ) -> None:
         super().__init__()
         require(all(width > 0 for width in hidden), f"hidden is {hidden}. Give widths above 0.")
+        if members is None:
+            members = min(8, max(1, 60_000 // examples))
         require(members > 0, f"members is {members}. Give at least 1.")
         require(0 <= (dropout or 0) < 1, f"dropout is {dropout}. Give a number in [0, 1).")
         columns = math.prod(input_shape)
@@ -70,19 +74,13 @@ class Tabular(BuiltIn):
 
     def forward(self, inputs: Tensor) -> Tensor:
         """The mean of the members' outputs."""
-        return self.head(self._features(inputs, self.signs, regression=False).flatten(1))
+        return self.head(self._features(inputs, regression=False).flatten(1))
 
     def member_outputs(self, inputs: Tensor, regression: bool) -> Tensor:
-        """Examples × members × outputs. pbprior's recipe trains each member by its own loss.
-
-        A large batch trains only a few members, since the layers that they share learn as much.
-        """
+        """Examples × members × outputs. pbprior's recipe trains each member by its own loss."""
         members = len(self.signs)
-        chosen: Any = slice(None)
-        if self.training and (count := max(2, _PAIRS_IN_A_STEP // len(inputs))) < members:
-            chosen = torch.randperm(members)[:count].to(inputs.device)
-        weights = members * self.head.weight.unflatten(1, (members, -1))[:, chosen]
-        features = self._features(inputs, self.signs[chosen], regression)
+        weights = members * self.head.weight.unflatten(1, (members, -1))
+        features = self._features(inputs, regression)
         return torch.einsum("bmh,cmh->bmc", features, weights) + self.head.bias
 
     def penalty(self) -> Tensor:
@@ -104,22 +102,22 @@ class Tabular(BuiltIn):
         embedded = torch.cat([columns, torch.einsum("bcw,cwf->bcf", waves, self.mixing)], dim=2)
         return (self._scales() * embedded).flatten(1)
 
-    def _first_layer(self, embedded: Tensor, signs: Tensor) -> Tensor:
+    def _first_layer(self, embedded: Tensor) -> Tensor:
         layer: Any = self.body[0]
         if not self.training:
-            return layer(embedded.unsqueeze(1) * signs)
+            return layer(embedded.unsqueeze(1) * self.signs)
         # The same, but signing the weights saves a copy of the batch for each member.
-        weights = (signs.unsqueeze(1) * layer.weight).flatten(0, 1)
-        return (embedded @ weights.T).unflatten(1, (len(signs), -1)) + layer.bias
+        weights = (self.signs.unsqueeze(1) * layer.weight).flatten(0, 1)
+        return (embedded @ weights.T).unflatten(1, (len(self.signs), -1)) + layer.bias
 
-    def _features(self, inputs: Tensor, signs: Tensor, regression: bool) -> Tensor:
+    def _features(self, inputs: Tensor, regression: bool) -> Tensor:
         embedded = self._embedded(inputs)
         if not self.body:
-            return embedded.unsqueeze(1) * signs
+            return embedded.unsqueeze(1) * self.signs
         rate = self.dropout
         if rate is None:
             rate = 0.0 if regression else _DROPOUT
-        hidden = self._first_layer(embedded, signs)
+        hidden = self._first_layer(embedded)
         for place, layer in enumerate(self.body):
             hidden = (layer(hidden) if place else hidden).relu()
             if self.training and rate:  # One mask for an example's members, since drawing is slow.

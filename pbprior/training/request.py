@@ -94,7 +94,8 @@ class Request:
         if isinstance(self.model, nn.Module):
             return self.model
         if self.model is None:
-            return build_network(self.settings.network, data.input_shape, self.outputs(data), seed)
+            spec, outputs = self.settings.network, self.outputs(data)
+            return build_network(spec, data.input_shape, outputs, len(data.units), seed)
         return built(self.model, data.input_shape, self.outputs(data), seed)
 
 
