@@ -12,7 +12,7 @@ import numpy as np
 from scipy.special import ndtr
 
 from benchmarks.coverage import Tally
-from pbprior.bounds.claims import Assessment, Claim, Wanted
+from pbprior.bounds.claims import Assessment, Claim, Focus, Wanted
 from pbprior.bounds.rules import Rule, Target
 from pbprior.bounds.sample import Sample
 from pbprior.bounds.thresholds import Scale, aimed
@@ -21,6 +21,10 @@ from pbprior.report.text import markdown_table
 DELTA, _CLASSES, _POSITIVES, _SEPARATION = 0.3, ("no", "yes"), 0.3, 1.0
 _ALL: tuple[Wanted, ...] = ("error", "recall", "precision")
 _RECALL, _ABSTAIN = Target("yes", 0.8), Target(answered_error=0.1)
+_RANKING: tuple[Wanted, ...] = (*_ALL, "f1", "auc", Focus(1))
+_RARE: tuple[Wanted, ...] = (*_ALL, Focus(1, prevalence=0.1))
+_ALARMS, _PRECISION = Target("yes", false_alarms=0.1), Target("yes", precision=0.6)
+_OLD_ERROR = 0.2
 _GRID = Scale(np.linspace(-3, 3, 25).tolist())
 _FINE = Scale(np.linspace(-3, 3, 601).tolist())
 _ROUNDED = replace(_GRID, margin=0.1)
@@ -58,13 +62,31 @@ def truth(claim: Claim, rule: Rule | None) -> float:
     found, alarms = _above(cut + margin - _SEPARATION), _above(cut - margin + _SEPARATION)
     hits, false_yes = _POSITIVES * found, (1 - _POSITIVES) * alarms
     misses, true_no = _POSITIVES - hits, 1 - _POSITIVES - false_yes
+    if share := claim.get("prevalence"):
+        return share * found / (share * found + (1 - share) * alarms)
+    right = hits if yes else true_no
     rates = {
+        "f1": 2 * right / (2 * right + misses + false_yes),
+        "auc": _above(-_SEPARATION * 2**0.5),
+        "difference": misses + false_yes - _OLD_ERROR,
         "error": misses + false_yes,
         "recall": found if yes else 1 - alarms,
         "precision": hits / (hits + false_yes) if yes else true_no / (true_no + misses),
         "false_alarms": alarms,
     }
     return float(rates[claim["rate"]])
+
+
+def _compared(random: np.random.Generator, groups: bool) -> Assessment:
+    """With a baseline that errs at random."""
+    sample = draw(random, groups)
+    old = random.random(len(sample.labels)) < _OLD_ERROR
+    return replace(sample, baseline_losses=old).assess(["error"], DELTA)
+
+
+def _alone(found: Assessment, rate: str) -> Assessment:
+    """One claim, so that the others' unused δ cannot hide its failures."""
+    return replace(found, claims=tuple(c for c in found.claims if c["rate"] == rate)[-1:])
 
 
 def _unpaid(random: np.random.Generator) -> Assessment:
@@ -109,6 +131,21 @@ HONEST: dict[str, Case] = {
     "Groups: target recall": lambda r: aimed(draw(r, True), _RECALL, _ALL, DELTA, _GRID),
     "Groups: recall, 601 thresholds": lambda r: aimed(draw(r, True), _RECALL, _ALL, DELTA, _FINE),
     "Groups: abstaining": lambda r: aimed(draw(r, True, True), _ABSTAIN, _ALL, DELTA, _GRID),
+    "F1": lambda r: _alone(draw(r, False).assess(["f1"], DELTA), "f1"),
+    "AUC": lambda r: _alone(draw(r, False).assess(["auc", Focus(1)], DELTA), "auc"),
+    "A stated prevalence": lambda r: draw(r, False).assess(_RARE, DELTA),
+    "Difference": lambda r: _alone(_compared(r, False), "difference"),
+    "Target false alarms": lambda r: aimed(draw(r, False), _ALARMS, _RANKING, DELTA, _ROUNDED),
+    "Target precision": lambda r: aimed(draw(r, False), _PRECISION, _RANKING, DELTA, _ROUNDED),
+    "Target precision, at a prevalence": lambda r: aimed(
+        draw(r, False), _PRECISION, _RARE, DELTA, _GRID
+    ),
+    "Groups: precision": lambda r: _alone(draw(r, True).assess(["precision"], DELTA), "precision"),
+    "Groups: F1": lambda r: _alone(draw(r, True).assess(["f1"], DELTA), "f1"),
+    "Groups: AUC": lambda r: _alone(draw(r, True).assess(["auc", Focus(1)], DELTA), "auc"),
+    "Groups: difference": lambda r: _alone(_compared(r, True), "difference"),
+    "Groups: target false alarms": lambda r: aimed(draw(r, True), _ALARMS, _RARE, DELTA, _GRID),
+    "Groups: target precision": lambda r: aimed(draw(r, True), _PRECISION, _ALL, DELTA, _GRID),
 }
 PLANTED: dict[str, Case] = {
     "Planted: a threshold that is not paid for": _unpaid,

@@ -3,7 +3,9 @@
 import hashlib
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from importlib.metadata import version
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,8 @@ import numpy as np
 from pbprior.base.errors import PBPriorError, collecting, note, require
 from pbprior.base.files import CERTIFICATE, REPORT, require_unused, sha256_of, write_whole
 from pbprior.base.seeds import hashed_order
-from pbprior.bounds.claims import Assessment, risk_bound
+from pbprior.bounds.claims import Assessment, focus_of, risk_bound
+from pbprior.bounds.ledger import family_delta
 from pbprior.bounds.risks import Risk, RiskSettings
 from pbprior.bounds.rules import Target
 from pbprior.bounds.sample import Sample, with_risk
@@ -51,6 +54,9 @@ def evaluate(
     case_sensitive: bool = False,
     verbatim: bool = False,
     independent: bool = False,
+    baseline: Any = None,
+    family_size: int = 1,
+    prevalence: float | None = None,
 ) -> EvaluationCertificate:
     """Bound the error, or another risk, of any model, from its predictions on a test set.
 
@@ -58,22 +64,28 @@ def evaluate(
 
     Args:
         labels: The true label of each example. For the risk hamming, a row of 0s and 1s.
-        predictions: The model's answers. For top_k, a row of k classes. A target recall takes
-            none, and for sets or top_k the `scores` may stand in.
-        claims: Any of "error", "recall" and "precision". By default the first two.
+        predictions: The model's answers. For top_k, a row of k classes. A target about a
+            class takes none, and for sets or top_k the `scores` may stand in.
+        claims: Any of "error", "recall", "precision", "f1" and "auc". By default the first two.
         delta: The probability that any claim fails.
-        scores: For a target: the positive class's score, or the confidence in each prediction.
+        scores: For an AUC or a target: the positive class's score, or each answer's confidence.
             For sets or top_k, a column for each class. For intervals, any relative widths.
         group: For each example, its patient, customer or speaker.
         risk: As in `certify`.
         by: For each example, its subgroup. Each subgroup gets its own claims.
-        target: {"positive": class, "recall": 0.8}, {"answered_error": 0.02} or {"coverage": 0.9}.
+        target: {"positive": class, "recall": 0.8}, or the same with "precision" or "false_alarms";
+            {"answered_error": 0.02}; or {"coverage": 0.9}. {"positive": class} alone names the
+            class of an AUC or a prevalence, which of two classes is otherwise the second.
         output: A new folder for the certificate and the report.
         model: The path of the model's file. The certificate gets its hash, for `verify --model`.
         case_sensitive: Classes, groups or subgroups that differ only in letter case are different.
         verbatim: Their names are exactly as written: NA is no gap, and P-07 is not P7.
         independent: Declares that the examples are independent, although the index of the labels
             looks like an identifier of repeated units.
+        baseline: Another model's predictions. The claim "difference" then bounds the mean of this
+            model's loss less that one's, so below 0 it proves this model better.
+        family_size: The model was picked on this test set, from so many that were fixed without it.
+        prevalence: The positive class's share in use, at which its precision is claimed.
 
     Raises:
         PBPriorError: A ValueError that names the cause and the remedy.
@@ -82,10 +94,11 @@ def evaluate(
         aim = Target(**(target or {}))
     except TypeError as error:
         raise PBPriorError(
-            "target takes the keys positive and recall, answered_error, or coverage."
+            "target takes the keys positive and recall, precision or false_alarms; answered_error; "
+            "or coverage."
         ) from error
-    wanted: Any = {} if claims is None else {"claims": claims}
-    settings = Settings(delta=delta, target=aim, risk=RiskSettings.of(risk), **wanted)
+    given = {"delta": delta, "target": aim, "risk": RiskSettings.of(risk), "prevalence": prevalence}
+    settings = Settings.of(given if claims is None else given | {"claims": claims})
     require(not isinstance(by, str), "by is a text. Give each example's value, such as a column.")
     columns = Columns(
         name="the test set",
@@ -94,11 +107,12 @@ def evaluate(
         scores=scores,
         groups=group,
         by=by,
+        baseline=baseline,
         by_name=name_of_subgroups(by) or "",
         spelling=Spelling(case_sensitive, verbatim),
     )
     folder = Path(output).expanduser() if output else None
-    return evaluate_columns(columns, settings, output=folder, model=model, independent=independent)
+    return evaluate_columns(columns, settings, folder, model, independent, family_size)
 
 
 def evaluate_columns(
@@ -107,6 +121,7 @@ def evaluate_columns(
     output: Path | None,
     model: str | Path | None = None,
     independent: bool = False,
+    family_size: int = 1,
 ) -> EvaluationCertificate:
     """The flow of `evaluate`, for columns from Python or from a file."""
     target = settings.target
@@ -115,7 +130,13 @@ def evaluate_columns(
         require_unused(output, "--output")
     risk = settings.built_risk()
     model_file = None if model is None else _model_file(model)
-    _require_columns(columns, target, risk)
+    _require_columns(columns, settings, risk)
+    require(  # JSON readers take no longer numbers.
+        isinstance(family_size, Integral) and 1 <= family_size < 10**4299,
+        "family_size is the number of models that were tried. Give a whole number from 1 up, of "
+        "fewer than 4,300 digits.",
+    )
+    family_size = int(family_size)
 
     with collecting() as warnings:
         # Read the rows, and refuse those that are not independent.
@@ -128,12 +149,16 @@ def evaluate_columns(
         aside = _random_slice(sample) if needs_slice else np.zeros(len(sample.labels), dtype=bool)
         scale = _grid_of_scores(sample, aside, target) if has_grid else _scale(sample, risk, target)
         risk = risk.fitted(sample.classes, leading=sample.labels[aside])
+        if columns.baseline is not None:
+            losses = risk.scaled_losses(columns.baseline_answers(sample, risk), sample.labels)
+            sample = replace(sample, baseline_losses=losses)
         counted = sample.of_rows(~aside) if needs_slice else sample
 
         # Choose the rule, if there is a target, and make the claims.
         risk.require_bounded(counted.labels)
         counted = with_risk(counted, risk, covering)
-        assessment = aimed(counted, target, settings.claims, settings.delta, scale)
+        delta = family_delta(settings.delta, family_size)
+        assessment = aimed(counted, target, settings.wanted(sample.classes), delta, scale)
         _note_reversed_scores(sample, assessment)
 
     set_aside = len(np.unique(_units(sample)[aside]))
@@ -154,6 +179,7 @@ def evaluate_columns(
         assumptions=[*_declared_by_the_data(sample, risk), *assumed_of_rows],
         warnings=[*columns.warnings, *warnings],
         model=model_file,
+        family_size=family_size,
     )
     if output:  # Also if the target is missed, to show what can be proved.
         write_whole(output / REPORT, page.evaluation_report(record))
@@ -170,36 +196,47 @@ def _model_file(given: str | Path) -> ModelFile:
     return {"name": Path(given).name, "sha256": sha256_of(Path(given).expanduser())}
 
 
-def _require_columns(columns: Columns, target: Target, risk: Risk) -> None:
+def _require_columns(columns: Columns, settings: Settings, risk: Risk) -> None:
     """Refuses predictions or scores that are missing, or that would go unused."""
+    target, has_auc = settings.target, "auc" in settings.claims
     has_scores = columns.scores is not None
     has_predictions = columns.predictions is not None
     # Sets and top_k take a score for each class, and their ranking may stand in for predictions.
     scores_each_class = risk.labels == "class" and bool(target.coverage or risk.kind == "top_k")
     scores_predict = has_scores and scores_each_class and risk.kind in ("error", "top_k")
 
+    require(
+        has_scores or not has_auc,
+        "An AUC needs scores. Give --score (scores=), the positive class's score for each example.",
+    )
+    require(
+        columns.baseline is None or not target,
+        "A baseline is compared with the given predictions, and a target makes a new rule. Leave "
+        "one of them out.",
+    )
     if target and risk.labels == "class" and not has_scores:
         message = "A target needs scores. Give --score (scores=)."
         if target.coverage:
             message += " For intervals around a number, give --risk.kind absolute_error."
         raise PBPriorError(message)
-    if target.recall:
+    if target.flags:
         require(
             not has_predictions,
-            "A target recall certifies a new threshold on the scores, and says nothing of the "
-            "given predictions. Leave out --prediction, or to certify their recall, --score and "
-            "the target.",
+            f"A target {target.rate} certifies a new threshold on the scores, and says nothing of "
+            "the given predictions. Leave out --prediction, or to certify those, --score and the "
+            "target.",
         )
     else:
         require(
             has_predictions or scores_predict,
-            "The predictions are missing. Name their column with --prediction.",
+            "The predictions are missing. Name their column with --prediction."
+            + " The error is claimed beside the AUC, and needs them." * has_auc,
         )
-    if has_scores and not target:
+    if has_scores and not (target or has_auc):
         require(
             scores_each_class and not has_predictions,
-            "Only a target uses scores. Give both --score (scores=) and --target.… (target=), or "
-            "neither.",
+            "Only a target or an AUC uses scores. Give --target.… (target=) or the claim auc, or "
+            "leave out --score (scores=).",
         )
 
 
@@ -222,11 +259,12 @@ def _random_slice(sample: Sample) -> np.ndarray:
 def _grid_of_scores(sample: Sample, aside: np.ndarray, target: Target) -> Scale:
     """Quantiles of the scores that are set aside. Of the positives' alone, if they are enough."""
     assert sample.scores is not None
-    scores = sample.scores[aside & (sample.labels == target.positive_among(sample.classes))]
-    if len(scores) < _GRID_SIZE:
-        scores = sample.scores[aside]
-    quantiles = np.quantile(scores, np.linspace(0, 1, _GRID_SIZE), method="lower")
-    return Scale(grid=sorted({LOWEST, *quantiles.tolist()}))
+    positives = sample.scores[aside & (sample.labels == target.positive_among(sample.classes))]
+    scores = sample.scores[aside] if len(positives) < _GRID_SIZE else positives
+    grid = {LOWEST, *np.quantile(scores, np.linspace(0, 1, _GRID_SIZE), method="lower").tolist()}
+    if (target.precision or target.false_alarms) and len(positives) < _GRID_SIZE:
+        grid.update(positives.tolist())  # These thresholds lie high, where a rare class is.
+    return Scale(grid=sorted(grid | {-LOWEST} if target.false_alarms else grid))
 
 
 def _scale(sample: Sample, risk: Risk, target: Target) -> Scale:
@@ -255,6 +293,7 @@ def _sha256(sample: Sample) -> str:
         sample.groups,
         sample.widths,
         sample.class_scores,
+        sample.baseline_losses,
         sample.subgroups.codes if sample.subgroups else None,
     ]
     return hashlib.sha256(b"".join(a.tobytes() for a in arrays if a is not None)).hexdigest()
@@ -263,7 +302,8 @@ def _sha256(sample: Sample) -> str:
 def _note_reversed_scores(sample: Sample, assessment: Assessment) -> None:
     if sample.scores is None:
         return
-    positive = assessment.positive
+    focus = focus_of(assessment.wanted)
+    positive = focus.positive if focus else assessment.positive
     should_be_high = sample.labels == (sample.answers if positive is None else positive)
     high = np.sort(sample.scores[should_be_high])
     low = np.sort(sample.scores[~should_be_high])
@@ -272,7 +312,8 @@ def _note_reversed_scores(sample: Sample, assessment: Assessment) -> None:
     if pairs_in_order < pairs_reversed:
         what = "right answers" if positive is None else f"the class {sample.classes[positive]}"
         wanted = "the confidence in each answer" if positive is None else "that class's column"
+        useless = "the rule is" if assessment.rule else "the claims are"
         note(
             f"The scores tend to be lower for {what} than for the rest, so they may be reversed, "
-            f"and the rule is of little use. Give {wanted}."
+            f"and {useless} of little use. Give {wanted}."
         )

@@ -16,6 +16,7 @@ from pydantic.dataclasses import dataclass
 
 from pbprior.base.errors import PBPriorError, require
 from pbprior.base.plugins import name_of
+from pbprior.bounds.claims import Wanted, wanted_of
 from pbprior.bounds.inequalities import INEQUALITIES
 from pbprior.bounds.inequalities.inequality import Inequality
 from pbprior.bounds.risks import Risk, RiskSettings
@@ -136,7 +137,7 @@ def _names(given: str | Sequence[str]) -> list[str]:
 
 
 Schedule = Literal["constant", "one-cycle"]
-ClaimName = Literal["error", "recall", "precision"]
+ClaimName = Literal["error", "recall", "precision", "f1", "auc"]
 LAST_LAYER = "last layer"
 NETWORK: dict[str, Any] = {"class_path": "pbprior.networks.FullyConnected"}
 TRAINER: dict[str, Any] = {"max_epochs": 100, "devices": 1, "log_every_n_steps": 25}
@@ -434,8 +435,11 @@ class Settings:
         certify: Names the classifier in advance. It gets all of δ, and no other can be exported.
             With all, the single networks share δ. null means prior if there is a target or no
             posterior, and otherwise all.
-        claims: What is claimed about a single network, under one δ: error, and for each class
-            recall and precision. The error is always claimed.
+        claims: What is claimed about a single network, under one δ: error, which is always claimed;
+            recall, precision and f1 for each class; and auc for the positive class. That is
+            target.positive, or else the second of two classes in sorted order.
+        prevalence: The positive class's share where the model will be used. Its precision is then
+            claimed at that share, and not at the data's.
         headline: What the last line and the report lead with: the Gibbs classifier, or the network
             that export ships. Naming a classifier decides it too.
         by: A column, such as sex or region. The claims are repeated for each of its values, under
@@ -452,6 +456,7 @@ class Settings:
     family_size: int = Field(default=1, ge=1)
     certify: Literal["gibbs", "prior", "drawn", "all"] | None = None
     claims: list[ClaimName] = field(default_factory=lambda: ["error", "recall"])
+    prevalence: float | None = Field(default=None, gt=0, lt=1)
     headline: Literal["gibbs", "network"] = "gibbs"
     tuning: str | None = None
     by: str | None = None
@@ -536,6 +541,17 @@ class Settings:
             "has not seen the bound set. Give certify prior, or leave it out.",
         )
         require(
+            bool(self.target.positive is None or self.target or self.prevalence)
+            or "auc" in self.claims,
+            "target.positive and target.recall, target.precision or target.false_alarms go "
+            "together. Alone, it only names the class of an auc or a prevalence.",
+        )
+        require(
+            self.certify != "gibbs" or not self.claims_about_classes,
+            "f1, auc and prevalence conflict with certify = gibbs: they are claimed of a single "
+            "network. Give certify prior or drawn, or leave it out.",
+        )
+        require(
             not self.by or self.certify != "gibbs",
             "by conflicts with certify = gibbs: subgroups are claimed of a single network. Give "
             "certify prior or drawn, or leave it out.",
@@ -545,10 +561,21 @@ class Settings:
         """Builds the risk, and refuses the settings that do not suit it."""
         risk, target = self.risk.built(), self.target
         require(
-            risk.kind == "error" or not (target.recall or target.answered_error),
-            f"A target recall or answered error chooses the answers itself, so it conflicts with "
+            risk.kind == "error" or not target or bool(target.coverage),
+            f"target.{target.rate} chooses the answers itself, so it conflicts with "
             f"risk.kind {risk.kind}. Leave one of them out.",
         )
+        for name in self.claims_about_classes:
+            require(
+                risk.labels == "class" and risk.kind != "top_k",
+                f"{name} needs answers of one class each, which risk.kind {risk.kind} does not "
+                "have. Leave it out.",
+            )
+            require(
+                not target or target.flags,
+                f"{name} conflicts with target.{target.rate}, whose rule makes no claim about a "
+                "class. Leave one of them out.",
+            )
         require(
             not target.coverage or risk.labels != "flags",
             "target.coverage is for a class or a number, and not for several labels. Leave it out.",
@@ -558,6 +585,15 @@ class Settings:
             f"sgd.class_weight does not apply to risk.kind {risk.kind}. Leave it out.",
         )
         return risk
+
+    @property
+    def claims_about_classes(self) -> list[str]:
+        """Those that are refused where they cannot be made. A recall is merely left out."""
+        names: list[str] = [name for name in ("f1", "auc") if name in self.claims]
+        return [*names, "prevalence"] if self.prevalence else names
+
+    def wanted(self, classes: Sequence[str]) -> tuple[Wanted, ...]:
+        return wanted_of(self.claims, self.target, self.prevalence, classes)
 
     @property
     def has_posterior(self) -> bool:
@@ -578,7 +614,7 @@ class Settings:
 
     @property
     def leads_with(self) -> Literal["gibbs", "network"]:
-        if self.named is None and not self.by:
+        if self.named is None and not (self.by or self.claims_about_classes):
             return self.headline
         return "gibbs" if self.named == "gibbs" else "network"
 

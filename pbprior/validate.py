@@ -11,6 +11,7 @@ from torch import nn
 from pbprior.base.errors import require
 from pbprior.base.plugins import is_outside
 from pbprior.base.seeds import derive
+from pbprior.bounds.claims import focus_of
 from pbprior.bounds.deployable import Candidate
 from pbprior.bounds.inequalities.kl import KL
 from pbprior.bounds.ledger import Bounder
@@ -95,6 +96,8 @@ def _recount(candidate: Candidate, network: nn.Module, data: SplitDataModule) ->
     stored = candidate.assessment
     rule = stored.rule if stored else None
     positive, score = (rule.positive, rule.score) if rule else (None, "log_odds")
+    if stored and (focus := focus_of(stored.wanted)):
+        positive = focus.positive
     covering = bool(rule and rule.covers)
     sample = sample_of(network, data, candidate.k, positive, score=score, covering=covering)
     # Any δ and bound will do, since only the counts are compared.

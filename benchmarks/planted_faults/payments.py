@@ -6,8 +6,11 @@ from typing import Any
 from benchmarks.planted_faults.planting import Real, fault
 from pbprior.bounds.claimer import Claimer
 from pbprior.bounds.deployable import DrawnUpper
+from pbprior.bounds.exact import _quantile
 from pbprior.bounds.grids import GeometricGrid, Option, combined
-from pbprior.bounds.ledger import Accountant, Bounder
+from pbprior.bounds.ledger import Accountant, Bounder, family_delta
+from pbprior.bounds.ranking import misordered
+from pbprior.bounds.tally import Tally
 from pbprior.certificate.records import Row
 from pbprior.posterior.validations import Validations
 
@@ -79,8 +82,8 @@ def _(real: Real, upper: DrawnUpper, *more: Any) -> Any:
     Claimer._measured,
     "bounds/test_claims.py::test_a_threshold_from_a_grid_pays_for_the_grid",
 )
-def _(real: Real, claimer: Claimer, listed: Any, delta: float, grid_size: int = 1) -> Any:
-    return real(claimer, listed, delta, 1)
+def _(real: Real, claimer: Claimer, listed: Any, deltas: Any, grid_size: int = 1) -> Any:
+    return real(claimer, listed, deltas, 1)
 
 
 @fault(
@@ -90,3 +93,33 @@ def _(real: Real, claimer: Claimer, listed: Any, delta: float, grid_size: int = 
 )
 def _(real: Real, validations: Validations) -> Any:
     return replace(validations, looks={}).bounder(), real(validations)[1]
+
+
+@fault(
+    "The exact bound has no extra example",
+    _quantile,
+    "bounds/test_exact.py::test_no_distribution_on_a_few_values_fails_more_often_than_delta",
+)
+def _(real: Real, bad: Any, both: Any, counts: Any, log_delta: float) -> Any:
+    """The largest loss that was seen takes the place of the largest possible."""
+    bad, both, counts = (values[1:][counts[1:] > 0] for values in (bad, both, counts))
+    largest = bad.max()
+    return largest and largest * real(bad / largest, both, counts, log_delta)
+
+
+@fault(
+    "An AUC's pairs are counted as trials",
+    misordered,
+    "bounds/test_claims.py::test_the_claims_are_seldom_false[AUC]",
+)
+def _(real: Real, scores: Any, is_positive: Any, groups: Any) -> Any:
+    return Tally.of(1.0 * (scores[is_positive, None] < scores[~is_positive]).ravel(), None, False)
+
+
+@fault(
+    "The best of several evaluated models is not paid for",
+    family_delta,
+    "risks/test_review.py::test_a_family_divides_delta_however_large_it_is",
+)
+def _(real: Real, delta: float, family_size: int) -> Any:
+    return delta

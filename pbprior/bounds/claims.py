@@ -11,22 +11,33 @@ import numpy as np
 from annotated_types import Ge, MinLen
 from typing_extensions import NotRequired, TypedDict
 
+from pbprior.base.errors import require
 from pbprior.bounds import rates
 from pbprior.bounds.binomial import binary_kl, round_up
 from pbprior.bounds.fields import (
     Count,
-    NonNegative,
     Positive,
+    Probability,
     RiskFacts,
     Share,
     Size,
     Summary,
 )
+from pbprior.bounds.ranking import Curve
 from pbprior.bounds.rates import DOUBTFUL, OTHER, Outcomes, Rate
-from pbprior.bounds.rules import Rule
+from pbprior.bounds.rules import Rule, Target
 from pbprior.bounds.tally import Method, Tally
 
-Wanted = Literal["error", "recall", "precision"]
+
+@dataclass(frozen=True)
+class Focus:
+    """The class that an AUC is about, or whose precision is claimed at a stated prevalence."""
+
+    positive: Count
+    prevalence: Probability | None = None
+
+
+Wanted = Literal["error", "recall", "precision", "f1", "auc", "difference"] | Focus
 Claim = TypedDict(
     "Claim",
     {
@@ -34,13 +45,33 @@ Claim = TypedDict(
         "class": str | None,
         "where": dict[str, str] | None,
         "at_least": NotRequired[Share],
-        "at_most": NotRequired[NonNegative],
+        "at_most": NotRequired[float],
+        "prevalence": NotRequired[Probability],
         "limit": NotRequired[Positive],
         "n": Count,
         "delta": Share,
     },
 )
 """A rate is `at_least` or `at_most` a value. Only the claim about the risk has a `limit`."""
+
+
+def wanted_of(
+    names: Sequence[Wanted], target: Target, prevalence: float | None, classes: Sequence[str]
+) -> tuple[Wanted, ...]:
+    """The claims, with the class that they single out. Of two, that is by default the second."""
+    if "auc" not in names and prevalence is None:
+        return tuple(names)
+    positive = target.positive_among(classes)
+    require(
+        positive is not None or len(classes) == 2,
+        f"An AUC or a prevalence is about one class against the rest, and there are {len(classes)} "
+        'classes. Name it with --target.positive (in Python, target={"positive": …}).',
+    )
+    return *names, Focus(1 if positive is None else positive, prevalence)
+
+
+def focus_of(wanted: Sequence[Wanted]) -> Focus | None:
+    return next((each for each in wanted if isinstance(each, Focus)), None)
 
 
 def in_units(bound: float, limit: float) -> dict[str, float]:
@@ -84,13 +115,13 @@ def worse(first: Sequence[Claim], second: Sequence[Claim]) -> list[Claim]:
 
 def shortfall(claim: Claim, rule: Rule) -> float:
     """How far a claim of the rule's rate is from its target. At most 0 if it meets it."""
-    return claim["at_most"] - rule.target if rule.abstains else rule.target - claim["at_least"]
+    return claim["at_most"] - rule.target if "at_most" in claim else rule.target - claim["at_least"]
 
 
 def weakest(claims: Sequence[Claim], rule: Rule) -> Claim:
-    """The claim that decides the target. A recall or a coverage must hold in every subgroup."""
+    """The claim that decides the target. A monotone rate must hold in every subgroup."""
     aimed = [claim for claim in claims if claim["rate"] == rule.rate]
-    return aimed[0] if rule.abstains else max(aimed, key=lambda claim: shortfall(claim, rule))
+    return max(aimed, key=weakness) if rule.is_monotone else aimed[0]
 
 
 @dataclass(frozen=True)
@@ -101,7 +132,7 @@ class Assessment:
     abstention, −3 "not the positive class", and −4 a wrong answer within an abstention's margin.
     It is empty if the labels are no classes. `subgroups` lists the values of the column `by`.
     If some rows may be copies, `distinct` has the tallies without them, and each claim is the
-    weaker of the two counts.
+    weaker of the two counts. `curve` is the ROC curve of the class that is singled out.
     """
 
     wanted: tuple[Wanted, ...]
@@ -115,6 +146,7 @@ class Assessment:
     summary: Summary | None = None
     distinct: dict[str, Tally] | None = None
     method: Method = "exact"
+    curve: Curve = ()
 
     @cached_property
     def outcomes(self) -> Outcomes:
@@ -169,12 +201,13 @@ def units_needed(assessment: Assessment) -> int | None:
     rule = assessment.rule
     assert rule is not None
     claim = weakest(assessment.claims, rule)
-    allowed = rule.target if rule.abstains else 1 - rule.target
+    allowed = rule.target if "at_most" in claim else 1 - rule.target
     observed = 0.0 if claim["where"] else _observed_failures(assessment, rule)
     if observed >= allowed:
         return None
     thresholds = 1 if rule.ordered else max(1, rule.grid_size)
-    return math.ceil(math.log(thresholds / claim["delta"]) / binary_kl(observed, allowed))
+    nats = math.log(thresholds) - math.log(max(claim["delta"], math.ulp(0)))
+    return math.ceil(nats / binary_kl(observed, allowed))
 
 
 def _observed_failures(assessment: Assessment, rule: Rule) -> float:
@@ -186,8 +219,8 @@ def _observed_failures(assessment: Assessment, rule: Rule) -> float:
 
     if rule.covers:  # Even the widest interval misses where a prediction is not finite.
         return mean(rates.UNCOVERED)
-    if rule.positive is not None:  # Without a grid, the threshold can go below every positive.
-        return mean(rates.missed(rule.positive)) if rule.grid_size else 0.0
+    if rule.positive is not None:  # Without a grid, the threshold can go beyond every score.
+        return mean(rates.OF_A_CLASS[rule.rate](rule.positive)) if rule.grid_size else 0.0
     if rates.ANSWERED_ERROR.name in assessment.tallies:
         return mean(rates.ANSWERED_ERROR)
     bad, not_good = map(mean, rates.ANSWERED_ERROR.parts())

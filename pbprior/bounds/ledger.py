@@ -13,15 +13,17 @@ A run has two guarantees, each with a δ of its own:
                 all the examples | each subgroup                `population_deltas`
                     the first claim | each of the others        `claim_deltas`
 
-`evaluate` has one classifier, so its δ goes straight to the populations. The metric `RiskBound`
-divides its δ between its looks, by `look_delta`. Within a claim, `claimer.py` divides its part
-equally between a grid's thresholds, or the two sides of a ratio. Under a user's own Trainer, each
-validation counts as a larger family, by `validation_family`.
+`evaluate` has one classifier, so its `family_delta` goes straight to the populations. The metric
+`RiskBound` divides its δ between its looks, by `look_delta`. Within a claim, `claimer.py` divides
+its part equally between a grid's thresholds, or the two sides of a drawn network's ratio. Under a
+user's own Trainer, each validation counts as a larger family, by `validation_family`.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import cast
 
 from pbprior.base.errors import require
 from pbprior.bounds.binomial import clopper_pearson, round_down, round_up
@@ -40,6 +42,7 @@ _NETWORK_EVENTS = {
     "fixed": "disagreement of a network",
 }
 _RESERVE = 1e-9
+_JUST_UNDER_1 = Fraction(round_down(1))  # It keeps a float a float, and a Fraction a Fraction.
 
 
 # The Gibbs classifier
@@ -268,11 +271,16 @@ def target_delta(delta: float) -> float:
     return claim_deltas(delta, claims=2)[0]
 
 
+def family_delta(delta: float, family_size: int) -> float:
+    """The δ of one of a family. It is a Fraction, since a float could underflow."""
+    return delta if family_size == 1 else cast(float, Fraction(delta) / family_size)
+
+
 def _half_to_the_first(delta: float, others: int) -> list[float]:
     """The first part is half of δ, or all of it if it is alone. The others are equal."""
     if others == 0:
         return [delta]
-    return [round_down(delta / 2)] + [round_down(delta / 2 / others)] * others
+    return [delta / 2 * _JUST_UNDER_1] + [delta / 2 / others * _JUST_UNDER_1] * others
 
 
 # Repeated looks at held-out examples

@@ -28,7 +28,7 @@ class Rate:
 
     Attributes:
         conditioned_on_answer: The condition reads the answer, and not only the label.
-        label: The rate is the error among the examples of this class, or with this answer.
+        label: Only examples of this class, or with this answer, can meet the condition.
     """
 
     name: str
@@ -62,8 +62,12 @@ ANSWERED_ERROR = Rate(
     condition=lambda answers, _: answers != ABSTAINED,
     conditioned_on_answer=True,
 )
-# A sample tallies these two from each row's loss or score, and not from its answer.
+# A sample tallies these from each row's loss or score, and not from its answer.
 RISK = Rate("risk", event=ERROR.event)
+DIFFERENCE = Rate("difference", event=ERROR.event)
+"""The loss less a baseline's, moved from [−1, 1] to [0, 1]."""
+MISORDERED = Rate("misordered", event=ERROR.event)
+"""One minus the AUC."""
 UNCOVERED = Rate("uncovered", event=ERROR.event)
 
 
@@ -88,6 +92,17 @@ def imprecise(label: int) -> Rate:
     )
 
 
+def mismatched(label: int) -> Rate:
+    """One minus J, the share of right answers where the class is true or answered."""
+    return Rate(
+        f"mismatched {label}",
+        event=ERROR.event,
+        condition=lambda answers, labels: (answers == label) | (labels == label),
+        conditioned_on_answer=True,
+        label=label,
+    )
+
+
 def false_alarms(positive: int) -> Rate:
     return Rate(
         "false alarms",
@@ -101,6 +116,15 @@ def misflagged(positive: int) -> Rate:
     return Rate(
         "error", event=lambda answers, labels: (answers == positive) != (labels == positive)
     )
+
+
+OF_A_CLASS: dict[str, Callable[[int], Rate]] = {
+    "recall": missed,
+    "precision": imprecise,
+    "f1": mismatched,
+    "false_alarms": false_alarms,
+}
+"""The claims that name a class, and the rate that bounds each."""
 
 
 @dataclass(frozen=True)
@@ -148,23 +172,19 @@ class Outcomes:
         """The rows that can meet its condition, so that thousands of classes take one pass."""
         if rate.label is None:
             return slice(None)
-        order, classes = self._by_answer if rate.conditioned_on_answer else self._by_label
+        order, classes = self._by_class
         return order[slice(*classes.searchsorted([rate.label, rate.label + 1]))]
 
     @cached_property
-    def _by_label(self) -> tuple[np.ndarray, np.ndarray]:
-        return _in_order(self.labels)
-
-    @cached_property
-    def _by_answer(self) -> tuple[np.ndarray, np.ndarray]:
-        return _in_order(self.answers)
+    def _by_class(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each row under its label, and if it is wrong under its answer too. Sorted by class."""
+        wrong = np.flatnonzero(self.answers != self.labels)
+        rows = np.concatenate([np.arange(len(self.labels)), wrong])
+        classes = np.concatenate([self.labels, self.answers[wrong]], dtype=np.int64)
+        order = classes.argsort(kind="stable")
+        return rows[order], classes[order]
 
     @cached_property
     def _sizes(self) -> np.ndarray:
         assert self.groups is not None
         return np.bincount(self.groups)
-
-
-def _in_order(classes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    order = classes.argsort(kind="stable")
-    return order, classes[order].astype(np.int64)

@@ -12,7 +12,8 @@ from pbprior.bounds.fields import Count, NonNegative, Probability
 from pbprior.bounds.rates import ABSTAINED, DOUBTFUL, OTHER
 
 Score = Literal["given", "log_odds", "outputs", "log_probability", "miss"]
-_AIMS = ("recall", "answered_error", "coverage")
+_FLAGGING = ("recall", "precision", "false_alarms")
+_AIMS = (*_FLAGGING, "answered_error", "coverage")
 # YAML reads yes as true, and tables and arrays spell it in their own ways.
 _TRUTHS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 
@@ -37,19 +38,23 @@ def class_named(given: object, classes: Sequence[str]) -> int | None:
 
 @dataclass
 class Target:
-    """A decision rule with a promise. Give positive and recall, answered_error, or coverage.
+    """A decision rule with a promise. Give one share. The three about a class need positive.
 
     Args:
-        positive: The class to find.
+        positive: The class to find. Alone, it names the class of an AUC or a prevalence.
         recall: The share of that class that the rule must provably find.
         answered_error: The rule abstains until its error on the rest is provably at most this.
         coverage: The share of new labels that must lie in the predicted interval or set.
+        precision: The share of the flagged examples that must provably be of that class.
+        false_alarms: The share of the other classes' examples that the rule may provably flag.
     """
 
     positive: str | int | bool | None = None
     recall: float | None = None
     answered_error: float | None = None
     coverage: float | None = None
+    precision: float | None = None
+    false_alarms: float | None = None
 
     def __post_init__(self) -> None:
         for name in _AIMS:
@@ -59,13 +64,14 @@ class Target:
                 f"target.{name} is {value}. Give a share strictly between 0 and 1, such as 0.8.",
             )
             setattr(self, name, value and float(str(value)))  # It may be a NumPy float.
-        require(
-            (self.positive is None) == (self.recall is None),
-            "target.positive and target.recall go together. Give both, or neither.",
-        )
         aims = [f"target.{name}" for name in _AIMS if getattr(self, name)]
         require(
             len(aims) < 2, f"{' and '.join(aims)} conflict: a rule has one threshold. Give one."
+        )
+        require(
+            not self or self.flags == (self.positive is not None),
+            "target.positive and target.recall, target.precision or target.false_alarms go "
+            "together. Give both, or neither.",
         )
 
     @classmethod
@@ -75,8 +81,17 @@ class Target:
         return cls(positive, **{rule.rate: rule.target})
 
     @property
+    def rate(self) -> str | None:
+        return next((name for name in _AIMS if getattr(self, name)), None)
+
+    @property
     def aim(self) -> float:
-        return self.recall or self.answered_error or self.coverage or 0.0
+        return getattr(self, self.rate) if self.rate else 0.0
+
+    @property
+    def flags(self) -> bool:
+        """Whether its rule tells the positive class from the rest."""
+        return self.rate in _FLAGGING
 
     def __bool__(self) -> bool:
         return bool(self.aim)
@@ -94,20 +109,21 @@ class Target:
 
 @dataclass(frozen=True)
 class Rule:
-    """With a `positive` class, scores from `threshold` up are flagged, and `target` is a recall.
+    """With a `positive` class, scores from `threshold` up are flagged.
 
     Without one, lower scores abstain, and `target` is the error on the rest. The threshold is one
-    of `grid_size` that were fixed in advance, or with 0, an order statistic of the positives.
+    of `grid_size` that were fixed in advance, or with 0, an order statistic of one side's scores.
 
     Attributes:
         score: `given` scores came with the predictions. `log_odds` are those of the network's
             probabilities. Format 2 used `outputs`, which it took for logits even after a Softmax.
         margin: How far rounding may move a score. Rows that near were counted against the claims.
-        ordered: The grid was tested from the bottom up, so the recall pays nothing for it.
+        ordered: The grid was tested from its safe end, so the target pays nothing for it.
         covers: The answer is every label whose score reaches the threshold, and `target` is their
             coverage. A class's score is its `log_probability`. A number's is minus its `miss`,
             divided by the example's relative width.
         half_width: Of the intervals, in the label's units, on average over the counted rows.
+        aims_at: With a `positive` class, what `target` refers to, if that is not the recall.
     """
 
     positive: Count | None
@@ -119,6 +135,7 @@ class Rule:
     ordered: bool = False
     covers: Literal["interval", "set"] | None = None
     half_width: NonNegative | None = None
+    aims_at: Literal["precision", "false_alarms"] | None = None
 
     @property
     def abstains(self) -> bool:
@@ -127,7 +144,14 @@ class Rule:
     @property
     def rate(self) -> str:
         """The name of the rate that `target` refers to."""
-        return "coverage" if self.covers else "answered_error" if self.abstains else "recall"
+        if self.positive is not None:
+            return self.aims_at or "recall"
+        return "coverage" if self.covers else "answered_error"
+
+    @property
+    def is_monotone(self) -> bool:
+        """Whether that rate moves one way with the threshold, so that it can suit all subgroups."""
+        return self.rate not in ("answered_error", "precision")
 
     def sides(self, classes: int) -> tuple[int | None, int]:
         """The answers from the threshold up, and below it. None is the classifier's own answer."""

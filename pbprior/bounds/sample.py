@@ -8,15 +8,26 @@ from typing import Any
 import numpy as np
 
 from pbprior.bounds.claimer import Claimer, all_claims
-from pbprior.bounds.claims import Assessment, Claim, Wanted, worse
+from pbprior.bounds.claims import Assessment, Claim, Wanted, focus_of, worse
 from pbprior.bounds.fields import ERROR_FACTS, RiskFacts, Subgroups, Summary
 from pbprior.bounds.ledger import population_deltas
-from pbprior.bounds.rates import RISK, UNCOVERED, Outcomes, Rate
+from pbprior.bounds.ranking import Curve, misordered, roc_curve
+from pbprior.bounds.rates import DIFFERENCE, MISORDERED, RISK, UNCOVERED, Outcomes, Rate
 from pbprior.bounds.risks.risk import Risk
 from pbprior.bounds.rules import Rule
 from pbprior.bounds.tally import Tally, Upper, exact_upper, tally_name
 
-_BY_ROW = ("labels", "answers", "scores", "groups", "losses", "widths", "class_scores", "repeats")
+_BY_ROW = (
+    "labels",
+    "answers",
+    "scores",
+    "groups",
+    "losses",
+    "widths",
+    "class_scores",
+    "repeats",
+    "baseline_losses",
+)
 
 
 @dataclass(frozen=True)
@@ -31,6 +42,7 @@ class Sample:
         widths: The relative widths of intervals.
         class_scores: The score of every class, for the size of sets.
         repeats: Which rows repeat an earlier input, unless all are declared independent.
+        baseline_losses: Each row's loss under another classifier, with which this one is compared.
     """
 
     classes: Sequence[str]
@@ -45,6 +57,7 @@ class Sample:
     widths: np.ndarray | None = None
     class_scores: np.ndarray | None = None
     repeats: np.ndarray | None = None
+    baseline_losses: np.ndarray | None = None
 
     def assess(
         self,
@@ -60,6 +73,9 @@ class Sample:
         has_classes = self.risk["labels"] == "class"
         if not has_classes or self.risk["kind"] == "top_k":
             wanted = ("error",)  # A recall or a precision needs answers of one class each.
+        if self.baseline_losses is not None:
+            wanted = (*wanted, "difference")
+        focus = focus_of(wanted)
 
         claims, tallies = self._count(wanted, delta, rule, upper)
         distinct_tallies = None
@@ -80,6 +96,7 @@ class Sample:
             summary=self._summary(rule),
             distinct=distinct_tallies,
             method="betting" if upper else "exact",
+            curve=self._curve(focus.positive if focus else rule.positive if rule else None),
         )
         if confusion:  # Fill the cached property, which would make these arrays again.
             vars(assessment)["outcomes"] = confusion
@@ -89,7 +106,11 @@ class Sample:
         self, wanted: Sequence[Wanted], delta: float, rule: Rule | None, upper: Upper | None
     ) -> tuple[list[Claim], dict[str, Tally]]:
         """The claims if every unit is independent, and each tally that they used."""
-        measures = [population.measure(rule) for population in self._populations]
+        focus = focus_of(wanted)
+        measures = [
+            population.measure(rule, focus.positive if focus else None)
+            for population in self._populations
+        ]
         tallies = {}
 
         def measure_and_keep(population: int, rate: Rate) -> Tally:
@@ -110,8 +131,11 @@ class Sample:
         )
         return claims, tallies
 
-    def measure(self, rule: Rule | None) -> Callable[[Rate], Tally]:
-        """A function that tallies any rate on these rows, after the rule is applied."""
+    def measure(self, rule: Rule | None, positive: int | None = None) -> Callable[[Rate], Tally]:
+        """A function that tallies any rate on these rows, after the rule is applied.
+
+        `positive` is the class whose scores an AUC ranks.
+        """
 
         @cache
         def outcomes() -> Outcomes:
@@ -122,6 +146,12 @@ class Sample:
                 return Tally(0, 0.0)
             if rate is RISK and self.losses is not None:
                 return Tally.of(self.losses, self.groups, binary=self.risk["binary"])
+            if rate is DIFFERENCE:
+                losses = self.answers != self.labels if self.losses is None else self.losses
+                return Tally.of((1 + losses - self.baseline_losses) / 2, self.groups, binary=False)
+            if rate is MISORDERED:
+                assert self.scores is not None
+                return misordered(self.scores, self.labels == positive, self.groups)
             if rate is UNCOVERED and rule and self.scores is not None:
                 covered = self.scores - rule.margin >= rule.threshold
                 return Tally.of(~covered, self.groups, binary=True)
@@ -138,6 +168,11 @@ class Sample:
         if rule and not rule.covers and self.scores is not None:
             answers = rule.at_worst(answers, self.scores, self.labels, len(self.classes))
         return Outcomes.of(self.labels, answers, self.groups)
+
+    def _curve(self, positive: int | None) -> Curve:
+        if positive is None or self.scores is None:
+            return ()
+        return roc_curve(self.scores, self.labels == positive)
 
     def _summary(self, rule: Rule | None) -> Summary | None:
         if not (self.summary and rule and self.class_scores is not None):

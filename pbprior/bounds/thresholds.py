@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from pbprior.bounds.claimer import most_misses
-from pbprior.bounds.claims import Assessment, Wanted, shortfall
+from pbprior.bounds.claimer import most_failures
+from pbprior.bounds.claims import Assessment, Wanted, focus_of, shortfall
 from pbprior.bounds.ledger import target_delta
 from pbprior.bounds.rates import UNCOVERED
 from pbprior.bounds.rules import Rule, Score, Target
@@ -18,7 +18,7 @@ from pbprior.bounds.sample import Sample
 # For a network's log-odds. It is fixed, so it needs no data.
 LOG_ODDS_GRID = tuple(step / 4 for step in range(-40, 41))
 LOWEST = -1e308
-"""A threshold that every score reaches."""
+"""A threshold that every score reaches. Its negative is one that none does."""
 # A threshold keeps this many margins from the score that set it. A little more than one, so that
 # another machine counts the same rows as found.
 _CLEARANCE = 1.25
@@ -50,92 +50,88 @@ def aimed(
     sample: Sample, target: Target, wanted: Sequence[Wanted], delta: float, scale: Scale
 ) -> Assessment:
     """The claims about a fixed classifier, under the target's rule if there is a target."""
-    rule = _rule_for(sample, target, delta, scale) if target else None
+    rule = _rule_for(sample, target, wanted, delta, scale) if target else None
     return sample.assess(wanted, delta, rule)
 
 
 def needs_grid(sample: Sample, target: Target) -> bool:
     """Whether the threshold must come from a grid that was fixed without the sample."""
-    return target.coverage is None and (target.recall is None or sample.grouped)
+    return bool(target.answered_error or target.precision or (target.flags and sample.grouped))
 
 
-def _rule_for(sample: Sample, target: Target, delta: float, scale: Scale) -> Rule:
-    positive = target.positive_among(sample.classes)
-    if target.answered_error:  # It is aimed at over all the examples, in each reading.
-        wholes = [reading.populations(delta)[0] for reading in sample.readings]
-        return _abstaining(wholes, target.answered_error, scale)
-    # A recall or a coverage must hold in every subgroup too.
+def _rule_for(
+    sample: Sample, target: Target, wanted: Sequence[Wanted], delta: float, scale: Scale
+) -> Rule:
     populations = [each for reading in sample.readings for each in reading.populations(delta)]
     if target.coverage:
         return _covering(sample, populations, target.coverage, scale)
-    if needs_grid(sample, target):
-        return _recall_on_grid(populations, positive, target.aim, scale)
-    return _recall_at_order_statistic(populations, positive, target.aim, scale)
+    aims_at: Any = target.rate if target.precision or target.false_alarms else None
+    rule = Rule(
+        positive=target.positive_among(sample.classes),
+        target=target.aim,
+        threshold=LOWEST,
+        grid_size=0,
+        score=scale.score,
+        margin=scale.margin,
+        aims_at=aims_at,
+    )
+    if not needs_grid(sample, target):
+        return _at_order_statistic(populations, rule, scale)
+    rules = [
+        replace(rule, threshold=threshold, grid_size=len(scale.grid), ordered=rule.is_monotone)
+        for threshold in sorted(scale.grid, reverse=bool(target.false_alarms))
+    ]
+    if rule.is_monotone:  # The grid is tested from its safe end, in every subgroup too.
+        return _last_to_pass(rules, fails=lambda rule: _shortfall(populations, rule) > 0)
+    wholes = [reading.populations(delta)[0] for reading in sample.readings]
+    focus = focus_of(wanted)
+    return _lowest_to_pass(wholes, rules, wanted=[focus] if focus else [])
 
 
-def _abstaining(populations: Populations, error: float, scale: Scale) -> Rule:
-    """The lowest threshold that proves the error, and so answers the most."""
+def _lowest_to_pass(populations: Populations, rules: list[Rule], wanted: Sequence[Wanted]) -> Rule:
+    """It answers, or flags, the most."""
     shortfalls = {}
-    for rule in _rules_on_grid(None, error, scale):
-        shortfalls[rule] = _shortfall(populations, rule)
+    for rule in rules:
+        shortfalls[rule] = _shortfall(populations, rule, wanted)
         if shortfalls[rule] <= 0:
             return rule
     return min(shortfalls, key=shortfalls.__getitem__)
 
 
-def _recall_on_grid(
-    populations: Populations, positive: int | None, recall: float, scale: Scale
-) -> Rule:
-    """Recall falls as the threshold rises, so the grid is tested from the bottom up."""
-    rules = _rules_on_grid(positive, recall, scale)
-    return _last_to_pass(rules, fails=lambda rule: _shortfall(populations, rule) > 0)
-
-
-def _rules_on_grid(positive: int | None, target: float, scale: Scale) -> list[Rule]:
-    return [
-        Rule(
-            positive=positive,
-            target=target,
-            threshold=threshold,
-            grid_size=len(scale.grid),
-            score=scale.score,
-            margin=scale.margin,
-            ordered=positive is not None,
-        )
-        for threshold in sorted(scale.grid)
-    ]
-
-
-def _shortfall(populations: Populations, rule: Rule) -> float:
+def _shortfall(populations: Populations, rule: Rule, wanted: Sequence[Wanted] = ()) -> float:
     """How far the rule is from its target, in the population where it is furthest."""
     aimed_claims = [
-        sample.claimer(rule).claims(wanted=(), rule=rule, delta=delta)[0]
-        for sample, delta in populations
+        sample.claimer(rule).claims(wanted, rule, delta)[0] for sample, delta in populations
     ]
     return max(shortfall(claim, rule) for claim in aimed_claims)
 
 
-def _recall_at_order_statistic(
-    populations: Populations, positive: int | None, recall: float, scale: Scale
-) -> Rule:
-    """The threshold lies just below a positive's score, with as many misses as δ allows."""
+def _at_order_statistic(populations: Populations, rule: Rule, scale: Scale) -> Rule:
+    """With as many failures as δ allows, in every population.
 
-    def highest_threshold(sample: Sample, delta: float) -> float:
+    For a recall, the threshold lies at a positive's score. For false alarms it is the same with
+    the scores negated, and then it lies just above a negative's score.
+    """
+    is_recall = rule.rate == "recall"
+    sign, allowed = (1, 1 - rule.target) if is_recall else (-1, rule.target)
+
+    def last_safe_score(sample: Sample, delta: float) -> float:
         assert sample.scores is not None
-        scores = np.sort(sample.scores[sample.labels == positive])
-        misses = max(0, most_misses(len(scores), recall, target_delta(delta)))
-        if len(scores) == 0 or scores[misses] < -scale.limit:
+        scores = np.sort(sign * sample.scores[(sample.labels == rule.positive) == is_recall])
+        failures = max(0, most_failures(len(scores), allowed, target_delta(delta)))
+        if len(scores) == 0 or scores[failures] < -scale.limit:
             return LOWEST
-        return min(float(scores[misses]), scale.limit) - _CLEARANCE * scale.margin
+        return min(float(scores[failures]), scale.limit) - _CLEARANCE * scale.margin
 
-    return Rule(
-        positive=positive,
-        target=recall,
-        threshold=min(highest_threshold(sample, delta) for sample, delta in populations),
-        grid_size=0,
-        score=scale.score,
-        margin=scale.margin,
-    )
+    threshold = sign * min(last_safe_score(sample, delta) for sample, delta in populations)
+    return replace(rule, threshold=threshold if is_recall else _just_above(threshold))
+
+
+def _just_above(score: float) -> float:
+    """If the score may be a float32, it is above it in that precision too."""
+    if abs(score) < 1e38 and float(np.float32(score)) == score:
+        return float(np.nextafter(np.float32(score), np.float32(np.inf)))
+    return math.nextafter(score, math.inf)
 
 
 def _covering(whole: Sample, populations: Populations, coverage: float, scale: Scale) -> Rule:

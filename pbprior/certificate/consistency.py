@@ -11,13 +11,13 @@ from fractions import Fraction
 from pbprior.base import files
 from pbprior.base.errors import require
 from pbprior.base.plugins import is_outside
-from pbprior.bounds.claims import Assessment
+from pbprior.bounds.claims import Assessment, focus_of
 from pbprior.bounds.deployable import Candidate
 from pbprior.bounds.fields import LedgerEntry, RiskFacts
 from pbprior.bounds.grids import GeometricGrid, ListGrid, Option
 from pbprior.bounds.inequalities import INEQUALITIES
 from pbprior.bounds.ledger import GIBBS_EVENTS, drawn_betas
-from pbprior.bounds.rates import RISK, UNCOVERED, Rate
+from pbprior.bounds.rates import DIFFERENCE, MISORDERED, RISK, UNCOVERED, Rate
 from pbprior.bounds.risks import stored_risk
 from pbprior.bounds.rules import Rule
 from pbprior.bounds.tally import Tally, tally_name
@@ -273,6 +273,11 @@ def _check_assessment(name: str, stored: Assessment, record: Record, n: int) -> 
         and len(set(stored.subgroups)) == len(stored.subgroups),
         f"{name} subgroups are not the distinct values of one column.",
     )
+    if focus := focus_of(stored.wanted):
+        require(
+            focus.positive < classes and (not rule or rule.positive == focus.positive),
+            f"{name} positive class is unknown, or is not its rule's.",
+        )
     if rule:
         _check_rule(name, rule, stored, record)
 
@@ -288,18 +293,19 @@ def _check_rule(name: str, rule: Rule, assessment: Assessment, record: Record) -
     else:
         fits = record.risk["kind"] == "error"
     require(fits, f"{name} rule does not fit its risk.")
+    require(not rule.aims_at or rule.positive is not None, f"{name} rule lacks its class.")
     require(
         (rule.half_width is not None) == (rule.covers == "interval")
         and (assessment.has_varying_widths or rule.half_width in (None, -rule.threshold)),
         f"{name} half_width is not its rule's.",
     )
-    needs_grid = not rule.covers and (rule.abstains or assessment.grouped)
+    needs_grid = not rule.covers and (assessment.grouped or not rule.is_monotone)
     require(
         rule.grid_size > 0 or not needs_grid,
         f"{name} threshold needs a grid, which is not paid for.",
     )
     require(
-        not rule.ordered or (rule.grid_size > 0 and rule.positive is not None),
+        not rule.ordered or (rule.grid_size > 0 and rule.positive is not None and rule.is_monotone),
         f"{name} rule cannot be tested in order.",
     )
     if rule.grid_size and not isinstance(record, EvaluationRecord):
@@ -326,11 +332,17 @@ class StoredTallies:
     def of_all_rows(self, population: int, rate: Rate) -> Tally:
         name = tally_name(rate.name, population)
         tally = self._read(self.assessment.tallies, name, rate, most=self.n)
-        if population:
+        if rate is MISORDERED:  # Each trial takes at least two units, and subgroups pair anew.
+            fits = 2 * tally.n <= self.n
+            if not (population or self.assessment.grouped):
+                counted, focus = self.assessment.outcomes, focus_of(self.assessment.wanted)
+                positives = counted.counts[counted.labels == (focus and focus.positive)].sum()
+                fits = tally.n == min(positives, self.n - positives)
+        elif population:
             whole = self.assessment.tallies[rate.name]
             is_part = tally.n <= whole.n and tally.events <= whole.events + _SUM_SLACK
             fits = self.assessment.grouped or is_part
-        elif rate is RISK or rate is UNCOVERED:
+        elif rate is RISK or rate is UNCOVERED or rate is DIFFERENCE:
             fits = tally.n == self.n
         else:
             fits = self._fits_confusion(tally, rate)
@@ -353,7 +365,10 @@ class StoredTallies:
     def _has_its_losses(self, tally: Tally, rate: Rate) -> bool:
         """Whether a tally has a matching histogram, or needs none, as a count does."""
         grouped = self.assessment.grouped
-        is_count = not grouped and (self.risk["binary"] or rate is not RISK)
+        is_mean = (
+            rate is DIFFERENCE or rate is MISORDERED or (rate is RISK and not self.risk["binary"])
+        )
+        is_count = not (grouped or is_mean)
         if grouped and rate.conditioned_on_answer:
             shares = tally.shares or ()
             total = sum(count * bad / (bad + good) for bad, good, count in shares if bad)

@@ -22,7 +22,7 @@ ALWAYS_TRUSTED: Table = {
         "counts holdout_errors holdout_losses confusion tallies distinct"
     ),
     "The rule, with its threshold, is the one with which the answers were counted": (
-        "threshold rule.positive rule.score margin grid_size half_width"
+        "threshold rule.positive rule.score aims_at margin grid_size half_width"
     ),
     "The count of disagreements, and that the unlabelled inputs were a new sample": (
         "disagreements unlabelled.name also_in_training_data"
@@ -40,7 +40,7 @@ ALWAYS_TRUSTED: Table = {
     "No assumption or warning was removed or changed": "assumptions warnings doubts",
     "What takes no part in a bound": (
         "test_error distance_to_sgd prior_distance_to_sgd signature epochs training_error "
-        "has_buffers headline versions summary runtime size speed float_size float_speed"
+        "has_buffers headline versions summary curve runtime size speed float_size float_speed"
     ),
 }
 TRUSTED_WITHOUT_RUN: Table = {

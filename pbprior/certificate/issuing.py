@@ -46,6 +46,11 @@ R = TypeVar("R", bound=Record)
 VALIDATION = "this is validation number"
 """The first words of the assumption that a repeated `trainer.validate` adds."""
 _UNSEEN = "the test set played no part in training or choosing the model, as its user declared."
+_FROM_FAMILY = (
+    "the test set played no part in training the model, and at most picked it from a family of "
+    "the stated size that was fixed beforehand, as its user declared."
+)
+_BASELINE = "the test set played no part in training or choosing the baseline."
 _FROM_MODEL = "the predictions were made by the model in the file {}, as its user declared."
 _FRESH_INPUTS = (
     "the unlabelled inputs were drawn independently from the same distribution, and played no "
@@ -159,6 +164,7 @@ def evaluation_certificate(
     assumptions: Sequence[str] = (),
     warnings: Sequence[str] = (),
     model: ModelFile | None = None,
+    family_size: int = 1,
 ) -> EvaluationRecord:
     """The certificate of a model's predictions on m examples or groups.
 
@@ -166,13 +172,16 @@ def evaluation_certificate(
     """
     from_model = [_FROM_MODEL.format(model["name"])] if model else []
     outside = outside_code(risk=risk["kind"])
+    unseen = [_UNSEEN if family_size == 1 else _FROM_FAMILY]
+    if "difference" in assessment.wanted:
+        unseen.append(_BASELINE)
     record = EvaluationRecord(
         format=FORMAT,
         classifier="evaluated predictions",
         bound=risk_at_most(assessment.claims),
         delta=float(delta),
         m=m,
-        assumptions=_each_once([_UNSEEN], assumptions, from_model, outside),
+        assumptions=_each_once(unseen, assumptions, from_model, outside),
         warnings=_each_once(warnings),
         doubts=(),
         risk=risk,
@@ -182,6 +191,7 @@ def evaluation_certificate(
         data=data,
         versions=dict(versions),
         model=model,
+        family_size=family_size,
     )
     return _with_warnings(record)
 
@@ -303,14 +313,22 @@ def target_message(assessment: Assessment) -> str:
     assert rule is not None
     first = weakest(assessment.claims, rule)
     units = "groups" if assessment.grouped else "examples"
-    if rule.abstains:
-        best = f"an error of {math.ceil(first['at_most'] * 1e4) / 1e4:.2%} on what is answered"
-        counted = f"answered {units}"
+    if "at_most" in first:
+        value = f"{math.ceil(first['at_most'] * 1e4) / 1e4:.2%}"
     else:
-        best = f"a {rule.rate} of {math.floor(first['at_least'] * 1e4) / 1e4:.2%}"
-        counted = units if rule.covers else f"{units} of the class {first['class']}"
+        value = f"{math.floor(first['at_least'] * 1e4) / 1e4:.2%}"
+    best, counted = {
+        "answered_error": (f"an error of {value} on what is answered", f"answered {units}"),
+        "coverage": (f"a coverage of {value}", units),
+        "recall": (f"a recall of {value}", f"{units} of the class {first['class']}"),
+        "precision": (f"a precision of {value}", f"flagged {units}"),
+        "false_alarms": (f"{value} of false alarms", f"{units} that are not {first['class']}"),
+    }[rule.rate]
     counted += "".join(f" where {by} is {name}" for by, name in (first["where"] or {}).items())
-    if needed := units_needed(assessment):
+    if "prevalence" in first:
+        counted = units
+        remedy = "Add data, above all of the other classes, improve the model, or ease the target."
+    elif needed := units_needed(assessment):
         remedy = (
             f"At the observed rate it needs about {needed:,}, and more for a useful rule. Add data."
         )

@@ -393,10 +393,7 @@ class EvaluationRecord(_Record):
     data: SampleFacts
     versions: dict[str, str]
     model: ModelFile | None
-
-    @property
-    def family_size(self) -> int:
-        return 1
+    family_size: Size = 1
 
     @property
     def tuning(self) -> None:

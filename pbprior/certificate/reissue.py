@@ -18,7 +18,7 @@ from pbprior.bounds.claimer import all_claims
 from pbprior.bounds.claims import Assessment, risk_bound, worse
 from pbprior.bounds.deployable import Candidate, Deployable, DrawnUpper
 from pbprior.bounds.inequalities import INEQUALITIES
-from pbprior.bounds.ledger import Accountant, Bounder
+from pbprior.bounds.ledger import Accountant, Bounder, family_delta
 from pbprior.bounds.rates import ERROR
 from pbprior.bounds.tally import Tally, Upper, fixed_upper
 from pbprior.certificate import issuing
@@ -119,14 +119,16 @@ def _export(stored: ExportRecord) -> ExportRecord:
 
 def _evaluation(stored: EvaluationRecord) -> EvaluationRecord:
     upper = fixed_upper(stored.assessment.method, stored.assessment.grouped)
+    delta = family_delta(stored.delta, stored.family_size)
     return issuing.evaluation_certificate(
-        _assessment(stored.assessment, stored, stored.m, stored.delta, upper),
+        _assessment(stored.assessment, stored, stored.m, delta, upper),
         delta=stored.delta,
         m=stored.m,
         risk=stored.risk,
         data=stored.data,
         versions=stored.versions,
         model=stored.model,
+        family_size=stored.family_size,
     )
 
 

@@ -23,9 +23,11 @@ def evaluate(parser: ArgumentParser, args: Sequence[str]) -> None:
     add(
         "--score",
         type=columns,
-        help="For a target: the positive's score, the confidence, or an interval's relative width. "
-        "For sets or top_k, a list with a column for each class.",
+        help="For an AUC or a target: the positive's score, the confidence, or an interval's "
+        "relative width. For sets or top_k, a list with a column for each class.",
     )
+    add("--baseline", type=columns, help="Another model's answers, to bound the difference.")
+    add("--family_size", type=int, help="The model was picked on this test set, from so many.")
     add(
         "--by",
         help="Repeat the claims for each value of this column, such as sex or region. Unlike "
@@ -38,9 +40,12 @@ def evaluate(parser: ArgumentParser, args: Sequence[str]) -> None:
         help="Declare the rows independent, although some are equal or share an identifier.",
     )
     parser.add_argument("--delta", type=float, default=0.05, help="Total probability of failure.")
-    parser.add_argument("--claims", default="[error, recall]", help="And precision, if wanted.")
-    parser.add_argument("--target.positive", help="The class to find.")
+    parser.add_argument("--claims", default="[error, recall]", help="Or precision, f1 and auc.")
+    add("--prevalence", type=float, help="The positive class's share in use, for its precision.")
+    parser.add_argument("--target.positive", help="The class to find, or that of an AUC.")
     parser.add_argument("--target.recall", type=float, help="The share of it to find.")
+    parser.add_argument("--target.precision", type=float, help="The least share of right flags.")
+    parser.add_argument("--target.false_alarms", type=float, help="The most of the rest to flag.")
     parser.add_argument("--target.answered_error", type=float, help="Abstain to reach this error.")
     parser.add_argument("--target.coverage", type=float, help="Of intervals or sets, such as 0.9.")
     risk = {"kind": structured, "k": int, "costs": structured, "limit": float, "tolerance": float}
@@ -58,14 +63,18 @@ def evaluate(parser: ArgumentParser, args: Sequence[str]) -> None:
 
     claims = [name.strip("'\" ") for name in given.claims.strip("[]").split(",")]
     target, risk = _under("target.", given), _under("risk.", given)
-    settings = Settings.of({"delta": given.delta, "claims": claims, "target": target, "risk": risk})
+    asked = {"delta": given.delta, "claims": claims, "prevalence": given.prevalence}
+    settings = Settings.of(asked | {"target": target, "risk": risk})
     options = {name: getattr(given, name) for name in predictions.OPTIONS}
     request = Request(encoding=given.encoding, sheet=given.sheet)
     amounts = settings.built_risk().labels == "number"
     table = predictions.read(given.input.expanduser(), options, request, given.decimal, amounts)
     table = replace(table, spelling=Spelling(bool(given.cases), bool(given.verbatim)))
     output = given.output and given.output.expanduser()
-    certificate = evaluate_columns(table, settings, output, given.model, bool(given.independent))
+    family_size = 1 if given.family_size is None else given.family_size
+    certificate = evaluate_columns(
+        table, settings, output, given.model, bool(given.independent), family_size
+    )
     print(
         f"The certificate and report.html are in {output}.\n" if output else "", certificate, sep=""
     )

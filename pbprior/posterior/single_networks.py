@@ -8,7 +8,7 @@ from torch import nn
 
 from pbprior.base.errors import PBPriorError
 from pbprior.base.ranks import SOLO, Ranks
-from pbprior.bounds.claims import Assessment, Wanted, risk_bound
+from pbprior.bounds.claims import Assessment, Wanted, focus_of, risk_bound
 from pbprior.bounds.deployable import Candidate, DrawnUpper
 from pbprior.bounds.ledger import DeployableAccountant, claim_deltas, drawn_betas
 from pbprior.bounds.rates import ERROR, RISK
@@ -44,7 +44,7 @@ def of_prior(run: Run, k: float, prior: Prior, delta: float, sha256: str) -> Can
         run.data,
         k,
         settings.target,
-        settings.claims,
+        settings.wanted(run.data.loaded.classes),
         delta,
         run.trainers.ranks,
     )
@@ -59,7 +59,7 @@ def of_draw(
         network.to(run.trainers.device),
         run.data,
         row,
-        run.settings.claims,
+        run.settings.wanted(run.data.loaded.classes),
         delta,
         log_ratio,
         run.trainers.ranks,
@@ -113,8 +113,12 @@ def sample_of(
         found = scored_answers(network, rows, positive, score, ranks=ranks)
         sample = Sample(data.loaded.classes, rows.labels.numpy(), *found)  # type: ignore[arg-type]
     else:
+        scores = (
+            None if positive is None else scored_answers(network, rows, positive, ranks=ranks)[1]
+        )
         (answers,) = read_outputs(network, rows, lambda x: [data.risk.predict(x)], ranks=ranks)
-        sample = with_risk(Sample(data.loaded.classes, rows.labels.numpy(), answers), data.risk)
+        sample = Sample(data.loaded.classes, rows.labels.numpy(), answers, scores)
+        sample = with_risk(sample, data.risk)
     return _with_units(sample, data, k)
 
 
@@ -134,7 +138,8 @@ def assess_drawn(
     log_ratio: float,
     ranks: Ranks = SOLO,
 ) -> tuple[Assessment, DrawnUpper]:
-    sample = sample_of(network, data, row.k, ranks=ranks)
+    focus = focus_of(claims)
+    sample = sample_of(network, data, row.k, focus.positive if focus else None, ranks)
     # Each β has its own part of δ, so the one that gives the lowest bound may be taken.
     whole, share = sample.populations(delta)[0]
     rate = ERROR if sample.losses is None else RISK
@@ -157,7 +162,8 @@ def assess_prior(
     least_margin: float = 0.0,
 ) -> Assessment:
     """`network` must depend on S_k alone."""
-    positive = target.positive_among(data.loaded.classes)
+    focus = focus_of(claims)
+    positive = focus.positive if focus else target.positive_among(data.loaded.classes)
     sample = sample_of(network, data, k, positive, ranks, covering=bool(target.coverage))
     if not target:
         return sample.assess(claims, delta)
@@ -175,6 +181,7 @@ def assess_prior(
 def require_provable(run: Run) -> None:
     """Refuses, before training, a target that even a classifier that is right and sure misses."""
     data, target, k = run.data, run.settings.target, min(run.ks)
+    wanted = run.settings.wanted(data.loaded.classes)
     if not target:
         return
     classes, labels = data.loaded.classes, data.held_out(k).labels.numpy()
@@ -184,6 +191,6 @@ def require_provable(run: Run) -> None:
     scores = np.where((labels == positive) | (positive is None), _SURE, -_SURE)
     sample = _with_units(Sample(classes, labels, labels, scores), data, k)
     scale = Scale(log_odds_grid(positive is None, len(classes)))
-    best = aimed(sample, target, ("error",), accountant(run).part(), scale)
+    best = aimed(sample, target, wanted, accountant(run).part(), scale)
     if not best.meets_target:
         raise PBPriorError(f"{target_message(best)} That holds for any model, so none was trained.")

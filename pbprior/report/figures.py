@@ -17,11 +17,11 @@ from matplotlib.text import Text
 from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
 
 from pbprior.base.files import write_whole
-from pbprior.bounds.claims import Assessment
-from pbprior.bounds.rates import ERROR, RISK, false_alarms
+from pbprior.bounds.claims import Assessment, Claim, focus_of
+from pbprior.bounds.rates import ERROR, RISK, false_alarms, missed
 from pbprior.bounds.tally import tally_name
 from pbprior.certificate.records import ExportRecord, RunRecord
-from pbprior.report.numbers import Units, confidence
+from pbprior.report.numbers import Units, claimed_percent, confidence
 
 K_LABEL = "k, the fraction of the data that the prior sees"
 BLUE = "#0072B2"
@@ -116,7 +116,7 @@ def predictions(found: Assessment, label: str) -> Figure:
 
 def subgroup_bounds(found: Assessment, units: Units) -> Figure:
     """Each subgroup's risk bound. A recall target shows false alarms, as recalls are equal."""
-    if found.positive is None:
+    if found.positive is None or (found.rule and found.rule.aims_at):
         claimed, rate, axis = units.risk["kind"], ERROR if units.is_error else RISK, units.axis
     else:
         claimed, rate, axis = "false_alarms", false_alarms(found.positive), "false alarms"
@@ -136,6 +136,76 @@ def subgroup_bounds(found: Assessment, units: Units) -> Figure:
     axes.spines[["top", "right"]].set_visible(False)
     legend = ["proved at most", "on the checked examples"]
     figure.legend([bars[-1], *dots], legend, loc="outside lower center", ncols=2, frameon=False)
+    return figure
+
+
+def curves(found: Assessment, classes: list[str]) -> tuple[Figure, Figure]:
+    """The ROC and the precision-recall curve, with the classifier's own point and its bounds."""
+    focus = focus_of(found.wanted)
+    positive = focus.positive if focus else found.positive
+    assert positive is not None
+    overall = [claim for claim in found.claims if claim["where"] is None]
+    proved = {claim["rate"]: claim for claim in overall if claim["class"] == classes[positive]}
+    if "false_alarms" not in proved and len(classes) == 2:  # They are the other class's misses.
+        for other in (c for c in overall if c["rate"] == "recall" and c is not proved["recall"]):
+            proved["false_alarms"] = other | {"at_most": 1 - other["at_least"]}
+
+    # The first point is the classifier's own.
+    misses, flags = (found.outcomes.tally(rate(positive)) for rate in (missed, false_alarms))
+    alarms, recall = np.array([(flags.mean, 1 - misses.mean), *found.curve]).T
+    share = (focus and focus.prevalence) or misses.n / found.rows
+    with np.errstate(invalid="ignore"):  # Where nothing is flagged, there is no precision.
+        precision = share * recall / (share * recall + (1 - share) * alarms)
+
+    name = classes[positive] if len(classes[positive]) < 17 else f"{classes[positive][:15]}…"
+    auc = f": AUC ≥ {claimed_percent(proved['auc'])}" if "auc" in proved else ""
+    roc = {"false_alarms": np.insert(alarms, 1, 0), "recall": np.insert(recall, 1, 0)}
+    return (
+        _curve(f"ROC of the class {name}{auc}", roc, proved),
+        _curve(
+            f"The class {name}, at a prevalence of {100 * share:.3g}%",
+            {"recall": recall, "precision": precision},
+            proved,
+        ),
+    )
+
+
+def _curve(title: str, rates: dict[str, np.ndarray], proved: dict[str, Claim]) -> Figure:
+    """`rates` has the two axes. The box holds what the claims allow for the classifier's point."""
+    figure = Figure(figsize=(5, 4.4), layout="constrained")
+    axes = figure.subplots()
+    x, y = rates.values()
+    axes.plot(x[1:], y[1:], color=GREY, label="measured at each threshold")
+    axes.plot(
+        x[0],
+        y[0],
+        "o",
+        color="black",
+        ms=5,
+        clip_on=False,
+        label="measured for the certified answers",
+    )
+    spans, words = [], []
+    for rate in rates:
+        claim = proved.get(rate)
+        if claim is None:
+            spans.append((0.0, 1.0))
+            continue
+        is_upper = "at_most" in claim
+        spans.append((0.0, claim["at_most"]) if is_upper else (claim["at_least"], 1.0))
+        words.append(
+            f"{rate.replace('_', ' ')} {'≤' if is_upper else '≥'} {claimed_percent(claim)}"
+        )
+    if words:
+        label = f"proved: {', '.join(words)}"
+        axes.fill_between(spans[0], *spans[1], color=BLUE, alpha=0.25, label=label)
+    x_label, y_label = (rate.replace("_", " ") for rate in rates)
+    # Rare false alarms would be a line along the edge.
+    axes.set(xlabel=x_label, ylabel=y_label, xlim=(0, min(1, 20 * spans[0][1])), ylim=(0, 1.01))
+    axes.set_title(title, parse_math=False)
+    axes.grid(alpha=0.3)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", frameon=False)
     return figure
 
 

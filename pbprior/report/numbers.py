@@ -19,11 +19,11 @@ def percent(bound: float) -> str:
 
 
 def claimed_percent(claim: Claim) -> str:
-    if "at_most" in claim:
-        return percent(claim["at_most"])
-    # From its decimal form, so that a promised 0.8 is not shown as 79.99%.
-    floor = Decimal(str(claim["at_least"])).quantize(Decimal("0.0001"), ROUND_FLOOR)
-    return f"{floor.scaleb(2)}%"
+    """From its decimal form, so that a promised 0.8 is not 79.99%, nor 0.01 shown as 1.01%."""
+    is_upper = "at_most" in claim
+    value = Decimal(str(claim["at_most"] if is_upper else claim["at_least"]))
+    rounded = value.quantize(Decimal("0.0001"), ROUND_CEILING if is_upper else ROUND_FLOOR)
+    return f"{rounded.scaleb(2)}%"
 
 
 def confidence(delta: float) -> str:

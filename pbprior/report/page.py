@@ -73,7 +73,7 @@ def _pictures(certificate: Record) -> dict[str, str]:
     if assessment is None:
         return {}
     has_points = bool(assessment.summary and assessment.summary["points"])
-    if not (has_points or assessment.subgroups):
+    if not (has_points or assessment.subgroups or assessment.curve):
         return {}
     from pbprior.report import figures
 
@@ -81,6 +81,9 @@ def _pictures(certificate: Record) -> dict[str, str]:
     if has_points:
         label = certificate.data["label"] or "label"
         drawn["The labels against the predictions"] = figures.predictions(assessment, label)
+    if assessment.curve:
+        curves = figures.curves(assessment, certificate.data["classes"])
+        drawn["The ROC curve"], drawn["The precision-recall curve"] = curves
     if assessment.subgroups:
         units = numbers.Units(certificate.risk)
         drawn["Each subgroup's bound"] = figures.subgroup_bounds(assessment, units)

@@ -4,6 +4,7 @@ Names in them come from the user's data, so each output escapes them in its own 
 """
 
 from dataclasses import replace
+from decimal import Decimal
 
 from pbprior.base.errors import TUNING, one_line
 from pbprior.bounds.claims import Assessment, Claim, weakness
@@ -27,6 +28,8 @@ _CLAIMS = {
     "coverage": "has the label in its {covers} for at least {value} of new examples",
     "recall": "finds at least {value} of the class {label}",
     "precision": "is right at least {value} of the times that it answers {label}",
+    "f1": "has an F1 score of at least {value} for the class {label}",
+    "auc": "has an AUC of at least {value}, for the class {label} against the rest",
     "false_alarms": "flags at most {value} of the examples that are not {label}",
     "answered": "answers at least {value} of new examples, and abstains on the rest",
     "answered_error": "is wrong on at most {value} of the examples that it answers",
@@ -57,8 +60,11 @@ def guarantee(certificate: Record, leading: Promise | None = None) -> str:
         subject += ", which draws fresh weights from the posterior for each prediction,"
     if rule and not rule.covers:
         subject += " with its threshold"
-    main_claims = leading.claims[: 2 if rule else 1]  # A target comes with what it costs.
-    promised = " and ".join(_predicate(certificate, leading, claim) for claim in main_claims)
+    # A target comes with what it costs, and a risk with its difference from a baseline's.
+    has_baseline = leading.assessment and "difference" in leading.assessment.wanted
+    main_claims = leading.claims[: 2 if rule or has_baseline else 1]
+    clauses = [_predicate(certificate, leading, claim) for claim in main_claims]
+    promised = (", and " if ", " in clauses[0] else " and ").join(clauses)
 
     grouped = bool(certificate.data["group"])
     if grouped:
@@ -113,15 +119,17 @@ def latest(certificate: Record, leading: Promise | None = None) -> str | None:
 
 def tuning(certificate: Record) -> str:
     """The guarantee's condition about tuning, where no note of tuning replaces it."""
-    if isinstance(certificate, EvaluationRecord):
-        return "the model was neither trained nor chosen on them"
     size = certificate.family_size
+    count = f"{size:,}" if size < 10**7 else f"about {Decimal(size):.1e}"
+    if isinstance(certificate, EvaluationRecord) and size == 1:
+        return "the model was neither trained nor chosen on them"
+    if isinstance(certificate, EvaluationRecord):
+        return f"the model comes from a family of {count} that was fixed without them"
     if size == 1 and certificate.data["name"] == "Fashion-MNIST":
         # The posterior's optimiser was tuned on that data set, which a bound need not pay for.
         return "no setting but the posterior's was tuned on the bound set"
     if size == 1:
         return "no setting was tuned on the bound set"
-    count = f"{size:,}" if size < 10**7 else f"about {size:.1e}"
     if any(assumption.startswith(VALIDATION) for assumption in certificate.assumptions):
         return f"no more was tried on the bound set than the ks and validations in its δ/{count}"
     return f"its settings come from a family of {count} that was fixed in advance"
@@ -139,11 +147,11 @@ def _rule(leading: Promise) -> Rule | None:
 
 
 def claims(certificate: Record) -> list[str]:
-    """The claims outside subgroups. Of the recalls and of the precisions, only the weakest."""
+    """The claims outside subgroups. Of those that every class has, only the weakest."""
     leading = promise(certificate)
     overall = [claim for claim in leading.claims if claim["where"] is None]
     hidden = set()
-    for rate in ("recall", "precision"):
+    for rate in ("recall", "precision", "f1"):
         of_rate = [claim for claim in overall if claim["rate"] == rate]
         of_rate.sort(key=weakness, reverse=True)
         hidden |= {(rate, claim["class"]) for claim in of_rate[_LISTED_PER_RATE:]}
@@ -160,13 +168,17 @@ def claims(certificate: Record) -> list[str]:
 def _predicate(certificate: Record, leading: Promise, claim: Claim) -> str:
     """What a claim about all examples says of the classifier, with no subject or full stop."""
     rule = _rule(leading)
-    if "limit" not in claim:
+    if claim["rate"] == "difference":
+        words = _difference(claim["at_most"], Units(certificate.risk))
+    elif "limit" not in claim:
         words = _CLAIMS[claim["rate"]].format(
             value=claimed_percent(claim), label=claim["class"], covers=rule and rule.covers
         )
         grouped = leading.assessment and leading.assessment.grouped
         if grouped and claim["rate"] in _CONDITIONED_ON_THE_LABEL:
             words += ", on average over the new groups that have any"
+        if "prevalence" in claim:
+            words += f", where {100 * claim['prevalence']:.12g}% of the examples are of that class"
     elif rule and rule.abstains:
         words = f"is wrong, or abstains, on at most {claimed_percent(claim)} of new examples"
     elif rule and rule.positive is not None and len(certificate.data["classes"]) > 2:
@@ -176,6 +188,19 @@ def _predicate(certificate: Record, leading: Promise, claim: Claim) -> str:
     if claim["n"] == 0:
         words += ". There were no such examples, so that says nothing"
     return words
+
+
+def _difference(at_most: float, units: Units) -> str:
+    """Rounding a negative bound up rounds the gain down."""
+    size = units.at_most(at_most).replace("-", "", 1)
+    if size.endswith("%") and not units.risk["unit"]:
+        size = f"{size[:-1]} percentage points"
+    way = (
+        "better than the baseline by at least"
+        if at_most < 0
+        else "worse than the baseline by at most"
+    )
+    return f"is {way} {size} in its {units.title}"
 
 
 def subgroup_lead(assessment: Assessment) -> str:

@@ -1,5 +1,6 @@
 """The tables of the terminal and the report, as headers and rows of text."""
 
+from collections import Counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -117,18 +118,19 @@ def subgroups(assessment: Assessment, units: Units) -> Table:
         if claim["where"]:
             weakest[claim["where"][by], claim["rate"]] = claim
     columns = {claim["rate"]: claim for claim in assessment.claims if claim["where"] is None}
+    overall = Counter(claim["rate"] for claim in assessment.claims if claim["where"] is None)
     risk = next(rate for rate, claim in columns.items() if "limit" in claim)
 
     def is_one_of_many(claim: Claim) -> bool:
-        return claim["class"] is not None and assessment.rule is None
+        return overall[claim["rate"]] > 1
 
     def header(claim: Claim) -> str:
-        name = units.title if "limit" in claim else claim["rate"].replace("_", " ")
+        name = units.title if "limit" in claim else _title(claim)
         name += " ≤" if "at_most" in claim else " ≥"
         return f"lowest {name}" if is_one_of_many(claim) else name
 
     def cell(claim: Claim) -> str:
-        if "limit" in claim:
+        if "limit" in claim or claim["rate"] == "difference":
             return units.at_most(claim["at_most"])
         value = claimed_percent(claim)
         return f"{value} ({claim['class']})" if is_one_of_many(claim) else value
@@ -148,13 +150,19 @@ def classes(assessment: Assessment, names: list[str]) -> Table:
         for claim in overall
         if claim["class"] is not None
     }
-    claimed = {claim["rate"] for claim in overall}
-    rates = [rate for rate in ("recall", "precision") if rate in claimed]
+    titles = {claim["rate"]: _title(claim) for claim in overall}
+    rates = [rate for rate in ("recall", "precision", "f1") if rate in titles]
     counts = assessment.class_counts(len(names))
-    return ["class", "examples", *(f"{rate} ≥" for rate in rates)], [
+    return ["class", "examples", *(f"{titles[rate]} ≥" for rate in rates)], [
         [name, f"{count:,}", *(values.get((rate, name), "–") for rate in rates)]
         for name, count in zip(names[:_MOST_CLASSES], counts, strict=False)
     ]
+
+
+def _title(claim: Claim) -> str:
+    if "prevalence" in claim:
+        return f"precision at {100 * claim['prevalence']:.12g}%"
+    return {"f1": "F1", "auc": "AUC"}.get(claim["rate"], claim["rate"].replace("_", " "))
 
 
 def confusion(assessment: Assessment, names: list[str]) -> Table:

@@ -74,7 +74,7 @@ def test_a_threshold_from_a_grid_pays_for_the_grid():
 @pytest.mark.parametrize(
     "name",
     slow_for(
-        HONEST, "Groups: target recall", "Groups: recall, 601 thresholds", "Groups: abstaining"
+        HONEST, *(name for name in HONEST if name.startswith(("Groups", "Target p", "Target f")))
     ),
 )
 def test_the_claims_are_seldom_false(name):

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.stats import beta, multinomial
+from scipy.stats import beta, binom, multinomial
 
+from benchmarks.exact import LOSSES
 from pbprior.bounds import exact
 from pbprior.bounds.histograms import histogram_of, shares_of
 from pbprior.bounds.sample import Sample
@@ -121,3 +122,11 @@ def test_many_losses_are_rounded_against_the_claim_and_a_common_one_is_kept():
     unrounded = exact.ratio_upper([(*pair, 1) for pair in zip(bad, good, strict=True)], 0.05)
     assert math.fsum(count for *_, count in shares) == 5000
     assert unrounded < exact.ratio_upper(shares, 0.05) < unrounded + 0.005
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LOSSES)
+def test_skewed_losses_are_covered(name):
+    (draw, mean), random = LOSSES[name], np.random.default_rng(0)
+    bounds = np.array([Tally.of(draw(random, 150), None, False).upper(0.2) for _ in range(300)])
+    assert (bounds < mean).sum() <= binom.ppf(0.999, 300, 0.2)

@@ -30,7 +30,7 @@ from pbprior.data.labels import (
 from pbprior.data.tables import dependence, files, identifiers, values
 from pbprior.data.tables.shape import Request, Table
 
-OPTIONS = ("label", "prediction", "score", "group", "by")
+OPTIONS = ("label", "prediction", "score", "group", "by", "baseline")
 _BOTH = "The label, with the prediction,"
 
 
@@ -44,6 +44,7 @@ class Columns:
     scores: Any = None
     groups: Any = None
     by: Any = None
+    baseline: Any = None
     label_name: str | None = None
     group_name: str = "group"
     by_name: str = "subgroup"
@@ -53,6 +54,7 @@ class Columns:
     table: pd.DataFrame | None = None
     """The whole file. `answers` names its columns of labels, predictions, scores and groups."""
     answers: Sequence[str] = ()
+    plural: str = "predictions"
 
     def sample(self, risk: Risk = ERROR_RISK, covering: bool = False) -> Sample:
         """The columns as a Sample, whose losses are not yet computed.
@@ -83,6 +85,29 @@ class Columns:
             subgroups = subgroups_of(by, rows, self.spelling, self.by_name, self.decimal)
             sample = replace(sample, subgroups=subgroups)
         return sample
+
+    def baseline_answers(self, sample: Sample, risk: Risk) -> np.ndarray:
+        """The baseline's predictions, in the form of the sample's own answers."""
+        labels, _, baseline = names.aligned(
+            labels=self.labels, predictions=self.predictions, baseline=self.baseline
+        )
+        alone = Columns(self.name, labels, baseline, spelling=self.spelling, decimal=self.decimal)
+        try:
+            given = pd.DataFrame(columns_of(baseline))
+            gaps = int((given.isna() | (given == "")).sum().sum())
+            require(
+                not gaps,
+                f"{gaps:,} predictions are missing, which would flatter the new model. Fill in "
+                "what the baseline answers there.",
+            )
+            old = replace(alone, plural="of the baseline's predictions").sample(risk)
+        except PBPriorError as error:
+            raise PBPriorError(f"In the baseline: {error}") from error
+        if risk.labels != "class":
+            return old.answers
+        # Columns of scores may have put the sample's classes in another order.
+        places = {name: place for place, name in enumerate(sample.classes)}
+        return np.array([*map(places.get, old.classes), INVALID])[old.answers]
 
     def independent(self, sample: Sample, is_declared: bool) -> tuple[Sample, list[str]]:
         """Refuses related rows, and marks copies. Also returns what is then assumed."""
@@ -133,7 +158,7 @@ class Columns:
         if risk.kind == "outside_tolerance":
             labels, answers = as_typed(labels), as_typed(answers)
         if count := int((~np.isfinite(answers)).sum()):
-            note(f"{count:,} predictions are missing or not finite, and have the largest loss.")
+            note(f"{count:,} {self.plural} are missing or not finite, and have the largest loss.")
         widths = None if self.scores is None else self._scores(self.scores, len(labels))
         require(
             widths is None or widths.min() > 0,
@@ -258,7 +283,7 @@ class Columns:
                 both = [*labels.names, text]
                 keys = list(map(names.loosely, both))
                 names.require_one_spelling(both, keys, _BOTH, "class", self.spelling)
-            note(f"{count:,} predictions are missing or no class, and count as errors: {shown}.")
+            note(f"{count:,} {self.plural} are missing or no class, and count as errors: {shown}.")
         return answers
 
     def _scores(self, given: Any, rows: int) -> np.ndarray:
@@ -336,7 +361,9 @@ def read(
         titles = {option: table.find(f"--{option}", wanted) for option, wanted in given.items()}
         apart = [title for option in titles if option != "by" for title in titles[option]]
         require(len(set(apart)) == len(apart), f"Give --{', --'.join(titles)} different columns.")
-    labels_and_predictions = table.frame[[*titles["label"], *titles.get("prediction", ())]]
+    labels_and_predictions = table.frame[
+        [*titles["label"], *titles.get("prediction", ()), *titles.get("baseline", ())]
+    ]
     found = {option: table.frame[wanted] for option, wanted in titles.items()}
     if "score" in found:
         found["score"] = _as_numbers(found["score"], table, decimal)
@@ -348,6 +375,7 @@ def read(
         scores=found.get("score"),
         groups=found.get("group"),
         by=found.get("by"),
+        baseline=found.get("baseline"),
         label_name=", ".join(titles["label"]),
         group_name=", ".join(titles.get("group", ())),
         by_name=", ".join(titles.get("by", ())),
