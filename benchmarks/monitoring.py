@@ -66,7 +66,7 @@ def seconds_for_a_million(claims: list[str]) -> float:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--streams", type=int, default=400)
+    parser.add_argument("--streams", type=int, default=200)
     streams = parser.parse_args().streams
     changing = np.repeat([0.04, 0.10], [HEALTHY_ROWS, 4000])
     rows, holds = [], True

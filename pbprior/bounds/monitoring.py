@@ -6,7 +6,7 @@ most B, the chance that all gamblers together ever hold 1/δ is at most δ, by V
 Those who start late lose nothing on a good history, and so they see a late change.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
@@ -25,6 +25,7 @@ _STAKES = 1 / (1 + 2.0 ** -np.arange(-9, 7))[:, None]
 _BLOCK = 16
 _LEAST_BOUND = 1e-12
 _MOST_NATS = 230.0
+_STRETCH = 512 * _BLOCK  # So many steps fit the processor's cache.
 _OF_A_CLASS = {
     "recall": rates.missed,
     "precision": rates.imprecise,
@@ -33,32 +34,40 @@ _OF_A_CLASS = {
 
 
 def evidence(losses: np.ndarray, bound: float) -> np.ndarray:
-    """After each loss, the mean over the stakes of W_t = (W_(t−1) + w_t)·(1 − c + c·x_t/B).
+    """After each loss, the mean over the stakes of W_t = (W_(t−1) + w_t)·(1 − c + c·x_t/B)."""
+    gains = np.pad(losses / max(bound, _LEAST_BOUND) - 1, (0, -len(losses) % _BLOCK))
+    entries = -np.diff(1 / np.log2(np.arange(len(gains) + 1) + 2))
+    means, log_wealth = np.empty(len(gains)), np.full((len(_STAKES), 1), -np.inf)
+    for start in range(0, len(gains), _STRETCH):
+        part = slice(start, start + _STRETCH)
+        means[part], log_wealth = _steps(gains[part], entries[part], log_wealth)
+    return means[: len(losses)]
 
-    The losses are cut into blocks, which take their steps side by side. A first pass finds what
-    each block does to W, and so the W with which each begins.
+
+def _steps(
+    gains: np.ndarray, entries: np.ndarray, log_start: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The mean of W after each step, and the last ln W of each stake.
+
+    The steps are cut into blocks, which run side by side. A first pass finds what each block does
+    to W, and so the W with which each begins.
     """
-    padded = np.pad(losses / max(bound, _LEAST_BOUND) - 1, (0, -len(losses) % _BLOCK))
-    entries = -np.diff(1 / np.log2(np.arange(len(padded) + 1) + 2))
-    gains, entries = (values.reshape(-1, _BLOCK).T.copy() for values in (padded, entries))
+    gains, entries = (values.reshape(-1, _BLOCK).T.copy() for values in (gains, entries))
+    factors = _STAKES * gains[:, None]
+    factors += 1
 
-    shape = len(_STAKES), gains.shape[1]
-    growth, added = np.ones(shape), np.zeros(shape)
-    for gain, entry in zip(gains, entries, strict=True):
-        factor = 1 + _STAKES * gain
-        growth *= factor
-        added += entry
-        added *= factor
-    log_growth = np.log(growth).cumsum(1)
-    log_ends = log_growth + np.logaddexp.accumulate(np.log(added) - log_growth, axis=1)
+    def run(wealth: np.ndarray) -> Iterator[np.ndarray]:
+        for entry, factor in zip(entries, factors, strict=True):
+            wealth += entry
+            wealth *= factor
+            yield wealth
 
-    wealth, means = np.zeros(shape), []
-    wealth[:, 1:] = np.exp(log_ends[:, :-1].clip(max=_MOST_NATS))
-    for gain, entry in zip(gains, entries, strict=True):
-        wealth += entry
-        wealth *= 1 + _STAKES * gain
-        means.append(wealth.mean(0))
-    return np.stack(means, axis=1).reshape(-1)[: len(losses)]
+    *_, added = run(np.zeros(factors.shape[1:]))
+    log_growth = np.log(factors.prod(0)).cumsum(1)
+    logs = np.logaddexp.accumulate(np.hstack([log_start, np.log(added) - log_growth]), axis=1)
+    logs[:, 1:] += log_growth
+    totals = [wealth.sum(0) for wealth in run(np.exp(logs[:, :-1].clip(max=_MOST_NATS)))]
+    return np.stack(totals, axis=1).reshape(-1) / len(_STAKES), logs[:, -1:]
 
 
 @dataclass(frozen=True, eq=False)

@@ -40,11 +40,11 @@ def assert_watches(found, expected):
     assert (found.broken, found.row) == (True, min(firsts))
 
 
-@pytest.mark.parametrize("count", [0, 1, 15, 16, 17, 1000])
-@pytest.mark.parametrize("bound", [0.2, 0.3, 0.999])
+@pytest.mark.parametrize("count", [0, 1, 15, 16, 17, 8300])
+@pytest.mark.parametrize("bound", [0.245, 0.3, 0.999])
 def test_the_evidence_is_that_of_the_recursion(count, bound):
     losses = np.random.default_rng(count).random(count) ** 3
-    assert evidence(losses, bound) == pytest.approx(looped(losses, bound), rel=1e-10)
+    assert evidence(losses, bound) == pytest.approx(looped(losses, bound), rel=1e-10, abs=0)
 
 
 @pytest.mark.parametrize("bound", [1e-300, 1e-6, 0.5])
