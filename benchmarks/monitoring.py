@@ -80,6 +80,8 @@ def main() -> int:
         rows[-1] += [f"{false} of {streams}", f"{seconds:.1f}"]
         holds &= median <= 900 and false <= binom.ppf(0.999, streams, DELTA)
     headers = "claims", "median delay", "90% within", "false alarms", "seconds for a million rows"
+    every = ["error", "recall", "precision", "f1"]
+    rows.append([", ".join(every), "", "", "", f"{seconds_for_a_million(every):.1f}"])
     print(markdown_table(headers, rows))
     return int(not holds)
 

@@ -11,7 +11,7 @@ import numpy as np
 from pbprior.base.errors import require
 from pbprior.base.plugins import is_outside
 from pbprior.bounds import monitoring
-from pbprior.bounds.claims import Assessment
+from pbprior.bounds.claims import Assessment, Claim
 from pbprior.bounds.risks import Risk, RiskSettings, stored_risk
 from pbprior.bounds.rules import Rule
 from pbprior.bounds.sample import Sample, label_scores
@@ -22,8 +22,7 @@ from pbprior.data import names
 from pbprior.data.readers.log import Log
 from pbprior.report.monitoring import Monitoring
 
-_NO_MEAN = "it is no mean of a loss of each row"
-_TRIVIAL = "it promises nothing"
+_NO_BASELINE = "the log has no answers of the baseline (--baseline, baseline=)"
 _NO_SUBGROUPS = "the log has no column of subgroups (--by, by=)"
 _OWN_RISK = "a stored file imports no code, so name your risk (--risk.kind, risk=)"
 _NO_SCORES = "the log has no score for each class (--score, scores=)"
@@ -39,6 +38,7 @@ def monitor(
     *,
     inputs: Any = None,
     scores: Any = None,
+    baseline: Any = None,
     group: Any = None,
     by: Any = None,
     risk: Any = None,
@@ -56,6 +56,7 @@ def monitor(
         delta: The chance of ever raising a false alarm, over all the looks and all the claims.
         inputs: In place of predictions: what the network of a run or an export should predict.
         scores: As in `evaluate`. The certificate's threshold is applied to them.
+        baseline: The old model's predictions, for a claim about the difference.
         group: For a certificate about groups, each row's. A group's rows must come together.
         by: For each row, its subgroup.
         risk: Your own risk, if the certificate is about one.
@@ -77,7 +78,7 @@ def monitor(
             certificate = load(path if path.is_dir() else path.parent)
     require(hasattr(labels, "__len__"), "labels is no list. Give one label for each row.")
     require(not isinstance(by, str), "by is a text. Give each row's value, such as a column.")
-    log = Log("the log", labels, predictions, scores, groups=group, by=by)
+    log = Log("the log", labels, predictions, scores, groups=group, by=by, baseline=baseline)
     found = monitor_log(certificate, log, delta, risk, inputs)
     if output:
         found.draw(output)
@@ -124,12 +125,13 @@ def monitor_log(
         log = log.with_answers(certified.predict(inputs, **options), risk)
     log = replace(log, aliases=getattr(certified, "classes", ()))
     sample = log.rows(risk, rule, assessment.subgroups if assessment else ())
+    sample = replace(sample, risk=record.risk)
 
     # The claims that no rate of answers gives: each row's loss, or the reason why there is none.
-    losses: dict[str, np.ndarray | str] = {}
-    if (kind := record.risk["kind"]) != "error":
-        is_known = own_risk is not None or not is_outside(kind)
-        losses[kind] = risk.scaled_losses(sample.answers, sample.labels) if is_known else _OWN_RISK
+    kind = record.risk["kind"]
+    losses: dict[str, np.ndarray | str] = {kind: _OWN_RISK, "difference": _OWN_RISK}
+    if own_risk is not None or not is_outside(kind):
+        losses = _losses(log, sample, risk)
     if assessment and rule and rule.covers:
         losses["coverage"] = (
             _uncovered(sample, rule, assessment)
@@ -137,19 +139,43 @@ def monitor_log(
             else _uncovered_by(certified, inputs, options, sample, rule)
         )
 
-    for claim, share in monitoring.with_deltas(promised.claims, delta):
-        given = losses.get(claim["rate"])
-        if not share:
-            found.unwatched.append((claim, _TRIVIAL if monitoring.is_mean(claim) else _NO_MEAN))
-        elif claim["where"] and sample.subgroups is None:
-            found.unwatched.append((claim, _NO_SUBGROUPS))
-        elif isinstance(given, str):
+    # A claim keeps its part of δ even if this log lacks a column for it.
+    has_prevalence = any("prevalence" in claim for claim in promised.claims)
+    claims = []
+    for claim in promised.claims:
+        if reason := _never_watched(claim, record, has_prevalence):
+            found.unwatched.append((claim, reason))
+        else:
+            claims.append(claim)
+    for claim, share in zip(claims, monitoring.deltas(claims, delta), strict=True):
+        lacks_column = claim["where"] and sample.subgroups is None
+        given = _NO_SUBGROUPS if lacks_column else losses.get(claim["rate"])
+        if isinstance(given, str):
             found.unwatched.append((claim, given))
         else:
             found.watches.append(monitoring.watch(claim, share, sample, rule, given))
     reasons = dict.fromkeys(reason for _, reason in found.unwatched)
     require(bool(found.watches), f"No claim can be watched, since {', and '.join(reasons)}.")
     return found
+
+
+def _never_watched(claim: Claim, record: Record, has_prevalence: bool) -> str | None:
+    if claim["rate"] == "auc" or "prevalence" in claim:
+        return "it is no mean of a loss of each row"
+    if has_prevalence and claim["rate"] not in ("recall", "false_alarms"):
+        return "it holds at the test set's prevalence, and the certificate states another"
+    return "it promises nothing" if monitoring.mean_bound(claim, record.risk) >= 1 else None
+
+
+def _losses(log: Log, sample: Sample, risk: Risk) -> dict[str, np.ndarray | str]:
+    """For the risk, unless that is the error, and for its difference from a baseline's."""
+    own = risk.scaled_losses(sample.answers, sample.labels)
+    losses: dict[str, np.ndarray | str] = {} if risk.kind == "error" else {risk.kind: own}
+    losses["difference"] = _NO_BASELINE
+    if log.baseline is not None:
+        old = risk.scaled_losses(log.of_baseline().rows(risk).answers, sample.labels)
+        losses["difference"] = (own - old + 1) / 2
+    return losses
 
 
 def _risk(record: Record, own: Any) -> Risk:
@@ -195,6 +221,10 @@ def _require_columns(log: Log, record: Record, assessment: Assessment | None) ->
     require(
         log.by is None or bool(assessment and assessment.subgroups),
         "This certificate claims nothing about subgroups. Leave out --by (by=).",
+    )
+    require(
+        log.baseline is None or bool(assessment and "difference" in assessment.wanted),
+        "This certificate claims no difference. Leave out --baseline (baseline=).",
     )
 
 

@@ -23,8 +23,8 @@ def _(real: Real, losses: np.ndarray, bound: float) -> np.ndarray:
 
 @fault(
     "Each watched claim spends all of δ",
-    monitoring.with_deltas,
+    monitoring.deltas,
     f"{_TESTS}test_each_claim_is_watched_on_its_own_rows_with_its_part_of_delta",
 )
 def _(real: Real, claims: Any, delta: float) -> Any:
-    return [(claim, share and delta) for claim, share in real(claims, delta)]
+    return [delta] * len(claims)

@@ -15,6 +15,7 @@ import numpy as np
 
 from pbprior.bounds import rates
 from pbprior.bounds.claims import Claim
+from pbprior.bounds.fields import RiskFacts
 from pbprior.bounds.ledger import claim_deltas, population_deltas
 from pbprior.bounds.rates import Rate
 from pbprior.bounds.rules import Rule
@@ -26,11 +27,6 @@ _BLOCK = 16
 _LEAST_BOUND = 1e-12
 _MOST_NATS = 230.0
 _STRETCH = 512 * _BLOCK  # So many steps fit the processor's cache.
-_OF_A_CLASS = {
-    "recall": rates.missed,
-    "precision": rates.imprecise,
-    "false_alarms": rates.false_alarms,
-}
 
 
 def evidence(losses: np.ndarray, bound: float) -> np.ndarray:
@@ -97,21 +93,11 @@ class Watch:
         return int(alarms[0]) if len(alarms) else None
 
 
-def is_mean(claim: Claim) -> bool:
-    return claim["rate"] != "auc"
-
-
-def with_deltas(claims: Sequence[Claim], delta: float) -> list[tuple[Claim, float]]:
-    """Each claim's part of δ, as in a certificate, or 0 if no losses could break it.
-
-    The log has no say, so every look divides δ alike.
-    """
-    places = [p for p, claim in enumerate(claims) if is_mean(claim) and _bound(claim) < 1]
-    sizes = [len(list(alike)) for _, alike in groupby(places, lambda p: claims[p]["where"])]
+def deltas(claims: Sequence[Claim], delta: float) -> list[float]:
+    """Each claim's part, as in a certificate. No log has a say, so every look divides δ alike."""
+    sizes = [len(list(alike)) for _, alike in groupby(claims, lambda claim: claim["where"])]
     populations = zip(sizes, population_deltas(delta, len(sizes) - 1), strict=False)
-    parts = (part for size, share in populations for part in claim_deltas(share, size))
-    found = dict(zip(places, parts, strict=True))
-    return [(claim, found.get(place, 0.0)) for place, claim in enumerate(claims)]
+    return [part for size, share in populations for part in claim_deltas(share, size)]
 
 
 def watch(
@@ -131,7 +117,7 @@ def watch(
         losses = rate.event(sample.answers[met], sample.labels[met])
     else:
         losses = losses[rows]
-    bound, groups = _bound(claim), sample.groups
+    bound, groups = mean_bound(claim, sample.risk), sample.groups
     if groups is None:
         return Watch(claim, delta, bound, met + 1, losses.astype(float))
 
@@ -145,8 +131,12 @@ def watch(
     return Watch(claim, delta, bound, ends, (bound + excess).clip(0, 1))
 
 
-def _bound(claim: Claim) -> float:
+def mean_bound(claim: Claim, risk: RiskFacts) -> float:
     """The claim as an upper bound on a mean loss in [0, 1]."""
+    if claim["rate"] == "difference":
+        return (claim["at_most"] / risk["limit"] + 1) / 2
+    if claim["rate"] == "f1":  # It is 2J/(1 + J), and the loss is that of 1 − J.
+        return 1 - claim["at_least"] / (2 - claim["at_least"])
     if "at_most" in claim:
         return claim["at_most"] / claim.get("limit", 1.0)
     return 1 - claim["at_least"]
@@ -154,7 +144,7 @@ def _bound(claim: Claim) -> float:
 
 def _rate(claim: Claim, classes: Sequence[str], positive: int | None) -> Rate:
     if claim["class"] is not None:
-        return _OF_A_CLASS[claim["rate"]](classes.index(claim["class"]))
+        return rates.OF_A_CLASS[claim["rate"]](classes.index(claim["class"]))
     if claim["rate"] == "error":
         return rates.ERROR if positive is None else rates.misflagged(positive)
     return {"answered": rates.UNANSWERED, "answered_error": rates.ANSWERED_ERROR}[claim["rate"]]

@@ -25,6 +25,7 @@ def monitor(parser: ArgumentParser, args: Sequence[str]) -> int:
         "evaluation takes the column prediction.",
     )
     add("--score", type=columns, help="As in evaluate. The certified threshold is applied.")
+    add("--baseline", type=columns, help="The old model's answers, for a claimed difference.")
     add("--by", help="The column of subgroups. By default the certificate's.")
     add("--group", help="The column of groups. By default the certificate's.")
     parser.add_argument(
@@ -59,11 +60,13 @@ def monitor(parser: ArgumentParser, args: Sequence[str]) -> int:
         "score": given.score,
         "group": given.group or data["group"],
         "by": given.by,
+        "baseline": given.baseline,
     }
     # With `keeps_gaps`, the rows are those that the network answers.
     request = Request(encoding=given.encoding, sheet=given.sheet, keeps_gaps=predicts)
     amounts = record.risk["labels"] == "number"
-    rows = log.read(file, options, assessment and assessment.by, request, given.decimal, amounts)
+    by = assessment.by if assessment else None
+    rows = log.read(file, options, by, request, given.decimal, amounts)
     reading = {name: getattr(given, name) for name in OF_NEW_ROWS}
     inputs = file if predicts else None
     found = monitor_log(certified, rows, given.delta, given.risk, inputs, reading)

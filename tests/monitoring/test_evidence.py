@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.optimize import brentq
 
 import pbprior
 from benchmarks.monitoring import alarms, promising, stream
@@ -25,14 +26,21 @@ def looped(losses, bound):
     return np.array(means)
 
 
-def assert_watches(found, expected):
-    """`expected` has, under each claim's name, its losses by their rows from 0."""
+def assert_watches(found, expected, lowest=0):
+    """`expected` has, under each claim's name, its losses by their rows from 0.
+
+    A difference is given less its `lowest` value.
+    """
     assert [name_of(watch.claim) for watch in found.watches] == list(expected)
     assert sum(watch.delta for watch in found.watches) == pytest.approx(found.delta)
     firsts = []
     for watch, losses in zip(found.watches, expected.values(), strict=True):
         claim = watch.claim
         bound = claim["at_most"] if "at_most" in claim else 1 - claim["at_least"]
+        if claim["rate"] == "difference":
+            bound -= lowest
+        if claim["rate"] == "f1":  # Of n rows with e errors, F1 is 2(n − e)/(2n − e).
+            bound = brentq(lambda e, f1: 2 * (1 - e) / (2 - e) - f1, 0, 1, (claim["at_least"],))
         means = looped(losses.astype(float), bound) * watch.delta
         assert watch.rows.tolist() == (losses.index + 1).tolist()
         assert np.minimum(watch.evidence, 1e9) == pytest.approx(np.minimum(means, 1e9), rel=1e-8)
@@ -220,3 +228,37 @@ def test_at_exactly_the_promise_at_most_delta_of_the_streams_raise_an_alarm():
 def test_a_doubled_error_shows_within_900_rows(claims):
     found = alarms(promising(0.05, claims), np.repeat([0.04, 0.1], [20_000, 2000]), streams=60)
     assert 20_000 < np.median(found) <= 20_900
+
+
+def test_f1_is_watched_through_its_rate_and_an_auc_is_not():
+    test, log = rows(2000, 0.05), drifting()
+    certificate = pbprior.evaluate(test.y, test.guess, ["f1", "auc"], scores=test.score)
+    found = pbprior.monitor(certificate, log.y, log.guess)
+    wrong = log.y != log.guess
+    expected = {f"f1[{c}]": wrong[(log.y == c) | (log.guess == c)] for c in ("no", "yes")}
+    assert_watches(found, {"error": wrong} | expected)
+    assert "no mean of a loss of each row: auc[yes]" in str(found)
+
+
+def test_a_difference_is_watched_with_the_baselines_answers():
+    test, log = rows(2000, 0.05), drifting()
+    costs = {"no": 1, "yes": 9}
+    options = {"baseline": ["no"] * 2000, "risk": {"kind": "cost", "costs": costs}}
+    certificate = pbprior.evaluate(test.y, test.guess, ["error"], **options)
+    new, old = (log.y != log.guess) * log.y.map(costs), 9 * (log.y == "yes")
+    found = pbprior.monitor(certificate, log.y, log.guess, baseline=["no"] * 900)
+    assert_watches(found, {"cost": new, "difference": new - old + 9}, lowest=-9)
+    assert found.watches[1].row is not None
+    assert "baseline=): difference" in str(pbprior.monitor(certificate, log.y, log.guess))
+
+
+@pytest.mark.parametrize("aim", [{"precision": 0.8}, {"false_alarms": 0.1}])
+def test_at_a_stated_prevalence_only_the_rates_within_a_class_are_watched(aim):
+    test, log = rows(4000, 0.02), drifting()
+    options = {"scores": test.score, "target": {"positive": "yes", **aim}, "prevalence": 0.3}
+    certificate = pbprior.evaluate(test.y, **options)
+    flagged, is_yes = log.score >= certificate.rule.threshold, log.y == "yes"
+    sides = [("recall[yes]", ~flagged[is_yes]), ("false_alarms[yes]", flagged[~is_yes])]
+    found = pbprior.monitor(certificate, log.y, scores=log.score)
+    assert_watches(found, dict(sides if "precision" in aim else sides[::-1]))
+    assert {claim["rate"] for claim, _ in found.unwatched} == {"error", "precision"}

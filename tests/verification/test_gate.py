@@ -141,3 +141,12 @@ def test_a_requirement_tests_the_weakest_claim_that_it_names(incomes, cli, name,
 def test_a_requirement_that_no_claim_answers_fails(incomes, cli, requirement, message):
     code, out, err = cli("verify", "e", "--require", requirement, "--require", "error <= 1")
     assert (code, message in err, "passes" in out) == (2, True, False)
+
+
+def test_a_gate_on_the_difference_passes_only_the_better_model(cli, tmp_path):
+    risk = {"kind": "cost", "costs": [[0, 5], [5, 0]]}
+    pbprior.evaluate(LABELS, ANSWERS, baseline=0 * LABELS, risk=risk, output=tmp_path / "new")
+    pbprior.evaluate(LABELS, 0 * LABELS, baseline=ANSWERS, risk=risk, output=tmp_path / "old")
+    assert [cli("verify", m, "--require", "difference <= 0")[0] for m in ("new", "old")] == [0, 2]
+    assert [cli("verify", "new", f"--require=difference < {d}")[0] for d in (-1.5, -2.4)] == [0, 2]
+    assert "from -5 to 5" in cli("verify", "new", "--require", "difference <= 6")[2]

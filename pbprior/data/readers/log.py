@@ -34,7 +34,7 @@ class Log(Columns):
 
     aliases: Sequence[Any] = ()
 
-    def rows(self, risk: Risk, rule: Rule | None, subgroups: Sequence[str]) -> Sample:
+    def rows(self, risk: Risk, rule: Rule | None = None, subgroups: Sequence[str] = ()) -> Sample:
         """Its answers are those of the rule. Groups are numbered in their order of arrival."""
         given = {n: getattr(self, n) for n in ("labels", "predictions", "scores", "groups", "by")}
         paired: dict[str, Any] = dict(zip(given, names.aligned(**given), strict=True))
@@ -60,6 +60,10 @@ class Log(Columns):
         if log.by is not None:
             sample = replace(sample, subgroups=log._in_subgroups(subgroups))
         return sample
+
+    def of_baseline(self) -> "Log":
+        log = Log(self.name, self.labels, self.baseline, decimal=self.decimal)
+        return replace(log, plural="of the baseline's predictions")
 
     def with_answers(self, answers: np.ndarray, risk: Risk) -> "Log":
         """With a network's answers as its predictions."""
@@ -120,7 +124,9 @@ class Log(Columns):
             answers[answers == INVALID] = ABSTAINED
         answers[answers == _NEW] = INVALID
         if count := int((answers == INVALID).sum()):
-            note(f"{count:,} predictions are missing or no class, and count as errors: {new[:5]}.")
+            note(
+                f"{count:,} {self.plural} are missing or no class, and count as errors: {new[:5]}."
+            )
         return answers
 
     def _in_subgroups(self, subgroups: Sequence[str]) -> Subgroups:
@@ -205,5 +211,6 @@ def read(
         scores=found.get("score"),
         groups=found.get("group"),
         by=found.get("by"),
+        baseline=found.get("baseline"),
         decimal=decimal,
     )
