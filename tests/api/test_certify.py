@@ -165,7 +165,7 @@ def test_the_examples_in_the_docs_give_useful_bounds(path, tmp_path, monkeypatch
         images, labels = sample_arrays(800)
         folder = write_image_folder(tmp_path / "digits", images[labels < 2], labels[labels < 2])
         monkeypatch.setattr("sys.argv", [path.name, str(folder)])
-    assert runpy.run_path(str(path))["certificate"].bound < 0.3
+    assert runpy.run_path(str(path), run_name="__main__")["certificate"].bound < 0.3
 
 
 def test_an_interrupted_run_resumes_to_the_same_certificate(certify, tmp_path, monkeypatch):

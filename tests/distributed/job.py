@@ -8,7 +8,9 @@ from dataclasses import asdict
 from pathlib import Path
 
 import torch
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from safetensors.torch import save_file
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import DistributedSampler
 
 import pbprior
@@ -116,6 +118,17 @@ def interrupted_and_resumed(digits, folder):
     return [*codes, fit(NOISY, digits, folder, "--trainer.devices=2", "--resume")]
 
 
+def validated():
+    """Batch norm gives each rank its own buffers, and only the first rank writes checkpoints."""
+    inputs = torch.randn(201, 30, generator=torch.Generator().manual_seed(0))
+    network = torch.nn.Sequential(torch.nn.BatchNorm1d(30), torch.nn.Linear(30, 2))
+    steering = [EarlyStopping("val_loss", patience=1), ModelCheckpoint(monitor="val_loss")]
+    trainer = {"accelerator": "cpu", "devices": 2, "max_epochs": 6, "callbacks": steering}
+    config = {"trainer": trainer, "sgd": {"learning_rate": 0.1}, "data": {"batch_size": 20}}
+    options = {"config": config, "scheduler": ReduceLROnPlateau, "progress": False}
+    return pbprior.audit(network, (inputs, torch.arange(201) % 2), **options)
+
+
 def risk_bound(ranks):
     """499 examples, of which the first 20 are wrong. The sampler repeats the first."""
     rows = torch.tensor(list(DistributedSampler(range(499), 2, ranks.rank, shuffle=False)))
@@ -144,6 +157,7 @@ def run(digits, folder):
         "unseeded": unseeded_models(ranks),
         "risk bound": risk_bound(ranks),
         "audit": audit(digits, "ensemble"),
+        "validated": validated(),
         "fine-tuned": audit(digits, "fine-tuned"),
     }
     (folder / f"rank-{ranks.rank}.json").write_text(json.dumps(found))

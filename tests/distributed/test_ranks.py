@@ -85,7 +85,7 @@ def test_the_ranks_draws_differ(job):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("audit", ["audit", "fine-tuned"])
+@pytest.mark.parametrize("audit", ["audit", "fine-tuned", "validated"])
 def test_the_prior_ignores_the_bound_set(job, audit):
     assert all(found[audit].startswith("No leak") for found in job.found)
 
