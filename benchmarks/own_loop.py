@@ -25,7 +25,9 @@ def certified(seed: int, folder: str) -> tuple[nn.Module, pbprior.Certificate]:
     found = pbprior.certify(
         Classifier, DigitData(), seed=seed, config=config, run_dir=folder, progress=False
     )
-    return pbprior.load(folder, Classifier).module, found
+    network = pbprior.load(folder, Classifier).module
+    assert network is not None
+    return network, found
 
 
 def own(seed: int, folder: str, rows: list[int]) -> nn.Module:
@@ -67,4 +69,4 @@ def main(seeds: int) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 5)
+    main(int(sys.argv[1]) if sys.argv[1:] else 10)

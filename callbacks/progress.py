@@ -26,7 +26,7 @@ class StageProgress(Callback):
 
     def on_validation_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, *_: Any
-    ) -> None:  # type: ignore[override]
+    ) -> None:
         if trainer.state.fn != "fit":
             self.on_train_batch_end(trainer, pl_module)
 

@@ -87,6 +87,8 @@ class Continuation:
         budgets = self.settings.budgets
         if len(budgets) == 1 or len(prior_set) < FIFTHS:
             return budgets[0]
+        if self.recipe.own_steps and self.settings.max_epochs:  # As in the user's own Trainer.
+            return self.settings.max_epochs
         return chosen_budget(budgets, partial(self.trial, *with_last_fifth_held(prior_set)))
 
     def trial(self, training: Examples, held: Examples, epochs: int) -> float:

@@ -122,7 +122,7 @@ class SGDRun(Callback):
 
     def _fit(self, trainers: Trainers, name: str | None, seed: int, limits: dict[str, Any]) -> None:
         recipe, data = self.recipe, self.data
-        held = self.validation and OnePass(self.validation, data.batch_size)
+        held = OnePass(self.validation, data.batch_size) if self.validation else None
         served = _Served(data, held) if isinstance(data, Loader) else data
         limits = limits | {"num_sanity_val_steps": 0}
         limits |= self._when_to_validate(trainers.options) if held else {"limit_val_batches": 0}

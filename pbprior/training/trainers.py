@@ -121,7 +121,8 @@ class Trainers:
             "strategy": DDPStrategy(**ddp) if self.ranks.size > 1 else "auto",
         }
         # Only a run that validates the user's recipe takes their interval.
-        return Trainer(**(self.options | {"val_check_interval": None} | dict(overrides) | fixed))
+        options: dict[str, Any] = self.options | {"val_check_interval": None}
+        return Trainer(**(options | dict(overrides) | fixed))
 
 
 class _Seeding(Callback):

@@ -215,3 +215,9 @@ def test_the_trainers_budget_is_the_priors(certify, epochs, more, checks):
     given = config(epochs=epochs, prior={"min_steps": 0})
     certify(model, examples(), config=given | {"trainer": given["trainer"] | more})
     assert len(runs[-1]["epochs"]) == checks
+
+
+def test_a_module_with_its_own_budget_tries_no_other(certify):
+    model, runs = recording(plateau=True)
+    certify(model, examples(), config=config(prior={"epochs": [1, 3], "max_epochs": 5}))
+    assert [len(run["epochs"]) for run in runs[2:]] == [5]  # The first two try the recipe.
