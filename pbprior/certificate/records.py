@@ -266,8 +266,8 @@ class _Record:
     risk: RiskFacts
 
     def to_json(self) -> str:
-        # Indenting is slow, and would give each count of a large confusion matrix a line.
-        if len(self.data["classes"]) > 100:  # type: ignore[attr-defined]
+        # Indenting is slow, and would give each count of a large matrix or histogram a line.
+        if len(self.data["classes"]) > 100 or self.m > 100_000:  # type: ignore[attr-defined]
             return to_json(self).decode() + "\n"
         return dumps(asdict(self), indent=2, allow_nan=False) + "\n"
 

@@ -1,4 +1,4 @@
-"""Small seeded runs, whose certificates a release wrote. None is rewritten.
+"""Small seeded runs and their certificates. Delete one to write it again, if its figures must move.
 
 python -m tests.reference.runs
 """

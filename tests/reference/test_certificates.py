@@ -1,4 +1,4 @@
-"""The same seeds must give the figures that format 3 gave."""
+"""The same seeds must give the stored figures."""
 
 import pytest
 
