@@ -106,7 +106,7 @@ def stored_network(
         network = built(given, input_shape, outputs, arguments=arguments)
     else:
         chosen = given or _OURS + _class_name(path)
-        examples = preprocessing.get("profile", {}).get("units", 1)
+        examples = preprocessing.get("examples", 1)
         network = build_network({**spec, "class_path": chosen}, input_shape, outputs, examples)
     if given is None and risk["labels"] != "number":  # A built-in classifier needs no preparing.
         return network

@@ -28,6 +28,7 @@ def data_files(data: SplitDataModule) -> dict[str, bytes]:
     record |= data.loaded.preprocessing
     if data.risk.kind != "error":
         record["risk"] = data.risk.facts
+    record["examples"] = len(data.units)  # A built-in network may size itself by it.
     record["profile"] = profile_of(data.examples, record, len(data.units))
     return {
         files.PREPROCESSING: json.dumps(record, indent=2, allow_nan=False).encode(),
