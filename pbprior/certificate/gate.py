@@ -4,6 +4,7 @@ import operator
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 
 from pbprior.base.errors import PBPriorError, require
 from pbprior.bounds.claims import Claim, weakness
@@ -37,8 +38,11 @@ def name_of(claim: Claim) -> str:
 
 
 def statement(claim: Claim) -> str:
-    sign, value = ("<=", claim["at_most"]) if "at_most" in claim else (">=", claim["at_least"])
-    return f"{name_of(claim)} {sign} {value:.6g}"
+    """Rounded to the safe side, so that it is a requirement that the claim meets."""
+    is_upper = "at_most" in claim
+    digits = Context(prec=4, rounding=ROUND_CEILING if is_upper else ROUND_FLOOR)
+    value = digits.create_decimal(str(claim["at_most"] if is_upper else claim["at_least"]))
+    return f"{name_of(claim)} {'<=' if is_upper else '>='} {float(value):g}"
 
 
 @dataclass(frozen=True)

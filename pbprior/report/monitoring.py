@@ -116,7 +116,7 @@ class Monitoring:
             axes.plot(self.row, 1, "o", color="black", zorder=4)
         axes.set_yscale("log")
         axes.set(xlim=(0, max(1, self.rows)), ylim=(max(1e-9, axes.get_ylim()[0]), 1e3))
-        axes.set(xlabel="row of the log", ylabel="evidence against the claim ÷ its alarm's level")
+        axes.set(xlabel="row of the log", ylabel="evidence against the claim")
         axes.xaxis.set_major_formatter("{x:,.0f}")
         axes.spines[["top", "right"]].set_visible(False)
         no_alarm = "No alarm so far, which is no proof of the promise"

@@ -150,3 +150,9 @@ def test_a_gate_on_the_difference_passes_only_the_better_model(cli, tmp_path):
     assert [cli("verify", m, "--require", "difference <= 0")[0] for m in ("new", "old")] == [0, 2]
     assert [cli("verify", "new", f"--require=difference < {d}")[0] for d in (-1.5, -2.4)] == [0, 2]
     assert "from -5 to 5" in cli("verify", "new", "--require", "difference <= 6")[2]
+
+
+def test_each_listed_claim_is_a_requirement_that_passes(incomes, cli):
+    listed = cli("verify", "e", "--require", "auc >= 0")[2].split("claims are ")[1].rstrip(".\n")
+    requirements = [f"--require={text}" for text in listed.split(", ")]
+    assert (len(requirements), cli("verify", "e", *requirements)[0]) == (9, 0)
