@@ -105,3 +105,10 @@ def stored_weights(folder, name):
     """Such as "sgd" or "k0.5/prior", without the prefix that a prior's network has."""
     found = load_file(folder / f"{name}.safetensors")
     return {key.removeprefix("network."): tensor for key, tensor in found.items()}
+
+
+def with_stored(certificate, folder):
+    """Stores the certificate without its report, which is slow to draw."""
+    folder.mkdir()
+    (folder / "certificate.json").write_text(certificate.to_json())
+    return certificate

@@ -82,8 +82,9 @@ def _network(path: Path, network: str | None, init_args: Any) -> Any:
 
     require(isinstance(init_args, dict | None), 'Give --init_args as {"name": value}.')
     folder = RunFolder(path if path.is_dir() else path.parent)
+    preprocessing = folder.preprocessing()
     require(
-        folder.preprocessing().keys() & {"columns", "names"} != set(),
+        preprocessing["kind"] == "table" or "names" in preprocessing,
         "This network takes images or arrays, which a table does not hold. Put its answers in the "
         "log, and give --prediction. In Python, pbprior.monitor takes inputs=.",
     )

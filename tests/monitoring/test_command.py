@@ -11,6 +11,7 @@ import pytest
 import pbprior
 from tests.monitoring.conftest import drifting, rows
 from tests.risks.conftest import QUICK, houses, others
+from tests.support import with_stored
 from tests.verification.conftest import RELEASED
 
 MONITOR = ("monitor", "review", "--input", "log.csv", "--label", "y", "--prediction", "guess")
@@ -20,7 +21,7 @@ MONITOR = ("monitor", "review", "--input", "log.csv", "--label", "y", "--predict
 def review(tmp_path):
     test = rows(2000, 0.05)
     drifting().to_csv(tmp_path / "log.csv", index=False)
-    return pbprior.evaluate(test.y, test.guess, by=test.site, output=tmp_path / "review")
+    return with_stored(pbprior.evaluate(test.y, test.guess, by=test.site), tmp_path / "review")
 
 
 def test_a_broken_promise_is_named_with_its_row_and_is_no_error(review, cli):

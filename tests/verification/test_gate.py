@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import pbprior
+from tests.support import with_stored
 from tests.verification.conftest import RELEASED
 from tests.verification.test_verify import read
 
@@ -98,7 +99,7 @@ def incomes(tmp_path):
     names = np.array(["<=50K", "> 50K [net]"])
     answers = np.where(np.arange(200) < 12, 1, LABELS)
     by = np.where(np.arange(200) < 100, "a [b]", ">= 1")
-    return pbprior.evaluate(names[LABELS], names[answers], by=by, output=tmp_path / "e")
+    return with_stored(pbprior.evaluate(names[LABELS], names[answers], by=by), tmp_path / "e")
 
 
 @pytest.mark.parametrize(
