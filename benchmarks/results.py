@@ -90,7 +90,7 @@ def measure(
         subprocess.run([sys.executable, "-m", "pbprior", "fit", *options], check=True, stdout=2)
         timing.write_text(f"{_processor_seconds() - start:.0f}")
     certificate = Certificate.from_json((folder / "certificate.json").read_text())
-    headers, rows = tables.gibbs(certificate)
+    headers, rows = tables.by_k(certificate)
     lines = [[folder.name, *cells, timing.read_text()] for cells in rows]
     return [["run", *headers, "CPU seconds"], *lines]
 

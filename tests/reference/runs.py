@@ -15,7 +15,10 @@ import torch
 from pbprior.__main__ import main
 
 HERE = Path(__file__).parent
-TABLE = "--config table --data.source table.csv --prior.epochs [3,6] --network.hidden [8]"
+TABLE = (
+    "--config table --data.source table.csv --prior.epochs [3,6] --network.hidden [8] "
+    "--network.members 4 --ks [0.5,0.7] --posterior.steps 100"
+)
 CLASSES = f"{TABLE} --data.label kind --data.ignore [price,site]"
 DIGITS = (
     "--data.limit 1500 --network.hidden [16] --posterior.steps 40 --monte_carlo.max_trials 20000 "
