@@ -2,6 +2,8 @@
 
 import hashlib
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -24,15 +26,24 @@ def weights_at(k: float, which: str) -> str:
 
 
 def write_whole(path: Path, content: bytes) -> None:
+    with writing_whole(path, mode="wb") as file:
+        file.write(content)
+
+
+@contextmanager
+def writing_whole(path: Path, **options: Any) -> Iterator[Any]:
+    """An open file that gets its name only if the block ends well. `options` go to `open`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(path.name + PARTIAL)
     try:
-        with partial.open("wb") as file:
-            file.write(content)
+        with partial.open(**options) as file:
+            yield file
             file.flush()
             os.fsync(file.fileno())  # Without this, a power cut could leave an empty file.
         partial.replace(path)
     except OSError as error:
+        if error.filename not in (None, str(partial)):  # It is about a file that the block read.
+            raise
         raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
         partial.unlink(missing_ok=True)

@@ -1,9 +1,12 @@
 """`pbprior predict`. It needs torch, and neither Lightning nor its parser."""
 
 import json
+import shutil
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryFile
 
 from pbprior.base.errors import require
 from pbprior.cli.options import Parser, add_table_options, flag, or_null
@@ -34,7 +37,7 @@ def predict(parser: Parser, args: Sequence[str]) -> None:
     require(not (output and output.exists()), f"{output} already exists. Give a new --output.")
     require(isinstance(given.init_args, dict | None), 'Give --init_args as {"name": value}.')
 
-    from pbprior.base.files import write_whole
+    from pbprior.base.files import writing_whole
     from pbprior.data.reading import Reading
     from pbprior.deploy.predict import opened
     from pbprior.run_folder import RunFolder
@@ -42,11 +45,19 @@ def predict(parser: Parser, args: Sequence[str]) -> None:
     network = opened(RunFolder(given.model_dir.expanduser()), given.network, given.init_args)
     options = {name: getattr(given, name) for name in OF_NEW_ROWS}
     reading = Reading(**options, show_progress=given.progress)
-    table, rows = network.table(
-        given.input.expanduser(), reading, bool(given.probabilities), given.unfamiliar
+    write = partial(
+        network.write_table,
+        given.input.expanduser(),
+        reading=reading,
+        probabilities=bool(given.probabilities),
+        unfamiliar=given.unfamiliar,
     )
-    if output is None:
-        sys.stdout.write(table)
-    else:
-        write_whole(output, table.encode())
+    if output:
+        with writing_whole(output, mode="w", encoding="utf-8", newline="") as file:
+            rows = write(file)
         print(f"{rows:,} predictions are in {output}.", file=sys.stderr)
+    else:  # Through a file, so that a refusal at the last row prints no answer.
+        with TemporaryFile("w+", encoding="utf-8", newline="") as file:
+            write(file)
+            file.seek(0)
+            shutil.copyfileobj(file, sys.stdout)

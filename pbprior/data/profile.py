@@ -37,25 +37,53 @@ _UNIT_FACTOR = 20  # A change of size that suggests other units.
 _LARGEST = "largest value"
 
 
+class Sample:
+    """A random sample of fixed size from inputs that come in parts. It keeps their order.
+
+    Each row draws a lot, and the lowest lots stay. So the sample is the same however the inputs are
+    cut, and a file in parts is judged just as it would be in one piece.
+    """
+
+    def __init__(self, preprocessing: dict[str, Any]) -> None:
+        self.preprocessing = preprocessing
+        self.rows = 0
+        self.columns: dict[str, np.ndarray] = {}
+        self.lots = np.empty(0)
+        self._random = np.random.default_rng(0)
+        width = sum(math.prod(leaf["shape"]) for leaf in leaves(preprocessing["inputs"]).values())
+        width = len(preprocessing.get("columns", ())) or width
+        self._size = min(max(_MOST_CELLS // max(width, 1), 200), _MOST_ROWS)
+
+    def add(self, examples: Examples) -> "Sample":
+        self.rows += len(examples)
+        lots = np.append(self.lots, self._random.random(len(examples)))
+        kept = np.sort(np.argpartition(lots, min(self._size, len(lots)) - 1)[: self._size])
+        old, new = kept[kept < len(self.lots)], kept[kept >= len(self.lots)] - len(self.lots)
+        self.lots = lots[kept]
+        if len(new):
+            for name, found in _columns(examples, torch.from_numpy(new), self.preprocessing):
+                self.columns[name] = np.append(self.columns.get(name, found)[old], found)
+        return self
+
+
 def profile_of(examples: Examples, preprocessing: dict[str, Any], units: int) -> dict[str, Any]:
     """`units` is the number of independent examples, which with groups is not that of the rows."""
-    columns = {name: _summary(name, found) for name, found in _columns(examples, preprocessing)}
-    sampled = len(_sample(examples, preprocessing))
-    return {"rows": len(examples), "units": min(units, sampled), "columns": columns}
+    sample = Sample(preprocessing).add(examples)
+    columns = {name: _summary(name, found) for name, found in sample.columns.items()}
+    return {"rows": len(examples), "units": min(units, len(sample.lots)), "columns": columns}
 
 
-def unfamiliar(examples: Examples, preprocessing: dict[str, Any]) -> str | None:
+def unfamiliar(sample: Sample) -> str | None:
     """A sentence for each column that plainly is not as it was in the run, or None."""
-    if len(examples) < _FEWEST_ROWS:
-        return None
+    preprocessing = sample.preprocessing
     profile = preprocessing["profile"]
-    if not profile["columns"]:
+    if sample.rows < _FEWEST_ROWS or not profile["columns"]:
         return None
     dates = {column["name"] for column in preprocessing.get("columns", ()) if "date" in column}
     dates.add(preprocessing.get("time"))
     is_grouped = profile["units"] < min(profile["rows"], 20_000)
     faults, deciles = [], {}
-    for name, found in _columns(examples, preprocessing):
+    for name, found in sample.columns.items():
         usual = profile["columns"].get(name)
         if usual is None:
             continue
@@ -64,7 +92,7 @@ def unfamiliar(examples: Examples, preprocessing: dict[str, Any]) -> str | None:
             _, _, middle, _, last = usual["values"]
             found = np.where((last < found) & (found < _UNIT_FACTOR * abs(last)), middle, found)
             usual = usual | {"commonest": 1.0}
-        fault = _lacking(found, usual, rows=len(examples), seen=profile["rows"])
+        fault = _lacking(found, usual, rows=sample.rows, seen=profile["rows"])
         fault = fault or _displaced(found, usual, profile["units"], is_grouped)
         if fault:
             faults.append(f"{name} {fault}")
@@ -78,19 +106,12 @@ def unfamiliar(examples: Examples, preprocessing: dict[str, Any]) -> str | None:
     return " ".join(sentences) or None
 
 
-def _sample(examples: Examples, preprocessing: dict[str, Any]) -> Tensor:
-    width = sum(math.prod(leaf["shape"]) for leaf in leaves(preprocessing["inputs"]).values())
-    width = len(preprocessing.get("columns", ())) or width
-    size = min(max(_MOST_CELLS // max(width, 1), 200), _MOST_ROWS)
-    order = torch.randperm(len(examples), generator=torch.Generator().manual_seed(0))
-    return order[:size].sort().values
-
-
-def _columns(examples: Examples, preprocessing: dict[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
+def _columns(
+    examples: Examples, rows: Tensor, preprocessing: dict[str, Any]
+) -> Iterator[tuple[str, np.ndarray]]:
     """Numbers with NaN for a gap. Or texts, with "" for a gap and None for a known category."""
     if "backbone" in preprocessing:  # An ONNX export never shows the features.
         return
-    rows = _sample(examples, preprocessing)
     if "columns" not in preprocessing:
         batches = [dict(_measures(examples.inputs(r), preprocessing)) for r in rows.split(256)]
         for name in batches[0]:

@@ -314,7 +314,7 @@ def _fixed_network(
     run, preprocessing = request.run, request.run.preprocessing()
     progress = request.reading.show_progress
     name, inputs = _unlabelled(request, preprocessing)
-    if faults := profile.unfamiliar(inputs, preprocessing):
+    if faults := profile.unfamiliar(profile.Sample(preprocessing).add(inputs)):
         raise PBPriorError(
             f"The inputs in {name} are not like the run's, so no bound follows from them. "
             f"{faults} Give a random sample of new inputs, in the form of the run's data."

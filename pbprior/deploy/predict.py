@@ -2,25 +2,28 @@
 
 import csv
 import hashlib
-import io
 import json
 import re
 from collections.abc import Iterable
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from itertools import compress
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, TextIO, get_args
 
 import numpy as np
 import safetensors.torch
+import torch
 from torch import Tensor, nn
 
 from pbprior.base.errors import PBPriorError, as_cell, require
 from pbprior.base.files import NETWORK, ONNX, WEIGHTS
+from pbprior.base.progress import tracking
 from pbprior.bounds.rates import OTHER
 from pbprior.certificate.issuing import export_certificate
 from pbprior.certificate.records import ExportRecord, RunRecord
 from pbprior.data import profile
-from pbprior.data.examples import Examples
+from pbprior.data.examples import Examples, Subset
 from pbprior.data.readers import new_inputs
 from pbprior.data.reading import Reading
 from pbprior.deploy.runtime import Arrays, Session, require_installed, without_backbone
@@ -34,6 +37,7 @@ from pbprior.settings import OF_NEW_ROWS
 
 Unfamiliar = Literal["refuse", "allow"]
 _Column = tuple[str, list[Any]]
+_WRITTEN_TOGETHER = 2000
 
 
 def load(folder: str | Path, network: Any = None) -> "CertifiedNetwork":
@@ -174,21 +178,47 @@ class CertifiedNetwork:
         (members,) = self._outputs(["set"], inputs, collate_fn, unfamiliar, options)
         return [list(compress(self.classes, row)) for row in members]
 
-    def table(
-        self, path: Path, reading: Reading, probabilities: bool, unfamiliar: Unfamiliar = "refuse"
-    ) -> tuple[str, int]:
-        """The answers for a file as CSV, and their number."""
+    def write_table(
+        self,
+        path: Path,
+        output: TextIO,
+        reading: Reading,
+        probabilities: bool,
+        unfamiliar: Unfamiliar,
+    ) -> int:
+        """Writes the answers for a file as CSV, a part at a time, and returns their number.
+
+        Whether the file is familiar is known only at its end. After an error, discard `output`.
+        """
         names = [self._main_output]
         if self._rule and self._rule.covers:
             names += ["set"] if self._rule.covers == "set" else ["lower", "upper"]
         if probabilities:
             names.append("probabilities")
         self._require_outputs(names)
-        examples, places = new_inputs.read(path, self._preprocessing, reading)
-        self._require_familiar(examples, unfamiliar)
-        found = self._answer(examples, names, "predicting" if reading.show_progress else None)
-        columns = [("input", [as_cell(str(place)) for place in places]), *self._columns(found)]
-        return _as_csv(columns), len(examples)
+        writer = csv.writer(output, lineterminator="\n")
+        sample, done = profile.Sample(self._preprocessing), 0
+        parts = new_inputs.in_parts(
+            path, self._preprocessing, replace(reading, show_progress=False)
+        )
+        with ExitStack() as stack:
+            for examples, places, total in stack.enter_context(closing(parts)):
+                # The last part is judged before it is answered, so a small file is refused at once.
+                if unfamiliar == "refuse" and sample.add(examples).rows == total:
+                    _require_familiar(sample)
+                if done == 0:
+                    bar = tracking("predicting", total, reading.show_progress)
+                    advance = stack.enter_context(bar)
+                for some in torch.arange(len(examples)).split(_WRITTEN_TOGETHER):
+                    columns = [("input", [as_cell(str(places[n])) for n in some.tolist()])]
+                    columns += self._columns(self._answer(Subset(examples, some), names))
+                    if done == 0:
+                        writer.writerow(as_cell(title) for title, _ in columns)
+                    writer.writerows(zip(*(cells for _, cells in columns), strict=True))
+                    done += len(some)
+                    advance(len(some))
+        require(done == total, f"{path} changed while it was read. Try again when it is complete.")
+        return done
 
     def __repr__(self) -> str:
         name = ONNX if self.module is None else type(self._classifier).__name__
@@ -205,9 +235,14 @@ class CertifiedNetwork:
         self._require_outputs(names)
         if unknown := set(options) - set(OF_NEW_ROWS):
             raise PBPriorError(f"There is no option {unknown.pop()}. Use {', '.join(OF_NEW_ROWS)}.")
+        require(
+            unfamiliar in get_args(Unfamiliar),
+            f"unfamiliar is {unfamiliar!r}. Give refuse or allow.",
+        )
         require(inputs is not None, "There are no inputs. Give at least one.")
         examples, _ = new_inputs.read(inputs, self._preprocessing, Reading(**options), collate_fn)
-        self._require_familiar(examples, unfamiliar)
+        if unfamiliar == "refuse":
+            _require_familiar(profile.Sample(self._preprocessing).add(examples))
         return list(self._answer(examples, names).values())
 
     def _require_outputs(self, names: list[str]) -> None:
@@ -223,29 +258,17 @@ class CertifiedNetwork:
             "A regression has no probabilities. Leave that option out.",
         )
 
-    def _require_familiar(self, examples: Examples, unfamiliar: Unfamiliar) -> None:
-        require(
-            unfamiliar in get_args(Unfamiliar),
-            f"unfamiliar is {unfamiliar!r}. Give refuse or allow.",
-        )
-        if unfamiliar == "refuse" and (faults := profile.unfamiliar(examples, self._preprocessing)):
-            raise PBPriorError(
-                f"These inputs are not like those that were certified. {faults} Check their units, "
-                "spellings and order. For answers that the certificate does not cover, add "
-                '--unfamiliar allow (in Python, unfamiliar="allow").'
-            )
-
-    def _answer(self, examples: Examples, names: list[str], title: str | None = None) -> Arrays:
+    def _answer(self, examples: Examples, names: list[str]) -> Arrays:
         """These outputs of the `Decision`, for examples that have been read and checked."""
         if isinstance(self._classifier, Session):
-            found = self._classifier.answers(examples, self._risk, self._rule, title)
+            found = self._classifier.answers(examples, self._risk, self._rule)
             return {name: found[name] for name in names}
 
         def decide(logits: Tensor) -> list[Tensor]:
             decided = self._decision(logits)
             return [decided[name] for name in names]
 
-        columns = read_outputs(self._classifier, examples, decide, title)
+        columns = read_outputs(self._classifier, examples, decide)
         return dict(zip(names, columns, strict=True))
 
     def _columns(self, found: Arrays) -> list[_Column]:
@@ -277,12 +300,13 @@ def _as_json(names: Iterable[str]) -> str:
     return json.dumps(list(names), ensure_ascii=False)
 
 
-def _as_csv(columns: list[_Column]) -> str:
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(as_cell(title) for title, _ in columns)
-    writer.writerows(zip(*(cells for _, cells in columns), strict=True))
-    return text.getvalue()
+def _require_familiar(sample: profile.Sample) -> None:
+    if faults := profile.unfamiliar(sample):
+        raise PBPriorError(
+            f"These inputs are not like those that were certified. {faults} Check their units, "
+            "spellings and order. For answers that the certificate does not cover, add "
+            '--unfamiliar allow (in Python, unfamiliar="allow").'
+        )
 
 
 def _typed(names: list[str]) -> list[Any]:

@@ -1,10 +1,13 @@
 """Arrays of any usual kind, and NumPy's .npz archives, as tensors."""
 
+import shutil
 import sys
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -65,7 +68,7 @@ def _is_sparse(values: Any) -> bool:
     return "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(values)
 
 
-def unlabelled(values: Any) -> Examples:
+def unlabelled(values: Any, first_row: int = 0) -> Examples:
     """Examples with these inputs, and 0 for every label."""
     if _is_sparse(values):
         return _Sparse(values)
@@ -75,7 +78,7 @@ def unlabelled(values: Any) -> Examples:
         len(sizes) == 1 and 0 not in sizes,
         f"The inputs have {sorted(sizes)} rows. Give at least one, and as many in each array.",
     )
-    require_finite(inputs, torch.arange(count(inputs)))
+    require_finite(inputs, first_row + torch.arange(count(inputs)))
     return Tensors(inputs, torch.zeros(count(inputs), dtype=torch.long))
 
 
@@ -104,7 +107,7 @@ def require_finite(inputs: Inputs, positions: Tensor) -> None:
         )
 
 
-def prepared(array: np.ndarray, preprocessing: dict[str, Any]) -> Examples:
+def prepared(array: np.ndarray, preprocessing: dict[str, Any], first_row: int = 0) -> Examples:
     """An array of an npz file as the network takes it, with 0 for every label."""
     if "columns" in preprocessing:
         from pbprior.data.readers import table as tables  # It imports pandas.
@@ -113,9 +116,10 @@ def prepared(array: np.ndarray, preprocessing: dict[str, Any]) -> Examples:
             array.ndim == 2 and array.shape[1] == preprocessing["width"],
             f"The array has the shape {array.shape}. Give {preprocessing['width']} columns.",
         )
-        return tables.encode(as_table(array), preprocessing["columns"], "point")
+        frame = as_table(array).set_axis(range(first_row, first_row + len(array)))
+        return tables.encode(frame, preprocessing["columns"], "point")
     if not preprocessing["pixels"]:
-        return unlabelled(array)
+        return unlabelled(array, first_row)
     require(are_pixels(array), "This network takes images as bytes (uint8). Convert them.")
     pixels = torch.from_numpy(_native(array))
     if pixels.dim() == 3:
@@ -138,24 +142,53 @@ def are_pixels(array: np.ndarray) -> bool:
 
 def read_npz(path: Path) -> dict[str, np.ndarray]:
     """The arrays by their names in lower case."""
+    with _archive(path) as (_, size):
+        require(size <= MOST_BYTES, f"{path} unpacks to more than 8 GiB. Use a random part of it.")
+        with np.load(path, allow_pickle=False) as arrays:
+            found = {name.lower(): np.asarray(arrays[name]) for name in arrays}
+    return {name: array for name, array in found.items() if array.ndim > 0}
+
+
+def npz_inputs(path: Path) -> np.ndarray:
+    arrays = read_npz(path)
+    return arrays[_name_of_inputs(path, list(arrays))]
+
+
+@contextmanager
+def unpacked_inputs(path: Path) -> Iterator[Path]:
+    """The inputs as a temporary .npy file. Unlike an archive, that can be read in any order."""
+    with TemporaryDirectory() as folder:
+        with _archive(path) as (archive, size):
+            require(
+                size < shutil.disk_usage(folder).free,
+                f"{path} unpacks to more than {folder} has room for. Set TMPDIR to a larger disk.",
+            )
+            found = {
+                name.removesuffix(".npy").lower(): Path(archive.extract(name, folder))
+                for name in archive.namelist()
+                if name.endswith(".npy")
+            }
+            names = [name for name, file in found.items() if np.load(file, mmap_mode="r").ndim]
+        yield found[_name_of_inputs(path, names)]
+
+
+@contextmanager
+def _archive(path: Path) -> Iterator[tuple[zipfile.ZipFile, int]]:
+    """With its size when it is unpacked."""
     try:
         with zipfile.ZipFile(path) as archive:
-            size = sum(entry.file_size for entry in archive.infolist())
-        if size <= MOST_BYTES:
-            with np.load(path, allow_pickle=False) as arrays:
-                found = {name.lower(): np.asarray(arrays[name]) for name in arrays}
+            yield archive, sum(entry.file_size for entry in archive.infolist())
+    except PBPriorError:
+        raise
     except (zipfile.BadZipFile, zlib.error, ValueError, EOFError) as error:
         raise PBPriorError(
             f"Cannot read {path} ({error}). Save it again with numpy.savez, with arrays of numbers "
             "or strings and no Python objects."
         ) from error
-    require(size <= MOST_BYTES, f"{path} unpacks to more than 8 GiB. Use a random part of it.")
-    return {name: array for name, array in found.items() if array.ndim > 0}
 
 
-def npz_inputs(path: Path) -> np.ndarray:
-    """The array of inputs: the only one, or the one under a usual name. Labels are ignored."""
-    arrays = read_npz(path)
-    names = [name for name in (*dict(NPZ_PAIRS), "x_test") if name in arrays] or list(arrays)
-    require(len(names) == 1, f"{path} holds the arrays {', '.join(arrays)}. Save the inputs as x.")
-    return arrays[names[0]]
+def _name_of_inputs(path: Path, names: list[str]) -> str:
+    """The only array, or the one under a usual name. Labels are ignored."""
+    fitting = [name for name in (*dict(NPZ_PAIRS), "x_test") if name in names] or names
+    require(len(fitting) == 1, f"{path} holds the arrays {', '.join(names)}. Save the inputs as x.")
+    return fitting[0]

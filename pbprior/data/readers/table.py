@@ -1,7 +1,9 @@
 """From a table's cells to a network's inputs: for training, and for new rows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,7 @@ from pbprior.data.groups import Layout, group_numbers, subgroups_of
 from pbprior.data.labels import DECLARED_BY_THE_DATA, read_labels
 from pbprior.data.reading import Reading
 from pbprior.data.split import Shuffle
-from pbprior.data.tables import columns, dates, dependence, files, values
+from pbprior.data.tables import columns, dates, dependence, files, parts, values
 from pbprior.data.tables.columns import Column
 from pbprior.data.tables.shape import Request, Table
 
@@ -59,7 +61,7 @@ def load(
     tests = None
     if test is not None:
         other = files.read(test, _request(reading, expected=titles))
-        tests = _new_rows(other, preprocessing, reading)
+        tests = _new_rows(other, other, preprocessing, reading)
         what = "The test set's label"
         tests.labels, _ = _labels(other.select(titles), what, reading, decimal, classes)
     return Source(
@@ -152,44 +154,95 @@ def _labels(
 # New rows. Their columns may come in any order, and others are ignored.
 
 
+NewRows = tuple[Examples | np.ndarray, list[int]]
+"""The inputs and each row's line. A network that took a DataFrame as it was gets an array."""
+
+
 def read_new(
-    given: Path | pd.DataFrame, preprocessing: dict[str, Any], reading: Reading
-) -> tuple[Examples | np.ndarray, list[int]]:
-    """The inputs and each row's line. A network that took a DataFrame as it was gets an array."""
-    names = preprocessing.get("names") or [column["name"] for column in preprocessing["columns"]]
-    request = Request(
-        expected=names,
+    given: Path | pd.DataFrame, preprocessing: dict[str, Any], reading: Reading, first_row: int = 0
+) -> NewRows:
+    """A DataFrame's rows are numbered from `first_row`."""
+    table = files.read(given, _new_request(preprocessing, reading), first_row)
+    return _new_part(table, table, preprocessing, reading)
+
+
+def read_new_in_parts(
+    path: Path, preprocessing: dict[str, Any], reading: Reading
+) -> Iterator[tuple[NewRows, int]]:
+    """Each part, with the file's number of rows. A first pass finds that, and the file's format."""
+    request = _new_request(preprocessing, reading)
+    tables = parts.read(path, request)
+    first = list(islice(tables, 2))
+    if len(first) == 1:
+        yield _new_part(first[0], first[0], preprocessing, reading), len(first[0].frame)
+        return
+    fitted = preprocessing.get("columns", ()) if preprocessing["kind"] == "table" else ()
+    numbers = [c["name"] for c in fitted if "scaling" in c] if fitted else request.expected
+    days = [column["name"] for column in fitted if "date" in column]
+    whole, rows = parts.format_of(chain(first, tables), numbers, days, request)
+    last: list[int] = []
+    for table in parts.read(path, request):
+        # In JSON Lines, no row of a part need have a key that the others have.
+        absent = {name: np.nan for name in whole.frame if name not in table.frame}
+        filled = replace(table, frame=table.frame.assign(**absent))
+        found, lines = _new_part(filled, whole, preprocessing, reading, last)
+        yield (found, lines), rows
+        last = lines[-1:]
+
+
+def _new_request(preprocessing: dict[str, Any], reading: Reading) -> Request:
+    return Request(
+        expected=preprocessing.get("names") or [c["name"] for c in preprocessing["columns"]],
         encoding=reading.encoding,
         sheet=reading.sheet,
         only=True,
         keeps_gaps=True,
         widest_header=preprocessing.get("widest_header", False),
     )
-    table = files.read(given, request)
-    lines = table.frame.index
-    before_blanks = lines[:-1][np.diff(lines) > 1]
-    if table.frame.shape[1] == 1 and len(before_blanks):
-        raise PBPriorError(
-            f"Line {before_blanks[0] + 1} of {table.name} starts no row. In a file of one column, "
-            "a blank line may be a missing value. Write NA there, or remove the line."
-        )
+
+
+def _new_part(
+    table: Table,
+    whole: Table,
+    preprocessing: dict[str, Any],
+    reading: Reading,
+    above: Sequence[int] = (),
+) -> NewRows:
+    """`whole` shows the file's format. `above` has the line of the row before this part."""
+    lines = table.frame.index.tolist()
+    if table.frame.shape[1] == 1:
+        for line, following in pairwise([*above, *lines]):
+            if following > line + 1:
+                raise PBPriorError(
+                    f"Line {line + 1} of {table.name} starts no row. In a file of one column, a "
+                    "blank line may be a missing value. Write NA there, or remove the line."
+                )
     if preprocessing["kind"] == "table":
-        return _new_rows(table, preprocessing, reading), lines.tolist()
-    return _new_numbers(table, names, reading), lines.tolist()
+        return _new_rows(table, whole, preprocessing, reading), lines
+    return _new_numbers(table, whole, preprocessing["names"], reading), lines
 
 
-def _new_rows(table: Table, preprocessing: dict[str, Any], reading: Reading) -> Examples:
+def _new_rows(
+    table: Table, whole: Table, preprocessing: dict[str, Any], reading: Reading
+) -> Examples:
     fitted, usual = preprocessing["columns"], preprocessing["decimal"]
-    frame = table.select([column["name"] for column in fitted])
+    frame, telling = (t.select([column["name"] for column in fitted]) for t in (table, whole))
     require(len(frame) > 0, f"{table.name} has no rows below its header. Give at least one.")
-    amounts = frame[[column["name"] for column in fitted if "scaling" in column]]
+    amounts = telling[[column["name"] for column in fitted if "scaling" in column]]
     decimal = reading.decimal or values.decimal_mark(amounts, table.separator, usual)
-    return encode(frame, fitted, decimal, reading.date_order)
+    order_of = partial(dates.order_of, declared=reading.date_order, is_new=True)
+    fitted = [
+        c | {"date": order_of(telling[c["name"]], usual=c["date"])} if "date" in c else c
+        for c in fitted
+    ]
+    return encode(frame, fitted, decimal)
 
 
-def _new_numbers(table: Table, names: Sequence[str], reading: Reading) -> np.ndarray:
-    frame = table.select(names).apply(lambda series: series.replace(_TRUTHS))
-    decimal = reading.decimal or values.decimal_mark(frame, table.separator, "point")
+def _new_numbers(table: Table, whole: Table, names: Sequence[str], reading: Reading) -> np.ndarray:
+    frame, telling = (
+        t.select(names).apply(lambda series: series.replace(_TRUTHS)) for t in (table, whole)
+    )
+    decimal = reading.decimal or values.decimal_mark(telling, table.separator, "point")
     found = np.stack([columns.checked_numbers(frame[n], {}, decimal) for n in names], axis=1)
     gaps = np.argwhere(np.isnan(found))
     if len(gaps):
@@ -208,7 +261,6 @@ def encode(
     frame: pd.DataFrame,
     fitted: Sequence[Column],
     decimal: str,
-    date_order: str | None = None,
     is_new: bool = True,
 ) -> "Encoded":
     """The cells of new rows are checked. Those of others have been, by `columns.fit`."""
@@ -226,7 +278,7 @@ def encode(
             width += len(column["categories"])
         else:
             if is_new:
-                found = _new_amounts(series, column, decimal, date_order)
+                found = columns.checked_numbers(series, column, decimal)
             else:
                 found = columns.numbers_in(series, column, decimal)[0]
             parts.append((columns.scaled(found, **column["scaling"]).astype(np.float32), width))
@@ -237,15 +289,6 @@ def encode(
         # For the hash: one spelling for zero, and a number in place of NaN.
         np.fmin(found + 0.0, np.finfo(float).max, out=identities[place])
     return Encoded(parts, width, identities, texts)
-
-
-def _new_amounts(
-    series: pd.Series, column: Column, decimal: str, date_order: str | None
-) -> np.ndarray:
-    if "date" in column:
-        order = dates.order_of(series, declared=date_order, is_new=True, usual=column["date"])
-        column = column | {"date": order}
-    return columns.checked_numbers(series, column, decimal)
 
 
 class Encoded(Examples):

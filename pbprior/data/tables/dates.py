@@ -74,6 +74,15 @@ def order_of(
     return usual
 
 
+def telling(column: pd.Series, before: list[str]) -> list[str]:
+    """The cells that `order_of` goes by, in this part of a new column and in those `before` it."""
+    by_order: dict[str | None, str] = {}
+    for date in filter(None, map(_year_last, [*before, *column.unique().tolist()])):
+        if int(date[1]) != int(date[3]):
+            by_order.setdefault(_shown_order(date), date[0])
+    return list(by_order.values())
+
+
 def _shown_order(date: re.Match[str]) -> str | None:
     return "dmy" if int(date[1]) > 12 else "mdy" if int(date[3]) > 12 else None
 

@@ -10,7 +10,7 @@ import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import chain, compress, islice
 from pathlib import Path
@@ -28,34 +28,44 @@ from pbprior.data.tables import dependence, shape
 from pbprior.data.tables.shape import Table
 from pbprior.data.tables.values import TEXT
 
-_ZIP, _GZIP, _PARQUET = b"PK\x03\x04", b"\x1f\x8b", b"PAR1"
+ZIP, _GZIP, PARQUET = b"PK\x03\x04", b"\x1f\x8b", b"PAR1"
 _NUMBERS = ("integer", "integer-na", "floating", "mixed-integer-float")
 _SEPARATORS = "\t;|,"  # In a tie the comma loses, since it may be a decimal mark.
 _QUOTED = r'"[^"]*(?:""[^"]*)*"'
 _BLANKS = " \xa0\ufeff"
+_TOO_LARGE = "{} is over 1 GiB, packed or unpacked. Use a random part of it."
+_SAVE_AS_TEXT = (
+    "Save it as UTF-8 text, Parquet or xlsx, or name its encoding with --data.encoding. "
+    "Excel on a Western Windows writes cp1252."
+)
+
+Header = tuple[int, list[str]]
+"""Its line, and the names of the columns."""
 
 
-def read(given: Path | pd.DataFrame, request: shape.Request) -> Table:
+def read(given: Path | pd.DataFrame, request: shape.Request, first_row: int = 0) -> Table:
     """A file's format is told by its content, and not by its name."""
     if isinstance(given, pd.DataFrame):
-        return _of_frame("the DataFrame", given, request, first_row=0)
+        return of_frame("the DataFrame", given, request, first_row)
     name = given.name
     with given.open("rb") as file:
-        is_parquet = file.read(4) == _PARQUET
+        is_parquet = file.read(4) == PARQUET
     # Parquet is read by the column, so its size does not matter.
-    content = _PARQUET if is_parquet else _unpacked(given)
-    if content.startswith(_ZIP):
+    content = PARQUET if is_parquet else _unpacked(given)
+    if content.startswith(ZIP):
         return _workbook(name, content, request)
     require(request.sheet is None, f"data.sheet is set, and {name} is no xlsx file. Unset it.")
-    if content.startswith(_PARQUET):
+    if content.startswith(PARQUET):
         return _parquet(name, given if is_parquet else io.BytesIO(content), request)
-    text = _decoded(name, content, request.encoding)
-    if "".join(text[:200].split()).startswith(('{"', '[{"')):
-        return _of_frame(name, _json(name, text.strip()), request)
+    with decoding(name, request.encoding):
+        text = content.decode(request.encoding or json.detect_encoding(content))
+    text = without_nuls(name, text).removeprefix("\ufeff")
+    if is_json(text):
+        return of_frame(name, json_rows(name, text.strip()), request)
     return _delimited(name, text, request)
 
 
-def _of_frame(name: str, frame: pd.DataFrame, request: shape.Request, first_row: int = 1) -> Table:
+def of_frame(name: str, frame: pd.DataFrame, request: shape.Request, first_row: int = 1) -> Table:
     names = [clean(str(column)) for column in frame.columns]
     used = request.uses(names)
     shape.require_size(name, len(frame), sum(used))
@@ -82,63 +92,87 @@ def _cells(column: pd.Series) -> np.ndarray:
 
 
 def _unpacked(path: Path) -> bytes:
-    """A workbook is a zip file too, and stays packed."""
-    too_large = f"{path} is over 1 GiB, packed or unpacked. Use a random part of it."
-    require(path.stat().st_size <= shape.MOST_BYTES, too_large)
-    content, size = path.read_bytes(), 0
-    try:
-        if content.startswith(_GZIP):
-            content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(shape.MOST_BYTES + 1)
-        elif content.startswith(_ZIP):
-            archive = zipfile.ZipFile(io.BytesIO(content))
-            size = sum(entry.file_size for entry in archive.infolist())
-            names = [n for n in archive.namelist() if not (n[-1] == "/" or "__MACOSX" in n)]
-            if len(names) == 1:
-                content = archive.open(names[0]).read(shape.MOST_BYTES + 1)
-            elif "[Content_Types].xml" not in names:
-                raise zipfile.BadZipFile(f"it holds {len(names)} files, and not one table")
-    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError) as error:
-        raise PBPriorError(
-            f"Cannot read {path} as xlsx, zip or gzip ({error}). Save the table again, on its own."
-        ) from error
-    require(len(content) <= shape.MOST_BYTES and size <= 2 * shape.MOST_BYTES, too_large)
+    require(path.stat().st_size <= shape.MOST_BYTES, _TOO_LARGE.format(path))
+    with unpacking(path) as file:
+        content = file.read(shape.MOST_BYTES + 1)
+    require(len(content) <= shape.MOST_BYTES, _TOO_LARGE.format(path))
     return content
 
 
-def _decoded(name: str, content: bytes, encoding: str | None) -> str:
-    remedy = (
-        "Save it as UTF-8 text, Parquet or xlsx, or name its encoding with --data.encoding. "
-        "Excel on a Western Windows writes cp1252."
-    )
+@contextmanager
+def unpacking(path: Path) -> Iterator[Any]:
+    """The content as a binary file. A workbook is a zip file too, and stays packed."""
+    with path.open("rb") as file:
+        content: Any = file
+        try:
+            if file.peek(4).startswith(_GZIP):
+                content = gzip.GzipFile(fileobj=file)
+            elif file.peek(4).startswith(ZIP):
+                archive = zipfile.ZipFile(file)
+                names = [n for n in archive.namelist() if not (n[-1] == "/" or "__MACOSX" in n)]
+                if len(names) == 1:
+                    content = archive.open(names[0])
+                elif "[Content_Types].xml" not in names:
+                    raise zipfile.BadZipFile(f"it holds {len(names)} files, and not one table")
+                else:
+                    size = sum(entry.file_size for entry in archive.infolist())
+                    require(size <= 2 * shape.MOST_BYTES, _TOO_LARGE.format(path))
+                    file.seek(0)
+            yield content
+        except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError) as error:
+            raise PBPriorError(
+                f"Cannot read {path} as xlsx, zip or gzip ({error}). Save the table again, on its "
+                "own."
+            ) from error
+
+
+@contextmanager
+def decoding(name: str, encoding: str | None) -> Iterator[None]:
     try:
-        text = content.decode(encoding or json.detect_encoding(content)).rstrip("\0")
+        yield
     except (UnicodeError, LookupError) as error:
-        raise PBPriorError(f"{name} is not text in {encoding or 'Unicode'}. {remedy}") from error
-    require("\0" not in text, f"{name} has NUL bytes, so it is not text. {remedy}")
-    return text.removeprefix("\ufeff")
+        raise PBPriorError(
+            f"{name} is not text in {encoding or 'Unicode'}. {_SAVE_AS_TEXT}"
+        ) from error
+
+
+def without_nuls(name: str, text: str) -> str:
+    text = text.rstrip("\0")
+    require("\0" not in text, f"{name} has NUL bytes, so it is not text. {_SAVE_AS_TEXT}")
+    return text
 
 
 def _parquet(name: str, source: Path | io.BytesIO, request: shape.Request) -> Table:
     """Of an unused column only the name is read, unless its first rows suggest related rows."""
+    with parquet_file(name, source) as file:
+        rows, fields = file.metadata.num_rows, file.schema_arrow
+        wanted = set(compress(fields.names, request.uses(fields.names)))
+        shape.require_size(name, rows, len(wanted))
+        plain = [f.name for f in fields if not re.search("<|binary", str(f.type))]
+        for top in islice(file.iter_batches(500, columns=plain), 1):
+            wanted |= {n for n in plain if dependence.is_suspect(n, top[n].to_pandas())}
+        table = file.read([column for column in fields.names if column in wanted])
+        frame = table.to_pandas(ignore_metadata=True, types_mapper=pd.ArrowDtype)
+    unread = [column for column in fields.names if column not in wanted]
+    return replace(of_frame(name, frame, request), unread=unread)
+
+
+@contextmanager
+def parquet_file(name: str, source: Path | io.BytesIO) -> Iterator[Any]:
     from pyarrow import parquet  # Slow to import.
 
     try:
         with parquet.ParquetFile(source, buffer_size=2**20, pre_buffer=False) as file:
-            rows, fields = file.metadata.num_rows, file.schema_arrow
-            wanted = set(compress(fields.names, request.uses(fields.names)))
-            shape.require_size(name, rows, len(wanted))
-            plain = [f.name for f in fields if not re.search("<|binary", str(f.type))]
-            for top in islice(file.iter_batches(500, columns=plain), 1):
-                wanted |= {n for n in plain if dependence.is_suspect(n, top[n].to_pandas())}
-            table = file.read([column for column in fields.names if column in wanted])
-        frame = table.to_pandas(ignore_metadata=True, types_mapper=pd.ArrowDtype)
+            yield file
     except (pa.ArrowException, OSError) as error:
         raise PBPriorError(f"Cannot read {name} as Parquet ({error}). Save it again.") from error
-    unread = [column for column in fields.names if column not in wanted]
-    return replace(_of_frame(name, frame, request), unread=unread)
 
 
-def _json(name: str, text: str) -> pd.DataFrame:
+def is_json(text: str) -> bool:
+    return "".join(text[:200].split()).startswith(('{"', '[{"'))
+
+
+def json_rows(name: str, text: str) -> pd.DataFrame:
     """A row on each line, a list of rows, or an object of columns, as pandas writes by default."""
     try:
         found, end = json.JSONDecoder().raw_decode(text)
@@ -159,22 +193,41 @@ def _json(name: str, text: str) -> pd.DataFrame:
 def _delimited(name: str, text: str, request: shape.Request) -> Table:
     """The top rows tell the separator and the header, and pyarrow parses the rest."""
     text = text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
-    separator = max(
-        _SEPARATORS, key=lambda candidate: _separator_score(name, text, candidate, request)
-    )
-    is_tidy = '"' not in text or _has_only_whole_quotes(text, separator)
+    separator = separator_of(name, text, request)
+    frame, (_, names) = split(name, text, separator, request)
+    frame = shape.examples(name, frame, names, request)
+    return Table(name, shape.named(name, frame, names, request), separator)
+
+
+def separator_of(name: str, text: str, request: shape.Request) -> str:
+    return max(_SEPARATORS, key=lambda each: _separator_score(name, text, each, request))
+
+
+def split(
+    name: str,
+    text: str,
+    separator: str,
+    request: shape.Request,
+    header: Header | None = None,
+    above: int = 0,
+) -> tuple[pd.DataFrame, Header]:
+    """The cells below the header, by line and by place.
+
+    A later part of a file has so many lines `above` it, and its first line stands for the `header`.
+    """
+    is_tidy = has_only_whole_quotes(text, separator)
     if not is_tidy:  # Spaces around a quoted cell are common.
         text = re.sub(rf"(?<![^{separator}\n]) *({_QUOTED}) *(?![^{separator}\n])", r"\1", text)
-    start, header = shape.header(name, _top_rows(name, text, separator), request)
-    lines = np.arange(start, text.count("\n", 0, -1) + 2)
-    used = request.uses(header)
+    header = header or shape.header(name, _top_rows(name, text, separator), request)
+    start, width, used = max(header[0] - above, 1), len(header[1]), request.uses(header[1])
+    lines = above + np.arange(start, text.count("\n", 0, -1) + 2)
     shape.require_size(name, len(lines), sum(used))
-    table = _parsed(text, separator, len(header), start - 1)
+    table = _parsed(text, separator, width, start - 1)
     if table is not None and len(table) != len(lines) and is_tidy:
-        lines = _first_lines(table, text, start)
+        lines = above + _first_lines(table, text, start)
     if table is None or len(table) != len(lines):
-        lines, text = _mended(name, text, separator, len(header), start, request.as_is)
-        table = _parsed(text, separator, len(header), 0)
+        lines, text = _mended(name, text, separator, header, above, request.as_is)
+        table = _parsed(text, separator, width, 0)
     require(table is not None, f"Cannot read {name}: a row is over 16 MiB. Shorten its cells.")
     columns = {
         number: TEXT.__from_arrow__(
@@ -182,11 +235,12 @@ def _delimited(name: str, text: str, request: shape.Request) -> Table:
         )
         for number, column in enumerate(table.columns)
     }
-    frame = shape.examples(name, pd.DataFrame(columns, lines).iloc[1:], header, request)
-    return Table(name, shape.named(name, frame, header, request), separator)
+    return pd.DataFrame(columns, lines).iloc[1:], header
 
 
-def _has_only_whole_quotes(text: str, separator: str) -> bool:
+def has_only_whole_quotes(text: str, separator: str) -> bool:
+    if '"' not in text:
+        return True
     cell = rf'({_QUOTED}|[^"\n{separator}]*)'
     whole = pa.scalar(text.encode(), pa.large_binary())
     return pc.match_substring_regex(whole, rf"^({cell}[\n{separator}])*{cell}$").as_py()
@@ -219,15 +273,15 @@ def _top_rows(name: str, text: str, separator: str) -> shape.Rows:
 
 
 def _csv_rows(
-    name: str, text: str, separator: str, strict: bool
+    name: str, text: str, separator: str, strict: bool, above: int = 0
 ) -> Iterator[tuple[int, list[str]]]:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     rows = csv.reader(io.StringIO(text), delimiter=separator, strict=strict)
-    line = 1
+    line = above + 1
     try:
         for row in rows:
             yield line, row
-            line = 1 + rows.line_num
+            line = above + 1 + rows.line_num
     except csv.Error as error:
         raise PBPriorError(f"{name}, line {line}: {error}. Check its quotation marks.") from error
 
@@ -247,12 +301,13 @@ def _parsed(text: str, separator: str, width: int, skipped: int) -> pa.Table:
 
 
 def _mended(
-    name: str, text: str, separator: str, width: int, start: int, as_is: bool
+    name: str, text: str, separator: str, header: Header, above: int, as_is: bool
 ) -> tuple[np.ndarray, str]:
     """Each row's line, and the text with rows of one width. A quote left open is found here."""
+    start, width = header[0], len(header[1])
     lines, comments, mended = [], [], io.StringIO()
     writer = csv.writer(mended, delimiter=separator)
-    for line, row in _csv_rows(name, text, separator, strict=True):
+    for line, row in _csv_rows(name, text, separator, strict=True, above=above):
         if line < start or (len(row) < width and not any(map(clean, row))):
             continue
         is_cut_short = len(row) > 1 and re.match(r"#\d", clean(row[0]))  # As in #1042,Smith.

@@ -97,6 +97,17 @@ def decimal_mark(
     return shown or usual or "point"
 
 
+def telling(column: pd.Series, before: list[str]) -> list[str]:
+    """The cells that `decimal_mark` goes by, in this part of a column and in those `before` it."""
+    texts = _texts(column)
+    doubt = texts[texts.str.fullmatch(_EITHER)].iloc[:1].tolist()
+    by_marks: dict[tuple[bool, ...], str] = {}
+    for cell in (*before, *doubt, *(() if before else _with_marks(column))):
+        fits = tuple(cells.number(cells.amount_in(cell), mark) is not None for mark in MARKS)
+        by_marks.setdefault(fits, cell)
+    return [cell for fits, cell in by_marks.items() if any(fits)]
+
+
 def _proof(frame: pd.DataFrame) -> tuple[dict[str, str], list[str]]:
     """For each mark a cell that fits it alone, and the columns whose marks leave it open."""
     proof: dict[str, str] = {}
