@@ -32,10 +32,13 @@ class _Run:
 def compare(run_dirs: Sequence[Path], destination: Path) -> tuple[list[Task], list[str]]:
     """Returns the runs by their data, and the notes that belong under the table."""
     paths = list(dict.fromkeys(path.resolve() for path in run_dirs))
-    require(len(paths) > 1, "A comparison needs at least two different runs.")
     require_unused(destination, "--output")
     parent = os.path.commonpath(paths)
-    runs = [_read(path, name=str(path.relative_to(parent))) for path in paths]
+    names = {path: str(path.relative_to(parent)) for path in paths}
+    unfinished = [names[p] for p in paths if p.is_dir() and not (p / CERTIFICATE).exists()]
+    runs = [_read(path, name) for path, name in names.items() if name not in unfinished]
+    lacking = f" These have no certificate: {', '.join(unfinished)}." if unfinished else ""
+    require(len(runs) > 1, f"A comparison needs at least two different finished runs.{lacking}")
     delta = runs[0].record.delta
     for run in runs:
         require(
@@ -45,10 +48,11 @@ def compare(run_dirs: Sequence[Path], destination: Path) -> tuple[list[Task], li
         )
 
     tasks = _tasks(runs)
-    notes = comparison.notes(tasks)
+    notes = comparison.notes(tasks, unfinished)
     paragraphs = [text.markdown_table(*comparison.plain(tasks)), *map(text.markdown_text, notes)]
     contents = {
-        "comparison.md": "\n\n".join(paragraphs) + "\n",
+        # GitHub and Jupyter look for mathematics after they have decoded the entities.
+        "comparison.md": "\n\n".join(paragraphs).replace("&#36;", "<span>&#36;</span>") + "\n",
         "comparison.csv": comparison.as_csv(tasks),
         "comparison.tex": comparison.as_latex(tasks, delta),
     }

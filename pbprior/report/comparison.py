@@ -4,18 +4,18 @@ import csv
 import io
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import mean, stdev
+from typing import cast
 
 from matplotlib.figure import Figure, SubFigure
 
 from pbprior.base.errors import as_cell, one_line
 from pbprior.base.plugins import is_outside
 from pbprior.bounds.fields import RiskFacts
-from pbprior.bounds.ledger import Bounder
-from pbprior.bounds.monte_carlo import risk_upper_bound
 from pbprior.certificate.gate import doubts
-from pbprior.certificate.records import AnyRow, Row, RunRecord
+from pbprior.certificate.records import AnyRow, RunRecord
+from pbprior.certificate.reissue import reissued
 from pbprior.report import figures
 from pbprior.report.numbers import Units, confidence
 
@@ -50,51 +50,43 @@ def rows_by_k(group: Sequence[RunRecord]) -> list[tuple[AnyRow, ...]]:
     return list(zip(*(certificate.rows for certificate in group), strict=True))
 
 
-def notes(tasks: Sequence[Task]) -> list[str]:
-    """What belongs under the table."""
-    lines = [_SPREAD]
+def notes(tasks: Sequence[Task], unfinished: Sequence[str]) -> list[str]:
+    """What belongs under the table. A run may have been stopped for its results, so it counts."""
+    lines = [f"Left out, since it has no certificate: {name}." for name in unfinished] + [_SPREAD]
     for task in tasks:
-        if len(task.runs) > 1:
-            price = _price_of_picking(task.runs)
+        if (tried := len(task.runs) + len(unfinished)) > 1:
+            price = _price_of_picking(task.runs, tried)
             lines.append(f"{task.name}: {price}" if len(tasks) > 1 else price)
     runs = [run for task in tasks for run in task.runs.values()]
     lines += dict.fromkeys(f"Warning: {doubt}" for run in runs for doubt in doubts(run))
     return list(map(one_line, lines))
 
 
-def bound_as_one_of(row: Row, runs: int) -> float:
-    """The bound when this row's run is picked from several, which then share one δ."""
-    budget = row.budget.as_one_of(runs)
-    risk_upper = risk_upper_bound(row.counts, row.estimator, budget.monte_carlo_delta)
-    return Bounder.of(budget).bound(risk_upper, row.kl, row.prior_variance)[0]
-
-
-def _price_of_picking(runs: Mapping[str, RunRecord]) -> str:
-    """What the best run guarantees once the choice between runs is paid for."""
-    rows = [row for certificate in runs.values() for row in certificate.rows]
-    if not all(row.budget for row in rows):
+def _price_of_picking(runs: Mapping[str, RunRecord], tried: int) -> str:
+    """What the best run guarantees once the choice among so many is paid for."""
+    records = runs.values()
+    networks = [c for run in records if not run.gibbs_rows for c in run.deployable.candidates]
+    # A target's threshold was chosen for its δ, and an outside inequality is never imported.
+    if any(network.assessment and network.assessment.rule for network in networks) or any(
+        is_outside(row.budget.inequality) for run in records for row in run.gibbs_rows
+    ):
         return (
-            f"Each bound holds for its own run. To pick the best of these {len(runs)}, each needs "
-            f"--family_size {len(runs)}."
+            f"Each bound holds for its own run. To pick the best of these {tried}, fit each with "
+            f"a --family_size that is {tried} times as large."
         )
-    if any(row.budget and is_outside(row.budget.inequality) for row in rows):
-        return (
-            f"Each bound holds for its own run. Picking the best needs δ divided by {len(runs)}, "
-            "which cannot be computed here for an inequality from outside pbprior."
-        )
-    paid, name, k = min(
-        (bound_as_one_of(row, len(runs)), name, row.k)
-        for name, certificate in runs.items()
-        for row in certificate.gibbs_rows
+    bound, name, k = min(
+        (row.bound, name, row.k)
+        for name, run in runs.items()
+        for row in cast(RunRecord, reissued(replace(run, family_size=run.family_size * tried))).rows
     )
-    lowest = min(certificate.best.bound for certificate in runs.values())
+    lowest = min(run.best.bound for run in records)
     cell = Units(runs[name].risk).cell
-    delta = max(certificate.delta for certificate in runs.values())
+    classifier = "the Gibbs classifier" if runs[name].gibbs_rows else "the network"
     return (
-        f"Each bound holds for its own run. Picking the best of these {len(runs)} costs a union "
+        f"Each bound holds for its own run. Picking the best of these {tried} costs a union "
         f"bound, so the lowest, {cell(lowest, is_bound=True)}, is not a guarantee at "
-        f"{confidence(delta)}. With δ divided by {len(runs)}, the guarantee is "
-        f"{cell(paid, is_bound=True)}, for the Gibbs classifier of {name} at k = {k:.15g}. "
+        f"{confidence(runs[name].delta)}. With δ divided by {tried}, the guarantee is "
+        f"{cell(bound, is_bound=True)}, for {classifier} of {name} at k = {k:.15g}. "
         "That needs the settings of every run to have been fixed before any result was seen, and "
         "no run to have been left out."
     )
@@ -259,7 +251,7 @@ def as_latex(tasks: Sequence[Task], delta: float) -> str:
         *body,
         r"\hline",
         r"\end{tabular}",
-        rf"\caption{{Each run's Gibbs bounds hold with probability {probability}. {_SPREAD}}}",
+        rf"\caption{{Each run's bounds hold with probability {probability}. {_SPREAD}}}",
         r"\end{table}",
     ]
     return "\n".join(lines) + "\n"

@@ -7,7 +7,6 @@ import pandas as pd
 import pytest
 
 import pbprior
-from pbprior.report.comparison import bound_as_one_of
 
 
 def stored(folder):
@@ -33,22 +32,29 @@ def test_groups_seeds_and_charges_for_the_choice(finished, quick, cli, tmp_path)
     (line,) = (line for line in page.splitlines() if line.startswith("| seed-{0,1} | 2 | 0.5 |"))
     assert f"| {low} | {high} |" in line
     assert "<b>" not in page
-    paid = min(bound_as_one_of(row, 3) for c in certificates for row in c.rows)
-    assert paid > min(c.bound for c in certificates)
-    assert f"With δ divided by 3, the guarantee is {ceiling(paid)}" in out
+    paid = float(out.split("With δ divided by 3, the guarantee is ")[1].split(",")[0])
+    assert paid > min(c.best.bound for c in certificates) + 1e-4
+    assert "$" not in page
     assert (tmp_path / "comparison/comparison.png").exists()
     assert "already exists" in cli("compare", *names)[2]
 
 
 @pytest.mark.slow
-def test_the_price_of_picking_is_that_of_a_smaller_delta(quick, cli, tmp_path):
-    cli(*quick, "--ks", "[0.5]", "--run_dir", "run")
-    row = stored(tmp_path / "run").best
-    cli(*quick, "--ks", "[0.5]", "--posterior.steps", 0, "--run_dir", "whole")
-    cli(*quick, "--ks", "[0.5]", "--posterior.steps", 0, "--delta", 0.0125, "--run_dir", "quarter")
-    whole, quarter = (stored(tmp_path / n).best for n in ("whole", "quarter"))
-    assert bound_as_one_of(row, 1) == row.bound
-    assert bound_as_one_of(whole, 4) == pytest.approx(quarter.bound)
+@pytest.mark.parametrize(
+    "options",
+    ["--posterior.steps=0", "--posterior.skip=true --headline=network --prior.kind=continued"],
+)
+def test_the_price_of_picking_is_that_of_a_smaller_delta(quick, cli, tmp_path, options):
+    fit = [*quick, "--ks=[0.5]", "--prior.epochs=3", *options.split()]
+    cli(*fit, "--run_dir=whole")
+    cli(*fit, "--delta=0.0125", "--run_dir=quarter")
+    for name in ("copy", "another", "killed"):
+        shutil.copytree(tmp_path / "whole", tmp_path / name)
+    (tmp_path / "killed/certificate.json").unlink()
+    out = cli("compare", "whole", "copy", "another", "killed")[1]
+    assert f"by 4, the guarantee is {ceiling(stored(tmp_path / 'quarter').best.bound)}" in out
+    assert "no certificate: killed" in out
+    assert ("Gibbs" in out) == ("steps" in options)
 
 
 def test_runs_at_another_delta_are_refused(finished, quick, cli):
