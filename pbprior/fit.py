@@ -262,7 +262,7 @@ def publish(
     if not record.gibbs_rows:  # Those were written as each was finished.
         for row in record.rows:
             tensorboard.write_row(row, run.ks, run.data.risk.limit, writer)
-    tensorboard.write(record, plot, writer)
+    tensorboard.write(record, folder.path / "figure.png" if plot else None, writer)
     settings = resuming.flat_settings(config) | {"data": record.data["name"]}
     tensorboard.write_settings(record, settings, writer)
     writer.flush()

@@ -440,7 +440,7 @@ class Settings:
             target.positive, or else the second of two classes in sorted order.
         prevalence: The positive class's share where the model will be used. Its precision is then
             claimed at that share, and not at the data's.
-        headline: What the last line and the report lead with: the Gibbs classifier, or the network
+        headline: What the terminal and the report lead with: the Gibbs classifier, or the network
             that export ships. Naming a classifier decides it too.
         by: A column, such as sex or region. The claims are repeated for each of its values, under
             the same δ. Unlike data.group, which says which rows are not independent, it changes
@@ -475,7 +475,8 @@ class Settings:
     def of(cls, values: Mapping[str, Any]) -> "Settings":
         """From nested dicts with the keys of the command line, over its defaults."""
         require("seed" not in values, _no_setting("seed"))
-        given = {name: value for name, value in values.items() if name not in ("run_dir", "resume")}
+        of_command = ("run_dir", "resume", "details")
+        given = {name: value for name, value in values.items() if name not in of_command}
         given["seed"] = given.pop("seed_everything", 0)
         try:
             return cls(**given)

@@ -21,11 +21,11 @@ from pbprior import fit, leak_audit, networks, validate
 from pbprior.base.errors import PBPriorError, one_line, one_message, require
 from pbprior.cli import COMMANDS
 from pbprior.cli.options import is_listed, names_in, twice
+from pbprior.cli.short_help import ShortHelp
 from pbprior.deploy.export import Choice, Format, export_from_files
 from pbprior.networks.factory import FROM_DATA
 from pbprior.presets import TEXT_LISTS, implied_by, presets, read_config
 from pbprior.report import text
-from pbprior.report.certificate import shown
 from pbprior.resuming import default_folder, stored_config
 from pbprior.settings import NETWORK, OF_NEW_ROWS, SECTIONS, TRAINER, DataSettings, Settings
 from pbprior.training.launch import naming_lost_ranks
@@ -33,6 +33,7 @@ from pbprior.training.request import Request
 from pbprior.training.trainers import Trainers
 
 _OWN_NETWORK = "The import path of the stored network's class, if it is your own."
+_DETAILS = "Also print the other bounds, and every assumption and warning."
 
 
 class _Parser(LightningArgumentParser):
@@ -115,7 +116,10 @@ def _run_parser(name: str) -> LightningArgumentParser:
         parser_mode="omegaconf+",
         dump_header=None,
         usage=f"pbprior {name} [--config PRESET|FILE] [--print_config] [--SETTING VALUE ...]",
+        add_help=False,
     )
+    parser.add_argument("-h", "--help", action=ShortHelp, const=name, help="The common options.")
+    parser.add_argument("--help_all", action="help", help="Every option.")
     parser.add_argument("-c", "--config", action="config", help="A preset, or a YAML file.")
     parser.add_argument(
         "--seed_everything",
@@ -127,6 +131,7 @@ def _run_parser(name: str) -> LightningArgumentParser:
     resume = "Go on with the run in --run_dir, or the latest one with these settings."
     parser.add_argument("--run_dir", type=str | None, help=folder if name == "fit" else SUPPRESS)
     parser.add_argument("--resume", action="store_true", help=resume if name == "fit" else SUPPRESS)
+    parser.add_argument("--details", type=bool, default=False, help=_DETAILS)
     parts = {"seed", "network", "trainer", *SECTIONS}
     parser.add_class_arguments(Settings, skip=parts, as_group=False, instantiate=False)
     for section, kind in SECTIONS.items():
@@ -196,6 +201,7 @@ def _add_export(parser: LightningArgumentParser) -> None:
     parser.add_class_arguments(DataSettings, "data", skip=others, instantiate=False)
     _add_moved_data(parser)
     parser.add_argument("--progress", type=bool, default=True, help="Show progress bars.")
+    parser.add_argument("--details", type=bool, default=False, help=_DETAILS)
 
 
 _ARGUMENTS = {"validate": _add_validate, "export": _add_export}
@@ -219,7 +225,9 @@ def _fit(config: Namespace, parser: ArgumentParser) -> None:
 
     record = fit.fit(request, run_dir, config.resume, say)
     if ranks.is_first:
-        print(f"The certificate, the weights and report.html are in {run_dir}.\n{shown(record)}")
+        network = request.settings.network["class_path"]
+        own = None if network.startswith(networks.__name__) else network
+        print(text.written(record, run_dir, config.details, own))
 
 
 def _validate(config: Namespace, _: ArgumentParser) -> None:
@@ -251,7 +259,8 @@ def _export(config: Namespace, _: ArgumentParser) -> None:
         data=config.data.as_dict(),
         progress=config.progress,
     )
-    print(f"The network, its certificate and its report are in {output}.\n{shown(record)}")
+    own = None if record.conversion else config.fixed.network or config.network
+    print(text.written(record, output, config.details, own))
 
 
 def _request(config: Namespace, parser: ArgumentParser) -> Request:

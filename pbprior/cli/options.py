@@ -1,5 +1,8 @@
 """Options as people type them, for the commands that do without Lightning's parser."""
 
+import codecs
+import io
+import sys
 from argparse import Action, ArgumentParser, Namespace
 from typing import Any, NoReturn
 
@@ -73,3 +76,20 @@ def flag(text: str) -> bool:
     if text.lower() not in ("true", "yes", "false", "no"):
         raise ValueError(text)
     return text.lower() in ("true", "yes")
+
+
+_IN_WORDS = {"δ": "delta", "λ": "lambda", "τ": "tau", "β": "beta", "≤": "<=", "≥": ">=", "−": "-"}
+_IN_WORDS |= {"±": "+/-", "×": "x", "–": "-", "…": "...", "─": "-"}
+
+
+def spell_out_signs() -> None:
+    """A pipe on Windows is in cp1252, which has no δ or ≤. Other such letters are escaped."""
+
+    def in_words(error: Any) -> tuple[str, int]:
+        lacking = error.object[error.start : error.end].translate(str.maketrans(_IN_WORDS))
+        return lacking.encode("ascii", "backslashreplace").decode(), error.end
+
+    codecs.register_error("pbprior.in_words", in_words)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="pbprior.in_words")

@@ -4,13 +4,14 @@ Each `writer` is a SummaryWriter, which the caller imports from torch.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
 
 from pbprior.certificate.records import AnyRow, RunRecord
 from pbprior.report import sentences, tables, text
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 
 def by_k(row: AnyRow, ks: Sequence[float], limit: float) -> tuple[dict[str, float], int]:
@@ -43,7 +44,7 @@ def _hyperparameter(value: Any) -> Any:
     return value if is_number else str(value)
 
 
-def write(certificate: RunRecord, figure: "Figure | None", writer: Any) -> None:
+def write(certificate: RunRecord, png: Path | None, writer: Any) -> None:
     """The charts against k, the figure, and the certificate's text."""
     scale = _steps_per_unit([row.k for row in certificate.rows])
     group = f"by_k_times_{scale}"
@@ -53,8 +54,9 @@ def write(certificate: RunRecord, figure: "Figure | None", writer: Any) -> None:
         for title, names in _charts(certificate).items()
     }
     writer.add_custom_scalars({"Certificate": charts})
-    if figure:
-        writer.add_figure("bound_versus_k", figure, close=False)
+    if png:
+        with Image.open(png) as image:
+            writer.add_image("bound_versus_k", np.asarray(image.convert("RGB")), dataformats="HWC")
     paragraphs = [
         text.markdown_text(sentences.guarantee(certificate)),
         text.markdown_table(*tables.by_k(certificate)),

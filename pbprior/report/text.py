@@ -1,11 +1,15 @@
 """What each command prints about a certificate, and tables for the terminal and for Markdown.
 
-An output is its details, an empty line, and then the guarantee in one sentence.
+An output is the guarantee in one sentence, what else fits in under 150 words, and where to go on.
+With `details`, nothing is left out.
 """
 
 import re
-from collections.abc import Sequence
+import shlex
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from io import StringIO
+from pathlib import Path
 
 from rich import box
 from rich.console import Console
@@ -13,21 +17,216 @@ from rich.table import Table
 from rich.text import Text
 
 from pbprior.base.errors import one_line
+from pbprior.bounds.claims import Claim, weakness
 from pbprior.certificate.findings import Findings
 from pbprior.certificate.gate import doubts, shipped
 from pbprior.certificate.issuing import promise
-from pbprior.certificate.records import ExportRecord, Record, RunRecord
+from pbprior.certificate.records import EvaluationRecord, ExportRecord, Record, RunRecord
 from pbprior.report import sentences, tables
 from pbprior.report.numbers import Units, confidence
 
+_MOST_WORDS = 145
+_WORDS_OF_A_GATE = 20  # verify keeps room for them.
+_MOST_KS = 10
 
-def plain(certificate: Record) -> str:
-    """What `fit`, `export` and `evaluate` print."""
-    return _printable([*details(certificate), "", sentences.guarantee(certificate)])
+
+def plain(certificate: Record, details: bool = False) -> str:
+    """What a certificate prints in Python."""
+    return _output(certificate, details, ["Details: print(certificate.details())"] * (not details))
 
 
-def details(certificate: Record) -> list[str]:
-    """The lines that go with the guarantee."""
+def written(
+    certificate: Record, folder: Path | None, details: bool, network: str | None = None
+) -> str:
+    """What `fit`, `export` and `evaluate` print. `network` is the path of the user's own class."""
+    if folder is None:
+        ending = ["Details: add --details true"] * (not details)
+        ending += ["Next: add --output FOLDER, to keep the certificate and its report"]
+    else:
+        more = "" if details else f", or pbprior verify {_quoted(folder)} --details true"
+        ending = [f"Details: {folder / 'report.html'}{more}", *_next(certificate, folder, network)]
+    return _output(certificate, details, ending)
+
+
+def verification(findings: Findings, details: bool, path: Path = Path("FOLDER")) -> str:
+    """What `verify` prints."""
+    certificate = findings.certificate
+    if findings.unchecked and promise(certificate).origin == "Gibbs":
+        verdict = "The evidence holds up, but the bound itself could not be checked. It claims:"
+    elif certificate.doubts:
+        verdict = "The arithmetic holds up, but read the warnings below."
+    elif findings.unchecked:
+        verdict = "The certificate holds up, but not everything could be checked."
+    else:
+        verdict = "The certificate holds up."
+    ending = ["Details, and what is taken on trust: add --details true"]
+    if details:
+        sections = {
+            "Checked": findings.checked,
+            "Not checked": findings.unchecked,
+            "Taken on trust": findings.trusted,
+        }
+        ending = [
+            line
+            for title, items in sections.items()
+            if items
+            for line in (f"{title}:", *_bullets(items))
+        ]
+    ending += _next(certificate, path.parent if path.is_file() else path)
+    return _output(certificate, details, ending, verdict, _MOST_WORDS - _WORDS_OF_A_GATE)
+
+
+def revalidation(stored: RunRecord, fresh: RunRecord | None) -> str:
+    """What `validate` prints. `fresh` is None if the inequality is the user's own."""
+    if not stored.gibbs_rows:
+        return _printable([f"The counts agree. {sentences.guarantee(stored)}"])
+    found = "The counts agree. The inequality is outside code, and was not run."
+    if fresh:
+        found = plain(fresh, details=True)
+    bound = one_line(Units(stored.risk).cell(stored.best.bound, is_bound=True))
+    return (
+        f"{found}\nThese are fresh draws. The stored certificate, {bound} at "
+        f"k = {stored.best.k:.15g}, is left as it is: keeping the better of two tries is not valid."
+    )
+
+
+def gate_subject(certificate: Record) -> str:
+    """What a gate tests, at which confidence, and why that may be false."""
+    tested = shipped(certificate)
+    which = sentences.classifier(certificate, tested)
+    if tested.origin == "Gibbs":
+        which += ", since no network can be exported"
+    elif isinstance(certificate, RunRecord):
+        which += ", which export and load give"
+    lines = ["", f"The gate tests {which}, at a confidence of {confidence(certificate.delta)}."]
+    if tested != promise(certificate):
+        lines.append(sentences.guarantee(certificate, tested))
+    return _printable([*lines, *(f"Warning: {doubt}" for doubt in doubts(certificate))])
+
+
+def _output(
+    certificate: Record,
+    details: bool,
+    ending: Sequence[str],
+    verdict: str = "",
+    words: int = _MOST_WORDS,
+) -> str:
+    opening = [f"{verdict} {sentences.guarantee(certificate)}".lstrip()]
+    if details:
+        middle = _details(certificate)
+    else:
+        middle = _brief(certificate, words - _words(*opening, *ending))
+    paragraphs = (_printable(lines).strip("\n") for lines in (opening, middle, ending))
+    return "\n\n".join(filter(None, paragraphs))
+
+
+def _next(certificate: Record, folder: Path, network: str | None = None) -> list[str]:
+    where = _quoted(folder) + (f" --network {network}" if network else "")
+    if isinstance(certificate, EvaluationRecord):
+        return [f"Next, as a gate for CI: pbprior verify {where} --max_error LIMIT"]
+    if isinstance(certificate, ExportRecord):
+        return [f"Next: pbprior predict --model_dir {where} --input FILE"]
+    if not certificate.deployable.candidates:
+        return [f"Next, to count again with fresh draws: pbprior validate --run_dir {where}"]
+    other = ", for one network with its own bound" if certificate.headline == "gibbs" else ""
+    return [f"Next{other}: pbprior export --run_dir {where}"]
+
+
+def _quoted(folder: Path) -> str:
+    return shlex.quote(folder.as_posix())
+
+
+# The short form
+
+
+def _brief(certificate: Record, words: int) -> list[str]:
+    """The lines that fit in so many words, and a count of the others. A doubt always fits."""
+    lines = [f"Warning: {doubt}" for doubt in certificate.doubts]
+    left_out = "Not shown: {}."
+    words -= _words(*lines, left_out.format("1 claim, 1 warning, 1 assumption"))
+    for block in (_rule(certificate), _curve(certificate)):
+        if _words(*block) <= words:
+            lines += block
+            words -= _words(*block)
+    # The later warnings and assumptions are about this run in particular, so they go first.
+    warnings = [line for line in reversed(certificate.warnings) if line not in certificate.doubts]
+    claims = list(_weakest_claims(certificate))
+    hidden = Counter(claim=len(promise(certificate).claims) - len(_in_sentence(certificate)))
+    hidden -= Counter(claim=len(claims))
+    for kind, candidates in (
+        ("claim", _bullets(claims)),
+        ("warning", [f"Warning: {line}" for line in warnings]),
+        ("assumption", [f"Assumed: {line}" for line in reversed(certificate.assumptions)]),
+    ):
+        for line in candidates:
+            if _words(line) <= words:
+                lines.append(line)
+                words -= _words(line)
+            else:
+                hidden[kind] += 1
+    counts = [f"{count:,} {kind}{'s' * (count > 1)}" for kind, count in hidden.items()]
+    return [*lines, left_out.format(", ".join(counts))] if counts else lines
+
+
+def _words(*lines: str) -> int:
+    return sum(len(line.split()) for line in lines)
+
+
+def _rule(certificate: Record) -> list[str]:
+    """The threshold or the width that a target's claims hold for."""
+    assessment = promise(certificate).assessment
+    if not (assessment and assessment.rule):
+        return []
+    lines = sentences.decision(certificate)
+    return lines[-1:] if assessment.rule.covers else lines[:1]
+
+
+def _curve(certificate: Record) -> list[str]:
+    """The leading classifier's bound against k, if the run has several."""
+    leading = promise(certificate)
+    if not isinstance(certificate, RunRecord) or not 1 < len(certificate.rows) <= _MOST_KS:
+        return []
+    if _rule(certificate):  # Its k was not chosen by this bound.
+        return []
+    networks = [c for c in certificate.deployable.candidates if c.origin == leading.origin]
+    points = networks or certificate.rows
+    units = Units(certificate.risk)
+    cells = [("k", "bound"), *((f"{point.k:.15g}", units.bound(point.bound)) for point in points)]
+    padded = [[cell.rjust(2 + max(map(len, column))) for cell in column] for column in cells]
+    return [*map("".join, zip(*padded, strict=True)), ""]
+
+
+def _in_sentence(certificate: Record) -> Sequence[Claim]:
+    leading = promise(certificate)
+    found = leading.assessment
+    return leading.claims[: 2 if found and (found.rule or "difference" in found.wanted) else 1]
+
+
+def _weakest_claims(certificate: Record) -> Iterator[str]:
+    """For each rate its weakest class, or both of two. For the main rates, the weakest subgroup."""
+    leading, stated = promise(certificate), _in_sentence(certificate)
+    others = leading.claims[len(stated) :]
+
+    def says(claim: Claim) -> str:
+        return sentences._predicate(certificate, leading, claim)
+
+    for rate in dict.fromkeys(claim["rate"] for claim in stated):
+        if claims := [claim for claim in others if claim["where"] and claim["rate"] == rate]:
+            claim = max(claims, key=weakness)
+            ((by, name),) = (claim["where"] or {}).items()
+            yield f"Where {by} is {name}, the weakest of {len(claims):,}, it {says(claim)}."
+    for rate in dict.fromkeys(claim["rate"] for claim in others):
+        claims = [claim for claim in others if not claim["where"] and claim["rate"] == rate]
+        if len(claims) > 2:
+            yield f"It {says(max(claims, key=weakness))}, the weakest of {len(claims):,} classes."
+        else:
+            yield from (f"It {says(claim)}." for claim in claims)
+
+
+# The details
+
+
+def _details(certificate: Record) -> list[str]:
     if isinstance(certificate, RunRecord):
         return [*_table_lines(*tables.by_k(certificate)), *run_notes(certificate)]
     lines = []
@@ -55,57 +254,6 @@ def run_notes(certificate: RunRecord) -> list[str]:
         )
         lines += _claim_lines(certificate)
     return [one_line(line) for line in (*lines, *_conditions(certificate))]
-
-
-def revalidation(stored: RunRecord, fresh: RunRecord | None) -> str:
-    """What `validate` prints. `fresh` is None if the inequality is the user's own."""
-    if not stored.gibbs_rows:
-        return _printable([f"The counts agree. {sentences.guarantee(stored)}"])
-    found = "The counts agree. The inequality is outside code, and was not run."
-    if fresh:
-        found = plain(fresh)
-    bound = one_line(Units(stored.risk).cell(stored.best.bound, is_bound=True))
-    return (
-        f"{found}\nThese are fresh draws. The stored certificate, {bound} at "
-        f"k = {stored.best.k:.15g}, is left as it is: keeping the better of two tries is not valid."
-    )
-
-
-def verification(findings: Findings, details: bool = True) -> str:
-    """What `verify` prints."""
-    certificate = findings.certificate
-    sections = {
-        "Checked": findings.checked,
-        "Not checked": findings.unchecked,
-        "Taken on trust": [*findings.trusted, *map(sentences.capitalised, certificate.assumptions)],
-        "Warnings": certificate.warnings,
-    }
-    lines = []
-    for title, items in sections.items():
-        if items:
-            lines += [f"{title}:", *_bullets(items)]
-    if findings.unchecked and promise(certificate).origin == "Gibbs":
-        verdict = "The evidence holds up, but the bound itself could not be checked. It claims:"
-    elif certificate.doubts:
-        verdict = "The arithmetic holds up, but read the warnings above."
-    else:
-        verdict = "The certificate holds up."
-    lines += _claim_lines(certificate)
-    return _printable([*lines, "", f"{verdict} {sentences.guarantee(certificate)}"])
-
-
-def gate_subject(certificate: Record) -> str:
-    """What a gate tests, at which confidence, and why that may be false."""
-    tested = shipped(certificate)
-    which = sentences.classifier(certificate, tested)
-    if tested.origin == "Gibbs":
-        which += ", since no network can be exported"
-    elif isinstance(certificate, RunRecord):
-        which += ", which export and load give"
-    lines = ["", f"The gate tests {which}, at a confidence of {confidence(certificate.delta)}."]
-    if tested != promise(certificate):
-        lines.append(sentences.guarantee(certificate, tested))
-    return _printable([*lines, *(f"Warning: {doubt}" for doubt in doubts(certificate))])
 
 
 def _claim_lines(certificate: Record) -> list[str]:
@@ -159,7 +307,7 @@ def terminal_table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> Tab
 
 def markdown_text(text: str) -> str:
     """Text that Markdown and HTML show as it is."""
-    return re.sub(r"[\\`*_\[\]<>&|#!\n]", lambda match: f"&#{ord(match[0])};", text)
+    return re.sub(r"[\\`*_\[\]<>&|#!$~\n]", lambda match: f"&#{ord(match[0])};", text)
 
 
 def markdown_table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -39,7 +39,7 @@ def test_objects_plug_in_and_pay_for_their_grids(certify):
     assert 1 > row.bound == pytest.approx(expected)
     assert row.prior_variance.value in (1e-8, 1e-4)
     for name in ("my_inequality.Thiemann", "my_prior.Midpoint"):
-        assert f"{name}, which is code from outside pbprior" in str(found)
+        assert f"{name}, which is code from outside pbprior" in found.details()
     assert "No leak" in pbprior.audit(nn.Linear(4, 2), signal(), config=config(prior=Midpoint()))
 
 
@@ -57,7 +57,7 @@ def test_class_paths_plug_in_and_no_stored_name_is_imported(cli, digits, tmp_pat
 
     del sys.modules["my_inequality"], sys.modules["my_prior"]
     shutil.copytree(tmp_path / "run", tmp_path / "copy")
-    code, out, _ = cli("verify", "run")
+    code, out, _ = cli("verify", "run", "--details", "true")
     assert (code, "the bound itself could not be checked" in out) == (0, True)
     assert "my_inequality.Thiemann" in out.split("Not checked:")[1].split("Taken on trust:")[0]
     for command in ("validate --run_dir run", "export --run_dir run", "compare run copy"):

@@ -109,7 +109,7 @@ def test_a_second_run_starts_from_new_weights_unless_they_are_declared(certify):
         again = fit(model, SnapshotCallback([0]))
     assert same_tensors(*(run["snapshots"].snapshots[0].weights for run in (first, again)))
     assert (found := certify(**again)).bound > 0.5
-    assert "drawn anew" in str(found)
+    assert "drawn anew" in found.details()
 
 
 def test_frozen_weights_are_kept_and_need_a_declaration(certify):

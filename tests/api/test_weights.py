@@ -61,11 +61,11 @@ def test_a_trained_trunk_under_a_new_head_gets_a_true_bound(certify):
     for given in (model, lambda: model):
         found = certify(given, data, config=config)
         assert found.best.holdout_errors > 0.35 * found.best.n
-        assert "drawn anew" in str(found)
+        assert "drawn anew" in found.details()
     assert same_tensors(model.state_dict(), before)
     declared = certify(model, data, config=config, pretrained=True)
     assert declared.best.holdout_errors < 0.2 * declared.best.n
-    assert "pretrained weights" in str(declared) and "drawn anew" not in str(declared)
+    assert "pretrained weights" in declared.details() and "drawn anew" not in declared.details()
 
 
 class Everything(nn.Module):
@@ -191,14 +191,14 @@ def test_a_prediction_takes_only_constants_from_outside_the_model(certify):
         with pytest.raises(PBPriorError, match=r"a global, a list or NumPy.*pretrained=True"):
             certify(after(step), data)
     found = certify(after(lambda x: x @ mask.float() - means + x[:, [3, 50]]), data)
-    assert "the columns that it selects" in str(found)
+    assert "the columns that it selects" in found.details()
 
 
 def test_a_function_is_seeded_and_must_return_a_module(certify):
     data = flips(200)
     first, second, other = (certify(two_layers, data, seed=seed) for seed in (0, 0, 1))
     assert first.rows == second.rows != other.rows
-    assert "drawn anew" not in str(first)
+    assert "drawn anew" not in first.details()
     with pytest.raises(PBPriorError, match="a function that returns one"):
         certify(lambda: 3, data)
 
@@ -241,7 +241,7 @@ def test_what_cannot_be_drawn_anew_is_refused(certify, start):
 
 def test_lazy_layers_are_drawn_too(certify):
     model = nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d(), nn.Linear(4, 2))
-    assert "drawn anew" in str(certify(model, flips(3)))
+    assert "drawn anew" in certify(model, flips(3)).details()
 
 
 @pytest.mark.slow

@@ -70,8 +70,8 @@ def test_the_headline_and_the_first_screen_are_about_the_network_that_ships(new,
     ]
     assert record["claims"][2]["at_least"] < (answers[new.y == "yes"] == "yes").mean()
     bound = f"at most {np.ceil(record['bound'] * 1e4) / 100:.2f}%"
-    assert bound in out.splitlines()[-1]
-    assert "Gibbs" not in out.splitlines()[-1]
+    assert bound in out.splitlines()[0]
+    assert "Gibbs" not in out.splitlines()[0]
     for folder in ("run", "model"):
         page = (tmp_path / folder / "report.html").read_text(encoding="utf-8")
         first = re.sub("<[^>]*>", "", page.split("<body>")[1].split("The method")[0])
@@ -98,7 +98,7 @@ def test_a_named_prior_with_one_claim_gets_scipys_bound_and_nothing_else_ships(n
 @pytest.mark.parametrize(("named", "exports"), [("drawn", 0), ("gibbs", 2)])
 def test_other_classifiers_can_be_named(new, cli, named, exports):
     code, out, _ = cli(*FIT.split(), "--certify", named)
-    assert (code, named in out.splitlines()[-1].lower()) == (0, True)
+    assert (code, named in out.splitlines()[0].lower()) == (0, True)
     assert cli("verify", "run")[0] == 0
     assert cli("export", "--run_dir=run")[0] == exports
 
@@ -135,7 +135,7 @@ def test_an_unprovable_target_keeps_the_run(new, cli, tmp_path):
     assert not (tmp_path / "run").exists(), "no model could prove that, so none was trained"
     untrained = "--target.answered_error=0.012", "--sgd.learning_rate=1e-9"
     assert cli(*FIT.split(), *untrained)[0] == 2
-    assert "The target cannot be proved" in cli("verify", "run")[1]
+    assert "The target cannot be proved" in cli("verify", "run", "--details", "true")[1]
 
 
 @pytest.mark.parametrize(

@@ -123,7 +123,9 @@ def test_inputs_that_are_not_new_are_refused(finished, cli, tmp_path, rows, mess
 @pytest.mark.usefixtures("untraced")
 def test_a_few_inputs_from_s_are_reported_and_kept(finished, cli, tmp_path):
     np.savez(tmp_path / "u.npz", x=sample_arrays(900)[0][593:])
-    certificate, out = export(cli, finished, tmp_path, "--classifier=sgd", "--unlabelled=u.npz")
+    certificate, out = export(
+        cli, finished, tmp_path, "--classifier=sgd", "--unlabelled=u.npz", "--details=true"
+    )
     assert certificate["unlabelled"]["also_in_training_data"] == 7
     assert certificate["disagreement"]["inputs"] == 307
     assert "7 also occur" in out

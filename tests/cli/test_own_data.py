@@ -77,7 +77,7 @@ def test_warnings_stay_with_the_certificate_wherever_it_is_shown(cli, tmp_path):
         stored = json.loads((tmp_path / folder / "certificate.json").read_text())["warnings"]
         page = (tmp_path / folder / "report.html").read_text(encoding="utf-8")
         assert (len(lasting(stored)), "<i>" in page) == (2, False)
-        shown += [" ".join(stored), html.unescape(page), cli("verify", folder)[1]]
+        shown += [" ".join(stored), html.unescape(page), cli("verify", folder, "--details=true")[1]]
     for text in shown:
         assert "number the rows: <i>id" in text
         assert "never repeat a text: note" in text

@@ -87,7 +87,7 @@ def test_a_softmax_rule_is_applied_as_printed_and_an_older_one_as_it_was_made(tm
     (old / "certificate.json").write_text(json.dumps(record))
     model = pbprior.load(old, net)
     assert (model.predict(x) == (p[:, 1] - p[:, 0] >= rule.threshold)).all()
-    assert "log-odds" not in str(model.certificate)
+    assert "log-odds" not in model.certificate.details()
 
 
 def test_given_scores_that_differ_in_their_last_digit_are_not_merged():

@@ -63,9 +63,10 @@ def test_only_the_certified_file_passes_as_the_model(made, cli):
 def test_an_older_export_says_which_files_are_unchecked(cli, tmp_path, release):
     stored = Path(__file__).parents[1] / "verification" / release / "drawn"
     (shutil.copytree(stored, tmp_path / "old") / "model.pt2").write_bytes(b"anything")
-    code, out, _ = cli("verify", "old")
+    code, out, _ = cli("verify", "old", "--details", "true")
     assert code == 0
     assert re.search(r"Not checked:\n  - model.pt2.*\n  - network.json", out)
+    assert "not everything could be checked" in cli("verify", "old")[1]
     assert cli("verify", "old", "--model", "old/model.pt2")[0] == 2
     (tmp_path / "old/model.onnx").write_bytes(b"no older export had one")
     assert cli("verify", "old")[0] == 2

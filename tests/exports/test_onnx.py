@@ -58,8 +58,8 @@ def test_the_tutorials_model_reproduces_its_counts(cli, tmp_path, serve, form):
     (tmp_path / "loans.csv").rename(tmp_path / "moved.csv")
     code, out, _ = cli("export", "--run_dir=run", f"--format={form}", "--data.source=moved.csv")
     assert code == 0
-    assert "ONNX file of the prior's network" in out.splitlines()[-1]
-    assert "spends δ anew" in out
+    assert "ONNX file of the prior's network" in out.splitlines()[0]
+    assert "spends δ anew" in cli("verify", f"run/export-best-{form}", "--details", "true")[1]
     folder = tmp_path / f"run/export-best-{form}"
     certificate = pbprior.load(folder).certificate
     rows = pd.read_csv(tmp_path / "moved.csv").iloc[bound_rows(certificate)]

@@ -43,7 +43,7 @@ def test_a_new_risk_is_planned_evaluated_worded_and_verified(cli):
     evaluate = "evaluate --input t.csv --label y --prediction guess --output out --risk.unit kg"
     code, out, err = cli(*evaluate.split(), "--risk.kind", json.dumps(KIND))
     assert code == 0, err
-    assert "its share too low is 10.00%" in out
+    assert "its share too low is 10.00%" in cli("verify", "out", "--details", "true")[1]
     assert "is over 0.5 kg too low on at most 12.82% of new examples" in out
     assert cli("verify", "out", "--risk.kind", "too_low")[0] == 0
     plan = "plan", "--error", 0.1, "--bound", 0.5

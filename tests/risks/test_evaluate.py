@@ -237,8 +237,8 @@ def test_lists_of_columns_serve_for_several_labels_and_for_sets(cli):
     }
     pd.DataFrame(columns | named).to_csv("t.csv", index=False)
     given = "--label", "[a0, b0, c0, d0]", "--prediction", "[A1, B1, C1, D1]"
-    _, out, _ = cli("evaluate", "--input", "t.csv", *given, "--risk.kind", "hamming")
-    assert "its share of wrong labels is 25.00%" in out
+    cli("evaluate", "--input", "t.csv", *given, "--risk.kind", "hamming", "--output", "out")
+    assert "its share of wrong labels is 25.00%" in cli("verify", "out", "--details", "true")[1]
     _, out, _ = cli(
         "evaluate",
         "--input",
@@ -252,7 +252,7 @@ def test_lists_of_columns_serve_for_several_labels_and_for_sets(cli):
     )
     direct = pbprior.evaluate(CLASSES, scores=scores, target={"coverage": 0.9})
     assert f"at least {direct.rule.threshold!r}" in out
-    assert f"hold {(scores >= direct.rule.threshold).sum(1).mean():.2f} classes" in out
+    assert f"hold {(scores >= direct.rule.threshold).sum(1).mean():.2f} classes" in direct.details()
 
 
 @pytest.mark.parametrize(

@@ -149,10 +149,11 @@ def test_a_certificate_that_was_saved_again_still_holds(stored, encoding):
 
 def test_it_says_what_it_checked_and_needs_no_torch(stored):
     program = "import sys; sys.modules['torch'] = None; from pbprior.__main__ import main\n"
-    program += "sys.exit(main(['verify', 'run/certificate.json']) + main(['verify', 'alone.json']))"
+    program += "files = 'run/certificate.json', 'alone.json'\n"
+    program += "sys.exit(sum(main(['verify', f, '--details']) for f in files))"
     verify_alone(read(stored / "run") | {"assumptions": ["\x1b[2J\nChecked:"]}, stored)
     out = subprocess.check_output([sys.executable, "-c", program], cwd=stored, text=True)
-    with_files, alone = (part.split("Taken on trust:") for part in out.split("Checked:\n")[1:3])
+    with_files, alone = (part.split("Taken on trust:") for part in out.split("\nChecked:\n")[1:3])
     assert "Each KL follows" in with_files[0]
     assert "Each KL follows" not in alone[0]
     assert "The KLs" in alone[1]
