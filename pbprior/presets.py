@@ -76,7 +76,7 @@ def implied_by(given: Mapping[str, Any]) -> dict[str, Any]:
         implied["posterior.skip"] = False
     if "prior.epochs" in given:
         implied |= {"prior.max_epochs": None, "prior.max_examples": None}
-    elif "trainer.max_epochs" in given:
+    elif str(given.get("trainer.max_epochs")).lstrip("0").isdigit():  # The Trainer refuses others.
         implied["prior.max_epochs"] = given["trainer.max_epochs"]
     return {key: value for key, value in implied.items() if key not in given}
 
