@@ -9,6 +9,7 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from io import StringIO
+from itertools import chain
 from pathlib import Path
 
 from rich import box
@@ -153,17 +154,19 @@ def _brief(certificate: Record, words: int) -> list[str]:
     claims = list(_weakest_claims(certificate))
     hidden = Counter(claim=len(promise(certificate).claims) - len(_in_sentence(certificate)))
     hidden -= Counter(claim=len(claims))
+    shown: dict[str, list[str]] = {"claim": [], "warning": [], "assumption": []}
     for kind, candidates in (
-        ("claim", _bullets(claims)),
         ("warning", [f"Warning: {line}" for line in warnings]),
+        ("claim", _bullets(claims)),
         ("assumption", [f"Assumed: {line}" for line in reversed(certificate.assumptions)]),
     ):
         for line in candidates:
             if _words(line) <= words:
-                lines.append(line)
+                shown[kind].append(line)
                 words -= _words(line)
             else:
                 hidden[kind] += 1
+    lines += chain(*shown.values())
     counts = [f"{count:,} {kind}{'s' * (count > 1)}" for kind, count in hidden.items()]
     return [*lines, left_out.format(", ".join(counts))] if counts else lines
 
@@ -203,7 +206,7 @@ def _in_sentence(certificate: Record) -> Sequence[Claim]:
 
 
 def _weakest_claims(certificate: Record) -> Iterator[str]:
-    """For each rate its weakest class, or both of two. For the main rates, the weakest subgroup."""
+    """The weakest subgroup for the sentence's rates, then the weakest class for each other rate."""
     leading, stated = promise(certificate), _in_sentence(certificate)
     others = leading.claims[len(stated) :]
 
@@ -215,10 +218,11 @@ def _weakest_claims(certificate: Record) -> Iterator[str]:
             claim = max(claims, key=weakness)
             ((by, name),) = (claim["where"] or {}).items()
             yield f"Where {by} is {name}, the weakest of {len(claims):,}, it {says(claim)}."
+    overall = sorted((claim for claim in others if not claim["where"]), key=weakness, reverse=True)
     for rate in dict.fromkeys(claim["rate"] for claim in others):
-        claims = [claim for claim in others if not claim["where"] and claim["rate"] == rate]
-        if len(claims) > 2:
-            yield f"It {says(max(claims, key=weakness))}, the weakest of {len(claims):,} classes."
+        claims = [claim for claim in overall if claim["rate"] == rate]
+        if len(claims) > 1 and len(overall) > 2:
+            yield f"It {says(claims[0])}, the weakest of {len(claims):,} classes."
         else:
             yield from (f"It {says(claim)}." for claim in claims)
 
