@@ -1,7 +1,6 @@
 """The `pbprior` command. Bad input ends here, as a message with no traceback."""
 
 import gc
-import io
 import sys
 import threading
 import warnings
@@ -11,6 +10,7 @@ from typing import Any
 
 from pbprior import cli
 from pbprior.base.errors import PBPriorError, one_message
+from pbprior.cli.options import Parser, spell_out_signs
 
 # Each of these commands is a function of its name, in that module of `cli`.
 _WITHOUT_LIGHTNING = {
@@ -25,8 +25,7 @@ _WITHOUT_LIGHTNING = {
 
 def main(args: Sequence[str] | None = None) -> int:
     args = list(sys.argv[1:] if args is None else args)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A δ must not end a run in an ASCII locale.
-        sys.stdout.reconfigure(errors="backslashreplace")
+    spell_out_signs()
     if "" not in sys.path:  # So that --network finds a module in the current folder.
         sys.path.append("")
     thread_hook, threading.excepthook = threading.excepthook, _show_thread_error
@@ -55,8 +54,6 @@ def _run(args: list[str]) -> int | None:
     if command not in cli.COMMANDS:
         cli.overview(args)
     elif command in _WITHOUT_LIGHTNING:
-        from pbprior.cli.options import Parser
-
         handler = getattr(import_module(f"pbprior.cli.{_WITHOUT_LIGHTNING[command]}"), command)
         parser = Parser(prog=f"pbprior {command}", description=cli.COMMANDS[command])
         return handler(parser, args[1:])

@@ -21,7 +21,7 @@ user's own Trainer, each validation counts as a larger family, by `validation_fa
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import cast
 
@@ -120,15 +120,6 @@ class Budget:
         if self.distinct is not None:
             tally = tally.worst(self.distinct)
         return fixed_upper(self.holdout_method, grouped=False)("risk", tally, self.holdout_delta)
-
-    def as_one_of(self, runs: int) -> "Budget":
-        """The budget when this run is picked from several, which then share one δ."""
-        return replace(
-            self,
-            pac_bayes_delta=self.pac_bayes_delta / runs,
-            monte_carlo_delta=self.monte_carlo_delta / runs,
-            holdout_delta=self.holdout_delta / runs,
-        )
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,7 @@ def verify(parser: ArgumentParser, args: Sequence[str]) -> None:
     findings = verification.verify(
         given.path.expanduser(), model=given.model and given.model.expanduser()
     )
-    print(text.verification(findings, given.details))
+    print(text.verification(findings, given.details, given.path.expanduser()))
     if given.strict or requirements or (given.max_delta, given.kind) != (None, None):
         print(text.gate_subject(findings.certificate))
         faults = one_line(

@@ -51,6 +51,7 @@ def evaluate(parser: ArgumentParser, args: Sequence[str]) -> None:
     risk = {"kind": structured, "k": int, "costs": structured, "limit": float, "tolerance": float}
     for name, kind in (risk | {"unit": str}).items():
         parser.add_argument(f"--risk.{name}", type=kind, help="As in fit.")  # type: ignore[arg-type]
+    add("--details", type=flag, nargs="?", const=True, help="Print every claim and assumption.")
     add_table_options(parser)
     parser.add_argument("--data.case_sensitive", dest="cases", type=flag, help="As in fit.")
     parser.add_argument("--data.verbatim", dest="verbatim", type=flag, help="As in fit.")
@@ -59,6 +60,7 @@ def evaluate(parser: ArgumentParser, args: Sequence[str]) -> None:
     from pbprior.data.readers import predictions
     from pbprior.data.tables.shape import Request
     from pbprior.evaluation import evaluate_columns
+    from pbprior.report import text
     from pbprior.settings import Settings
 
     claims = [name.strip("'\" ") for name in given.claims.strip("[]").split(",")]
@@ -75,9 +77,7 @@ def evaluate(parser: ArgumentParser, args: Sequence[str]) -> None:
     certificate = evaluate_columns(
         table, settings, output, given.model, bool(given.independent), family_size
     )
-    print(
-        f"The certificate and report.html are in {output}.\n" if output else "", certificate, sep=""
-    )
+    print(text.written(certificate, output, bool(given.details)))
 
 
 def plan(parser: ArgumentParser, args: Sequence[str]) -> None:

@@ -63,7 +63,7 @@ def guarantee(certificate: Record, leading: Promise | None = None) -> str:
     # A target comes with what it costs, and a risk with its difference from a baseline's.
     has_baseline = leading.assessment and "difference" in leading.assessment.wanted
     main_claims = leading.claims[: 2 if rule or has_baseline else 1]
-    clauses = [_predicate(certificate, leading, claim) for claim in main_claims]
+    clauses = [predicate(certificate, leading, claim) for claim in main_claims]
     promised = (", and " if ", " in clauses[0] else " and ").join(clauses)
 
     grouped = bool(certificate.data["group"])
@@ -92,7 +92,7 @@ def gibbs_guarantee(certificate: RunRecord) -> str:
 def title(certificate: Record) -> str:
     leading = promise(certificate)
     if _rule(leading) or not Units(certificate.risk).is_error:
-        return f"It {_predicate(certificate, leading, leading.claims[0])}"
+        return f"It {predicate(certificate, leading, leading.claims[0])}"
     return f"Wrong at most {percent(leading.bound)} of the time"
 
 
@@ -156,7 +156,7 @@ def claims(certificate: Record) -> list[str]:
         of_rate.sort(key=weakness, reverse=True)
         hidden |= {(rate, claim["class"]) for claim in of_rate[_LISTED_PER_RATE:]}
     lines = [
-        f"It {_predicate(certificate, leading, claim)}."
+        f"It {predicate(certificate, leading, claim)}."
         for claim in overall
         if (claim["rate"], claim["class"]) not in hidden
     ]
@@ -165,7 +165,7 @@ def claims(certificate: Record) -> list[str]:
     return lines
 
 
-def _predicate(certificate: Record, leading: Promise, claim: Claim) -> str:
+def predicate(certificate: Record, leading: Promise, claim: Claim) -> str:
     """What a claim about all examples says of the classifier, with no subject or full stop."""
     rule = _rule(leading)
     if claim["rate"] == "difference":

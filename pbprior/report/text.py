@@ -49,7 +49,7 @@ def written(
     return _output(certificate, details, ending)
 
 
-def verification(findings: Findings, details: bool, path: Path = Path("FOLDER")) -> str:
+def verification(findings: Findings, details: bool, path: Path) -> str:
     """What `verify` prints."""
     certificate = findings.certificate
     if findings.unchecked and promise(certificate).origin == "Gibbs":
@@ -211,7 +211,7 @@ def _weakest_claims(certificate: Record) -> Iterator[str]:
     others = leading.claims[len(stated) :]
 
     def says(claim: Claim) -> str:
-        return sentences._predicate(certificate, leading, claim)
+        return sentences.predicate(certificate, leading, claim)
 
     for rate in dict.fromkeys(claim["rate"] for claim in stated):
         if claims := [claim for claim in others if claim["where"] and claim["rate"] == rate]:

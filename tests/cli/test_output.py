@@ -109,3 +109,20 @@ def test_signs_that_a_console_lacks_become_words(monkeypatch):
     spell_out_signs()
     console.write("δ ≤ 5% für 北")
     assert console.buffer.getvalue().decode("cp1252") == "delta <= 5% für \\u5317"
+
+
+@pytest.mark.slow
+def test_evaluate_has_the_same_form_and_suits_a_western_console(tmp_path, monkeypatch):
+    rows = {"y": [0, 1] * 100, "guess": [0, 1] * 99 + [1, 0], "region": ["n"] * 100 + ["s"] * 100}
+    pd.DataFrame(rows).to_csv(tmp_path / "t.csv", index=False)
+    monkeypatch.setenv("PYTHONIOENCODING", "cp1252")
+    evaluate = "evaluate --input t.csv --label y --prediction guess --by region"
+    short, full = (
+        subprocess.check_output(
+            [sys.executable, "-m", "pbprior", *evaluate.split(), option], cwd=tmp_path
+        ).decode("cp1252")
+        for option in ("--output=out", "--details=true")
+    )
+    assert short.startswith("With probability") and len(short.split()) < 150
+    assert "pbprior verify out --max_error" in short.splitlines()[-1]
+    assert "<=" in full and "\\" not in full
