@@ -49,8 +49,8 @@ def mixed_table(rows: int, seed: int) -> pd.DataFrame:
         frame[f"c{column}"] = np.array([f"kind_{chr(97 + code)}" for code in range(size)])[codes]
         if column % 2:
             odds += truth.normal(size=size)[codes] * (x[11] if column == 3 else 0.7)
-    for column in ("x2", "x14"):
-        frame.loc[draw.random(rows) < 0.05, column] = np.nan
+    for name in ("x2", "x14"):
+        frame.loc[draw.random(rows) < 0.05, name] = np.nan
     frame["label"] = np.where(2 * odds + draw.logistic(size=rows) > 0, "yes", "no")
     return frame
 

@@ -42,8 +42,8 @@ class BestAverage(Callback):
             buffer.copy_(network.get_buffer(name))
         score = self.score(self.average)
         if not self.best or score < (1 - _LEAST_GAIN) * self.best["score"]:
-            weights = copy.deepcopy(self.average.state_dict())
-            self.best = {"score": score, "epoch": epoch, "weights": weights}
+            state = copy.deepcopy(self.average.state_dict())
+            self.best = {"score": score, "epoch": epoch, "weights": state}
         has_waited = epoch >= 1.5 * self.best["epoch"] + _PATIENCE
         if has_waited and epoch * self.steps_per_epoch >= _FEWEST_STEPS:
             trainer.should_stop = True

@@ -24,7 +24,7 @@ _OWN_CODE = (
 
 def data_files(data: SplitDataModule) -> dict[str, bytes]:
     """What export and predict need, so that they work without the data."""
-    record = {"classes": data.loaded.classes, "inputs": data.input_spec}
+    record: dict[str, Any] = {"classes": data.loaded.classes, "inputs": data.input_spec}
     record |= data.loaded.preprocessing
     if data.risk.kind != "error":
         record["risk"] = data.risk.facts

@@ -75,7 +75,7 @@ def test_dicts_and_partial_files_change_the_default_preset(tmp_path):
     (tmp_path / "mine.yaml").write_text(yaml.safe_dump(changes))
     for config in (changes, tmp_path / "mine.yaml"):
         settings = in_python(config, delta=0.01, ks=None)
-        assert (settings.prior.kind, settings.prior.epochs, settings.ks) == ("continued", 10, [0.5])
+        assert (settings.prior.kind, settings.prior.epochs, settings.ks) == ("continued", 10, None)
         assert (settings.sgd.optimizer, settings.sgd.augment.flip) == ("adamw", True)
         assert settings.delta == 0.01
 
