@@ -3,6 +3,7 @@
 import io
 import json
 import runpy
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,8 @@ from torch import nn
 import pbprior
 from pbprior import PBPriorError, Risk
 from pbprior.__main__ import main
+from pbprior.base.seeds import hashed_order
+from tests.bounds.test_exact import tail
 from tests.risks.conftest import QUICK, houses, others
 from tests.risks.test_evaluate import Unbounded, Undershoot
 from tests.verification.test_trust import missed
@@ -176,8 +179,13 @@ def test_several_labels_with_groups_on_the_command_line(cli, tmp_path):
     network = pbprior.load("run")
     (claim,) = network.certificate.claims
     wrong = (network.predict(NEW) != np.c_[NEW.big == "yes", NEW.old]).mean()
-    assert wrong < claim["at_most"] < wrong + 0.06 < 0.15
+    assert claim["at_most"] < wrong + 0.06 < 0.15
     assert claim["n"] == 360
+    # These groups happen to be easy, even for the rule age > 0, and this bound is one of the few
+    # that δ allows to be false. So it is checked against a recount, and not against new rows.
+    misses = network.predict(TRAIN) != np.c_[TRAIN.big == "yes", TRAIN.old]
+    means = misses.reshape(800, 4).mean(1)[hashed_order(0, 800)[-360:]]
+    assert tail(Counter(means.tolist()), claim["at_most"]) == pytest.approx(claim["delta"])
     assert cli("predict", "--model_dir", "run", "--input", "t.csv")[1].startswith("input,big,old\n")
 
 
