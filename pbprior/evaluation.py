@@ -149,9 +149,13 @@ def evaluate_columns(
         aside = _random_slice(sample) if needs_slice else np.zeros(len(sample.labels), dtype=bool)
         scale = _grid_of_scores(sample, aside, target) if has_grid else _scale(sample, risk, target)
         risk = risk.fitted(sample.classes, leading=sample.labels[aside])
+        settings.require_suited_to_groups(sample.groups is not None)
         if columns.baseline is not None:
-            losses = risk.scaled_losses(columns.baseline_answers(sample, risk), sample.labels)
+            old = columns.baseline_answers(sample, risk)
+            losses = risk.scaled_losses(old, sample.labels)
             sample = replace(sample, baseline_losses=losses)
+            if risk.kind == "absolute_error":
+                _note_hidden_misses(sample, old, risk.limit)
         counted = sample.of_rows(~aside) if needs_slice else sample
 
         # Choose the rule, if there is a target, and make the claims.
@@ -316,4 +320,14 @@ def _note_reversed_scores(sample: Sample, assessment: Assessment) -> None:
         note(
             f"The scores tend to be lower for {what} than for the rest, so they may be reversed, "
             f"and {useless} of little use. Give {wanted}."
+        )
+
+
+def _note_hidden_misses(sample: Sample, baseline: np.ndarray, limit: float) -> None:
+    """The limit can hide a few huge misses, which make the better model the worse one."""
+    new, old = (abs(answers - sample.labels) for answers in (sample.answers, baseline))
+    if new.mean() > old.mean() and new.clip(max=limit).mean() < old.clip(max=limit).mean():
+        note(
+            f"Without the limit, this model's mean miss on these examples is {new.mean():.4g}, and "
+            f"the baseline's only {old.mean():.4g}. A higher risk.limit would count that."
         )

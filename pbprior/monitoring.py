@@ -46,8 +46,9 @@ def monitor(
 ) -> Monitoring:
     """Whether a log of labelled rows shows that a certificate's promise has broken.
 
-    Call it as often as you like, each time with the whole log in its order of arrival. Which rows
-    get a label must not depend on the answer. No alarm is no proof that the promise holds.
+    Call it as often as you like, each time with the whole log in the order of the predictions.
+    Whether and when a row is labelled must depend on neither its answer nor its label. No alarm
+    is no proof that the promise holds.
 
     Args:
         certificate: A certificate of any kind, its file or folder, or what `load` returns.

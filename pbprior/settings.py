@@ -558,6 +558,13 @@ class Settings:
             "certify prior or drawn, or leave it out.",
         )
 
+    def require_suited_to_groups(self, has_groups: bool) -> None:
+        require(
+            not (has_groups and self.prevalence),
+            "With groups, a recall is an average over groups and not over rows, so no precision at "
+            "a prevalence follows from it. Leave out prevalence, and claim precision instead.",
+        )
+
     def built_risk(self) -> Risk:
         """Builds the risk, and refuses the settings that do not suit it."""
         risk, target = self.risk.built(), self.target

@@ -34,7 +34,8 @@ def name_of(claim: Claim) -> str:
     """As a requirement names it: recall[yes] where sex=F."""
     label = "" if claim["class"] is None else f"[{claim['class']}]"
     where = "".join(f" where {by}={name}" for by, name in (claim["where"] or {}).items())
-    return f"{claim['rate']}{label}{where}"
+    stated = f" at {claim['prevalence']:g}" if "prevalence" in claim else ""
+    return f"{claim['rate']}{label}{stated}{where}"
 
 
 def statement(claim: Claim) -> str:
@@ -47,11 +48,15 @@ def statement(claim: Claim) -> str:
 
 @dataclass(frozen=True)
 class Requirement:
-    """A limit that each claim of this `name` must prove. A risk's is in the label's units."""
+    """A limit that each claim of this `name` must prove. A risk's is in the label's units.
+
+    A name without a class needs a claim for every class, unless `of_claimed_classes`.
+    """
 
     name: str
     sign: str
     limit: float
+    of_claimed_classes: bool = False
 
     @classmethod
     def parse(cls, text: str) -> "Requirement":
@@ -81,6 +86,10 @@ class Requirement:
         require(least <= self.limit <= largest, _GIVE_SHARES if largest == 1 else in_units)
 
         faults = []
+        lacking = set(record.data["classes"]) - {claim["class"] for claim in named}
+        is_for_all = worst["class"] is not None and not self.name.startswith(f"{worst['rate']}[")
+        if lacking and is_for_all and worst["rate"] != "auc" and not self.of_claimed_classes:
+            faults.append(f"it claims {name_of(worst)}, but not every class's. Name the class")
         flags_one_class = tested.assessment and tested.assessment.positive is not None
         if worst["rate"] == kind and flags_one_class and len(record.data["classes"]) > 2:
             faults.append(
@@ -95,7 +104,9 @@ class Requirement:
 
 def _spellings(claim: Claim, kind: str) -> list[str]:
     """Without its class, a name covers every class. `risk` is whichever risk is certified."""
-    rates = [claim["rate"], name_of(claim | {"where": None})]
+    rates = [name_of(claim | {"where": None})]
+    if "prevalence" not in claim:
+        rates.append(claim["rate"])
     if claim["rate"] == kind:
         rates.append("risk")
     places = [" everywhere"]

@@ -2,6 +2,7 @@
 
 from argparse import ArgumentParser
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -54,7 +55,8 @@ def verify(parser: ArgumentParser, args: Sequence[str]) -> None:
 
     limits = {spelling: getattr(given, name) for name, spelling in _SPELLINGS.items()}
     spelled = [f"{spelling} {limit}" for spelling, limit in limits.items() if limit is not None]
-    requirements = list(map(gate.Requirement.parse, [*given.require, *spelled]))
+    requirements = list(map(gate.Requirement.parse, given.require))
+    requirements += [replace(gate.Requirement.parse(s), of_claimed_classes=True) for s in spelled]
     findings = verification.verify(
         given.path.expanduser(), model=given.model and given.model.expanduser()
     )

@@ -103,13 +103,14 @@ class Continuation:
         return self.settings.length(epochs, len(examples), steps)
 
     def _stops_early(self, prior_set: Examples, epochs: int) -> bool:
-        """A short budget is simply used up. A user's own schedule or steps are left alone."""
+        """A short budget is simply used up. A user's own recipe or target error is left alone."""
         return (
             self.settings.early_stopping
             and len(self.settings.budgets) == 1
             and len(prior_set) >= FIFTHS
             and self._length(prior_set, epochs) >= _WORTH_STOPPING
             and self.settings.order == "fresh"
+            and self.settings.target_error is None
             and not self.recipe.is_own
         )
 

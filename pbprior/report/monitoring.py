@@ -85,8 +85,8 @@ class Monitoring:
             verdict = (
                 f"The promise is broken at {alarms[0]}. While the claims hold, the chance of ever "
                 f"raising an alarm is at most {chance(self.delta)}, provided that the "
-                f"{'groups' if record.data['group'] else 'rows'} are independent, and were "
-                "labelled whatever the answer."
+                f"{'groups' if record.data['group'] else 'rows'} are independent, and that "
+                "neither the answers nor the labels decided which were logged, or in what order."
             )
         return "\n".join(map(one_line, [*lines, "", verdict]))
 

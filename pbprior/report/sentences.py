@@ -200,7 +200,10 @@ def _difference(at_most: float, units: Units) -> str:
         if at_most < 0
         else "worse than the baseline by at most"
     )
-    return f"is {way} {size} in its {units.title}"
+    clipped = ""
+    if units.risk["kind"] == "absolute_error":
+        clipped = f", with the misses of both cut off at {units.amount(units.risk['limit'])}"
+    return f"is {way} {size} in its {units.title}{clipped}"
 
 
 def subgroup_lead(assessment: Assessment) -> str:

@@ -49,6 +49,7 @@ def prepare(request: Request) -> Run:
     """Refuses what cannot be certified. The user's code gets only the smallest S_k here."""
     given, data = load(request)
     settings, permitted = request.settings, data.permitted(request.ks)
+    settings.require_suited_to_groups(data.loaded.groups is not None)
     with collecting() as notes:
         rebuild = rebuilder(request, data)
         require_certifiable(given, permitted, data.loaded.classes, rebuild, data.risk)

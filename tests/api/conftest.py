@@ -6,7 +6,6 @@ import torch
 import pbprior
 
 QUICK = {
-    "ks": [0.5],
     "prior": {"epochs": 2, "min_steps": 0},
     "posterior": {"steps": 3, "batch_size": 20},
     "monte_carlo": {"max_trials": 100},

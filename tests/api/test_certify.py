@@ -61,7 +61,8 @@ def test_the_bound_is_above_the_true_risk_and_close_to_it(tmp_path):
     """Two Gaussian classes, where a linear rule's error is known in closed form."""
     labels = torch.randint(2, (6000,))
     inputs = torch.randn(6000, 5) + (2 * labels[:, None] - 1) * 0.5
-    certificate = pbprior.certify(nn.Linear(5, 1), (inputs, labels), run_dir=tmp_path)
+    options = {"config": {"certify": "all"}, "run_dir": tmp_path}
+    certificate = pbprior.certify(nn.Linear(5, 1), (inputs, labels), [0.5], **options)
     stored = load_file(tmp_path / "k0.5/posterior.safetensors")
     w, b = (
         stored[f"mean.{name}"] + stored[f"std.{name}"] * torch.randn(2000, size)

@@ -181,7 +181,7 @@ def test_a_data_frame_is_certified_and_predicted_in_any_form(
         model, people(), config=LEARNS | {"prior": {"epochs": 20, "min_steps": 0}}, **options
     )
     assert found.data["group"] == "patient"
-    assert len(found.rows) == (2 if model is None else 1)
+    assert len(found.rows) == 1
     assert found.best.test_error < 0.1
     network, new = pbprior.load("run"), people(50, seed=1)
     new.to_csv("new.csv", index=False)

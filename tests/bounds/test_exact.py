@@ -66,7 +66,7 @@ def test_on_two_values_it_is_the_beta_quantile(errors, n, delta):
 @pytest.mark.parametrize("digits", [2, 250, 4000])
 def test_equal_losses_have_a_closed_form_however_small_delta_is(loss, n, digits):
     value = loss - (1 - loss) * mpmath.expm1(-digits * mpmath.log(10) / n)
-    assert value <= upper({loss: n}, Fraction(1, 10**digits)) <= value * (1 + 1e-9) + 1e-15
+    assert min(value, 1) <= upper({loss: n}, Fraction(1, 10**digits)) <= value * (1 + 1e-9) + 1e-15
 
 
 @given(

@@ -119,6 +119,9 @@ def test_a_finished_run_resumes_in_its_own_order(stored, cli):
         settings.pop("cuda_graphs", None)
         (stored / "settings.yaml").write_text(yaml.safe_dump(settings))
         command = "fit --config settings.yaml --run_dir run"
+    elif number == 3:
+        assert "Use --config run/config.yaml" in cli(*command.split(), "--resume")[2]
+        command = "fit --config run/config.yaml --run_dir run"
     code, _, err = cli(*command.split(), "--resume")
     assert (code, "had already finished" in err) == (0, True), err
 

@@ -80,7 +80,7 @@ def test_a_tuning_caveat_replaces_the_condition_and_fails_the_strict_gate(today,
 
 
 def test_a_fixed_networks_export_says_that_another_spends_delta_again(stored):
-    said = str(pbprior.Certificate.from_json((stored / "sgd/certificate.json").read_text()))
+    said = pbprior.Certificate.from_json((stored / "sgd/certificate.json").read_text()).details()
     assert ("spends that share again" in said, "share one δ" in said) == (True, False)
 
 

@@ -47,7 +47,7 @@ def noted(preset, data, k=None, seed=0, limit=None, order="legacy"):
     family_size = printed(preset)["family_size"] if "family_size" in settings else 1
     rows = np.random.RandomState(seed).permutation(60_000)
     rows = (rows if order == "legacy" else hashed_order(seed, 60_000))[:limit]
-    k = settings.get("ks", [0])[0] if k is None else k
+    k = (settings.get("ks", [0]) or [0.5])[0] if k is None else k
     labels, counted = np.resize(FIRST[data], 60_000), rows[round(k * len(rows)) :]
     return recorded_tuning(settings.get("tuning"), family_size, "arrays", labels, counted)
 

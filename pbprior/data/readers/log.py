@@ -88,8 +88,8 @@ class Log(Columns):
         )
         require(
             labels.min() >= 0,
-            f"The label is missing in {self._first(self.labels, labels < 0)}. Add each row to "
-            "the end of the log when its label arrives.",
+            f"The label is missing in {self._first(self.labels, labels < 0)}. Keep the log in "
+            "the order of the predictions, and end it before the first row that has no label yet.",
         )
 
         sample, k = Sample(classes, labels, labels), getattr(risk, "k", 0) * (risk.kind == "top_k")

@@ -94,7 +94,7 @@ class Columns:
         alone = Columns(self.name, labels, baseline, spelling=self.spelling, decimal=self.decimal)
         try:
             given = pd.DataFrame(columns_of(baseline))
-            gaps = int((given.isna() | (given == "")).sum().sum())
+            gaps = sum(_missing_in(column, sample.classes) for _, column in given.items())
             require(
                 not gaps,
                 f"{gaps:,} predictions are missing, which would flatter the new model. Fill in "
@@ -398,3 +398,15 @@ def _decimal_mark(answers: pd.DataFrame, table: Table, amounts: bool) -> str:
         return values.decimal_mark(answers, table.separator, rest=table.frame)
     commas = (column.str.fullmatch(r"-?\d+,\d+").any() for _, column in answers.items())
     return "comma" if table.separator == ";" and any(commas) else "point"
+
+
+def _missing_in(column: pd.Series, classes: Sequence[str]) -> int:
+    """How many cells are empty, infinite, or a word such as NA that names no class."""
+    if column.dtype.kind in "biuf":
+        return int((~np.isfinite(column.astype(float))).sum())
+    counts = column.value_counts(dropna=False)
+    return sum(
+        count
+        for cell, count in counts.items()
+        if pd.isna(cell) or (str(cell) not in classes and cells.is_missing(str(cell).strip()))
+    )

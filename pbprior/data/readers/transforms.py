@@ -1,13 +1,17 @@
 """A training set with random transforms is counted with those of its test or validation set."""
 
+import gc
+import pickle
 import random
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import suppress
 from functools import partial
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
 
@@ -17,6 +21,9 @@ from pbprior.base.tensors import spec_of
 from pbprior.data.readers.datasets import Collate, Items, are_equal
 
 _NAMES = re.compile(r"(?!.*(target|label)).*(transform|aug|tfm)")
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
+_ARRAYS = (torch.Tensor, np.ndarray, pd.DataFrame, pd.Series)
+_LONG = 1000  # The items of a longer container are not looked at.
 _ASSUMED = (
     "new inputs are prepared as your training set prepares them with the transforms of your {} "
     "set. Its own transforms, which only training applied, use no example but the one that they "
@@ -44,13 +51,7 @@ def views_of(train: Any, others: dict[str, Any], collate: Collate | None) -> Vie
         plain = _prepared_like(items, other, collate)
         if plain is None or _is_random(plain):
             continue
-        # Mixing two items, as a mosaic does, would bring the bound set into training.
-        pinned = _with_transforms(items.dataset, items.dataset, _pinned)
-        require(
-            not _draws(Items(pinned, items.collate)),
-            "The training Dataset draws random numbers outside its transforms, so an item may "
-            "hold parts of others. Move that into its transform, or into training_step.",
-        )
+        _require_no_mixing(items)
         require(
             np.array_equal(items.first()[1], plain.first()[1]),
             "The training Dataset's transforms change its labels. Do that in training_step.",
@@ -59,6 +60,58 @@ def views_of(train: Any, others: dict[str, Any], collate: Collate | None) -> Vie
         counted = DataLoader(plain.dataset, collate_fn=items.collate, drop_last=drops)
         return Views(counted, items, (_ASSUMED.format(name),))
     return Views(train)
+
+
+def _require_no_mixing(items: Items) -> None:
+    """Mixing two items, as a mosaic does, would bring the bound set into training."""
+    transforms: list[Any] = []
+    _with_transforms(items.dataset, items.dataset, transforms.append)
+    datasets = [x for x in _held_by(items.dataset, skip=transforms) if isinstance(x, Dataset)]
+    # A smaller size could be that of anything.
+    sizes = {len(d) for d in datasets if isinstance(d, Sized) and len(d) >= 50}
+    require(
+        not any(isinstance(x, Dataset) or _length(x) in sizes for x in _held_by(*transforms)),
+        "A transform of the training Dataset can reach its other examples, so an item may hold "
+        "parts of them. Make it a function of one item, and mix a batch in training_step.",
+    )
+    own = [x for d in datasets for x in vars(d).values() if isinstance(x, _GENERATORS)]
+    before = pickle.dumps(own)
+    pinned = Items(_with_transforms(items.dataset, items.dataset, _pinned), items.collate)
+    require(
+        not _draws(pinned) and pickle.dumps(own) == before,
+        "The training Dataset draws random numbers outside its transforms, so an item may hold "
+        "parts of others. Move that into its transform, or into training_step.",
+    )
+
+
+def _held_by(*roots: Any, skip: Sequence[Any] = ()) -> Iterator[Any]:
+    """Every object that these reach by attributes, items, closures and the globals they name."""
+    waiting, seen = list(roots), set(map(id, skip))
+    while waiting:
+        found = waiting.pop()
+        if id(found) in seen or isinstance(found, type | ModuleType | str | int | float):
+            continue
+        seen.add(id(found))
+        yield found
+        if isinstance(found, FunctionType):
+            named = map(found.__globals__.get, found.__code__.co_names)
+            is_library = str(found.__module__).startswith(("torch", "numpy", "PIL"))
+            waiting += [
+                *(found.__closure__ or ()),
+                found.__defaults__,
+                *(() if is_library else named),
+            ]
+        elif _length(found) < _LONG:
+            waiting += gc.get_referents(found)
+            if callable(found) and not isinstance(found, partial):
+                waiting.append(getattr(type(found), "forward", type(found).__call__))
+
+
+def _length(found: Any) -> int:
+    """Of an array, a table or a plain container."""
+    if isinstance(found, list | tuple | dict):
+        return len(found)
+    return found.shape[0] if isinstance(found, _ARRAYS) and found.shape else 0
 
 
 def are_prepared_alike(train: Any, other: Any, collate: Collate | None) -> bool:
