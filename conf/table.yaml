@@ -19,7 +19,7 @@ prior:
   kind: continued
   epochs: 80
   early_stopping: true  # Noisy labels want few epochs, and clean ones many. S_k alone decides.
-  max_examples: 600000
+  max_values: 28000000  # So that a large table takes about twice as long as boosting.
   min_steps: 40
   variances: [1.0e-8]
 posterior:

@@ -75,7 +75,7 @@ def implied_by(given: Mapping[str, Any]) -> dict[str, Any]:
     if any(key.startswith(_OF_POSTERIOR) for key in given):
         implied["posterior.skip"] = False
     if "prior.epochs" in given:
-        implied |= {"prior.max_epochs": None, "prior.max_examples": None}
+        implied |= {"prior.max_epochs": None, "prior.max_values": None}
     elif str(given.get("trainer.max_epochs")).lstrip("0").isdigit():  # The Trainer refuses others.
         implied["prior.max_epochs"] = given["trainer.max_epochs"]
     return {key: value for key, value in implied.items() if key not in given}

@@ -242,8 +242,8 @@ class PriorSettings:
             prior.max_epochs, or else 20.
         max_epochs: No continued run is longer, whatever prior.min_steps says. It follows a
             trainer.max_epochs that is given without prior.epochs.
-        max_examples: A continued run gets no more epochs than show it this many examples, but
-            at least 2. Giving prior.epochs lifts this limit.
+        max_values: A continued run gets no more epochs than show it this many input values, but
+            at least 4. Giving prior.epochs lifts this limit.
         early_stopping: With one budget, train until a held-out part of S_k stops gaining, and then
             lower the rate on all of S_k.
         min_steps: Add epochs until the budget has this many steps, for small data sets.
@@ -261,7 +261,7 @@ class PriorSettings:
     variances: list[float] | None = Field(default=None, min_length=1)
     epochs: int | list[int] | None = 20
     max_epochs: int | None = Field(default=None, ge=1)
-    max_examples: int | None = Field(default=None, ge=1)
+    max_values: int | None = Field(default=None, ge=1)
     early_stopping: bool = False
     min_steps: int = Field(default=0, ge=0)
     target_error: float | None = Field(default=None, ge=0, lt=1)
@@ -298,10 +298,10 @@ class PriorSettings:
         given = [self.epochs] if isinstance(self.epochs, int) else self.epochs
         return sorted({min(epochs, self.max_epochs or epochs) for epochs in given})
 
-    def length(self, epochs: int, examples: int, steps_per_epoch: int) -> int:
-        """The epochs of a run with this budget, within the other limits."""
-        if self.max_examples:
-            epochs = min(epochs, max(2, self.max_examples // examples))
+    def length(self, epochs: int, values: int, steps_per_epoch: int) -> int:
+        """The epochs of a run with this budget, within the other limits. One epoch has `values`."""
+        if self.max_values:
+            epochs = min(epochs, max(4, self.max_values // values))
         epochs = max(epochs, math.ceil(self.min_steps / steps_per_epoch))
         return min(epochs, self.max_epochs or epochs)
 

@@ -17,6 +17,7 @@ from torch.nn import functional
 
 from pbprior.base.devices import full_precision
 from pbprior.base.seeds import derive
+from pbprior.base.tensors import tensors
 from pbprior.bounds.risks import Risk
 from pbprior.callbacks import Snapshot
 from pbprior.data import orders
@@ -98,9 +99,10 @@ class Continuation:
             weights = self._train(f"{self.name} try {epochs}", training, epochs).weights
         return self._score(with_weights(copy.deepcopy(self.network), weights), held)
 
-    def _length(self, examples: Examples, epochs: int) -> int:
-        steps = math.ceil(len(examples) / self.batch_size)
-        return self.settings.length(epochs, len(examples), steps)
+    def _length(self, examples: Examples, epochs: int, steps: int | None = None) -> int:
+        each = sum(tensor.numel() for tensor in tensors(examples.inputs(torch.tensor([0]))))
+        steps = steps or math.ceil(len(examples) / self.batch_size)
+        return self.settings.length(epochs, each * len(examples), steps)
 
     def _stops_early(self, prior_set: Examples, epochs: int) -> bool:
         """A short budget is simply used up. A user's own recipe or target error is left alone."""
@@ -166,7 +168,7 @@ class Continuation:
             validation=held,
             callbacks=callbacks,
         )
-        epochs = self.settings.length(epochs, len(examples), loader.steps)
+        epochs = self._length(examples, epochs, loader.steps)
         return sgd.train(
             self.trainers, name, seed, max_epochs=epochs, min_epochs=None, min_steps=None
         )
