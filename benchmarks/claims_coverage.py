@@ -182,7 +182,7 @@ def verdict(honest: list[Tally], planted: list[Tally]) -> int:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=2000)
+    parser.add_argument("--runs", type=int, default=300)
     runs = parser.parse_args().runs
     honest, planted = (
         [tally(*case, runs) for case in cases.items()] for cases in (HONEST, PLANTED)

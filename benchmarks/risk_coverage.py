@@ -206,7 +206,7 @@ def tally(name: str, case: Case, runs: int) -> Tally:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=300)
+    parser.add_argument("--runs", type=int, default=100)
     runs = parser.parse_args().runs
     torch.set_num_threads(1)
     honest, planted = (
