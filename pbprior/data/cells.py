@@ -13,6 +13,8 @@ _CURRENCIES = "".join(c for c in map(chr, range(2**16)) if unicodedata.category(
 _DECORATION = re.compile(rf"[{_CURRENCIES}%]|^=?[\"']|\"$")
 _WITH_UNIT = re.compile(r"([-+−]?[\d.,' ]*\d) ?((?:[^\W\d]|°)[^\d\s]{0,9})")
 _INFINITE = re.compile(r"[-+]?(inf|infinity|∞)", re.IGNORECASE)
+LARGEST = 6.0
+"""A standardised number is clipped at this size."""
 
 
 def _pattern(decimal: str, thousands: str) -> re.Pattern[str]:

@@ -17,8 +17,8 @@ from pbprior.bounds.risks import Risk, stored_risk
 from pbprior.bounds.risks.heads import NumberHead
 from pbprior.bounds.rules import Rule
 from pbprior.certificate.records import RunRecord
+from pbprior.data.cells import LARGEST
 from pbprior.data.readers.backbone import load_backbone
-from pbprior.data.tables.columns import LARGEST
 from pbprior.networks import forward
 
 

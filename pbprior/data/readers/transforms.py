@@ -11,7 +11,6 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 import torch
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
 
@@ -22,7 +21,6 @@ from pbprior.data.readers.datasets import Collate, Items, are_equal
 
 _NAMES = re.compile(r"(?!.*(target|label)).*(transform|aug|tfm)")
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
-_ARRAYS = (torch.Tensor, np.ndarray, pd.DataFrame, pd.Series)
 _LONG = 1000  # The items of a longer container are not looked at.
 _ASSUMED = (
     "new inputs are prepared as your training set prepares them with the transforms of your {} "
@@ -111,7 +109,8 @@ def _length(found: Any) -> int:
     """Of an array, a table or a plain container."""
     if isinstance(found, list | tuple | dict):
         return len(found)
-    return found.shape[0] if isinstance(found, _ARRAYS) and found.shape else 0
+    shape = getattr(found, "shape", None) if hasattr(type(found), "shape") else None
+    return shape[0] if isinstance(shape, tuple) and shape else 0
 
 
 def are_prepared_alike(train: Any, other: Any, collate: Collate | None) -> bool:

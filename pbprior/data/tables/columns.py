@@ -18,8 +18,6 @@ MOST_CATEGORIES = 200
 _NUMERIC_SHARE = 0.75
 _VAST = 1e300
 _PROBES = 1000
-LARGEST = 6.0
-"""A standardised number is clipped at this size."""
 
 Column = dict[str, Any]
 """As in preprocessing.json, which docs/runs.md describes."""
@@ -237,4 +235,4 @@ def scaled(found: np.ndarray, centre: float, width: float, mean: float, std: flo
     """The asinh tames heavy tails. A NaN becomes the median."""
     tamed = np.arcsinh((found - centre) / width)
     tamed[np.isnan(tamed)] = 0
-    return ((tamed - mean) / std).clip(-LARGEST, LARGEST)
+    return ((tamed - mean) / std).clip(-cells.LARGEST, cells.LARGEST)
