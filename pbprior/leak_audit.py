@@ -77,7 +77,10 @@ def audit_request(request: Request, train: Loop | None = None) -> str:
 
 
 def _priors_of_fit(run: Run, data: SplitDataModule, ks: Sequence[float]) -> Priors:
-    priors, _ = build_priors(replace(run, data=data), ks, save=lambda *_: None)
+    # The full run ends after its first epoch, which takes every snapshot. Later epochs on the
+    # replaced examples could diverge, or miss the target error.
+    settings = replace(run.settings, sgd=replace(run.settings.sgd, target_error=1 - 1e-9))
+    priors, _ = build_priors(replace(run, data=data, settings=settings), ks, save=lambda *_: None)
     return {k: prior.tensors() for k, prior in priors.items()}
 
 

@@ -14,3 +14,8 @@ def test_a_planted_leak_fails(quick, cli, monkeypatch):
     code, _, err = cli("audit", *quick[1:], *CONTINUED)
     assert code == 2
     assert "leaks into the prior at k = 0.5" in err
+
+
+def test_the_full_runs_target_error_plays_no_part(quick, cli):
+    options = ["--ks=0.5", "--sgd.target_error=0", "--trainer.max_epochs=2"]
+    assert cli("audit", *quick[1:], *options)[1].startswith("No leak found")
