@@ -5,7 +5,6 @@ The classes and the subgroups are the certificate's, so that no row changes how 
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +20,8 @@ from pbprior.bounds.sample import Sample
 from pbprior.data import cells, names
 from pbprior.data.groups import NO_VALUE
 from pbprior.data.labels import columns_of, numbers_of
-from pbprior.data.readers.predictions import Columns
-from pbprior.data.tables import files, values
+from pbprior.data.readers.predictions import Columns, read_named
+from pbprior.data.tables import values
 from pbprior.data.tables.shape import Request
 
 _NEW = -9  # A name that the certificate lacks.
@@ -188,15 +187,7 @@ def read(
     amounts: bool,
 ) -> Log:
     """`options` names the columns. `usual_by` may be absent. With `amounts`, labels are numbers."""
-    require(path.is_file(), f"There is no file {path}. Check the path.")
-    given = {o: [name] if isinstance(name, str) else name for o, name in options.items() if name}
-    expected = [*chain(*given.values()), *filter(None, [usual_by])]
-    table = files.read(path, replace(request, expected=expected, only=True))
-    if usual_by and cells.key(usual_by) in map(cells.key, table.frame):
-        given.setdefault("by", [usual_by])
-    titles = {option: table.find(f"--{option}", wanted) for option, wanted in given.items()}
-    apart = [title for option in titles if option != "by" for title in titles[option]]
-    require(len(set(apart)) == len(apart), f"Give --{', --'.join(titles)} different columns.")
+    table, titles = read_named(path, options, request, usual_by)
     numeric = ("score", "label", "prediction", "baseline") if amounts else ("score",)
     numbers = table.frame[[title for option in numeric for title in titles.get(option, ())]]
     decimal = decimal or values.decimal_mark(numbers, table.separator, rest=table.frame)

@@ -354,13 +354,8 @@ def read(
     amounts: bool = False,
 ) -> Columns:
     """`options` names the columns for each of OPTIONS. With `amounts`, the labels are numbers."""
-    require(path.is_file(), f"There is no file {path}. Check the path.")
-    given = {o: [name] if isinstance(name, str) else name for o, name in options.items() if name}
     with collecting() as warnings:
-        table = files.read(path, replace(request, expected=[*chain(*given.values())], only=True))
-        titles = {option: table.find(f"--{option}", wanted) for option, wanted in given.items()}
-        apart = [title for option in titles if option != "by" for title in titles[option]]
-        require(len(set(apart)) == len(apart), f"Give --{', --'.join(titles)} different columns.")
+        table, titles = read_named(path, options, request)
     labels_and_predictions = table.frame[
         [*titles["label"], *titles.get("prediction", ()), *titles.get("baseline", ())]
     ]
@@ -382,8 +377,28 @@ def read(
         warnings=warnings,
         decimal=decimal or _decimal_mark(labels_and_predictions, table, amounts),
         table=table.frame,
-        answers=apart,
+        answers=_answer_titles(titles),
     )
+
+
+def read_named(
+    path: Path, options: dict[str, Any], request: Request, usual_by: str | None = None
+) -> tuple[Table, dict[str, list[str]]]:
+    """The table, and the titles that each option names. `usual_by` is taken if the table has it."""
+    require(path.is_file(), f"There is no file {path}. Check the path.")
+    given = {o: [name] if isinstance(name, str) else name for o, name in options.items() if name}
+    expected = [*chain(*given.values()), *filter(None, [usual_by])]
+    table = files.read(path, replace(request, expected=expected, only=True))
+    if usual_by and cells.key(usual_by) in map(cells.key, table.frame):
+        given.setdefault("by", [usual_by])
+    titles = {option: table.find(f"--{option}", wanted) for option, wanted in given.items()}
+    apart = _answer_titles(titles)
+    require(len(set(apart)) == len(apart), f"Give --{', --'.join(titles)} different columns.")
+    return table, titles
+
+
+def _answer_titles(titles: dict[str, list[str]]) -> list[str]:
+    return [title for option in titles if option != "by" for title in titles[option]]
 
 
 def _as_numbers(scores: pd.DataFrame, table: Table, decimal: str | None) -> pd.DataFrame:
